@@ -1,0 +1,24 @@
+"""Post-training recipes on TRL. Importing this package registers CURLoRA with PEFT."""
+
+from importlib import import_module
+from typing import Any
+
+# Loaded on first use, so that merging an adapter does not wait for TRL's trainers to import.
+_HOMES = {
+    "ChunkArguments": "chunk_trl.trainers.arguments",
+    "ChunkUpdateMixin": "chunk_trl.trainers.mixin",
+    "ChunkSFTConfig": "chunk_trl.trainers.sft",
+    "ChunkSFTTrainer": "chunk_trl.trainers.sft",
+}
+
+__all__ = [*_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'chunk_trl' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

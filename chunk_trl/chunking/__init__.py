@@ -1,0 +1,1 @@
+"""The chunk engine: partition, schedule, slice gradients and state stores."""

@@ -1,0 +1,1 @@
+"""The chunk-update mixin, the trainers built on it, and the run report."""
