@@ -1,0 +1,74 @@
+"""`chunk-trl`: pick the command, and turn its failures into a message and an exit status."""
+
+import difflib
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+
+from chunk_trl.errors import InputError, RunError
+
+Command = Callable[[list[str]], int | None]
+
+# Name -> (a file in recipes/ or "module:function", what it does). Nothing is imported until it is asked for.
+_COMMANDS = {
+    "sft": ("sft.py", "fine-tune a model on conversations, prompts with answers, or text"),
+    "inspect": ("chunk_trl.launch.inspection:main", "show what the trainer would see, without loading weights"),
+    "merge": ("chunk_trl.hub.commands:merge", "merge an adapter into a plain transformers model"),
+    "check": ("chunk_trl.hub.commands:check", "prove by inference that a saved model works"),
+    "push": ("chunk_trl.hub.commands:push", "merge if needed, check, and upload to the Hub"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run `chunk-trl ARGV` and return its exit status: 0 done, 1 failed, 2 bad input."""
+    return exit_status(_dispatch, argv)
+
+
+def exit_status(command: Command, argv: Sequence[str] | None = None) -> int:
+    """Call `command(argv)`. An `InputError` or `RunError` becomes one paragraph on stderr, with no traceback."""
+    try:
+        return command(list(sys.argv[1:] if argv is None else argv)) or 0
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+
+
+def _dispatch(argv: list[str]) -> int | None:
+    if not argv:
+        raise InputError(f"name a command.\n\n{_usage()}")
+    name, *rest = argv
+    if name in ("-h", "--help", "help"):
+        print(_usage())
+        return 0
+    if name == "--version":
+        print(f"chunk-trl {version('chunk-trl')}")
+        return 0
+    if name not in _COMMANDS:
+        nearest = difflib.get_close_matches(name, _COMMANDS, n=1)
+        hint = f" Did you mean {nearest[0]}?" if nearest else ""
+        raise InputError(f"{name!r} is not a command.{hint} The commands are {', '.join(_COMMANDS)}.")
+    return _load(_COMMANDS[name][0])(rest)
+
+
+def _load(target: str) -> Command:
+    if target.endswith(".py"):
+        return runpy.run_path(str(_recipes_folder() / target))["main"]
+    module, function = target.split(":")
+    return getattr(import_module(module), function)
+
+
+def _recipes_folder() -> Path:
+    """Inside the package when it is installed, beside it in a checkout."""
+    package = Path(__file__).resolve().parent
+    return package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
+
+
+def _usage() -> str:
+    lines = [f"  {name:<9}{summary}" for name, (_, summary) in _COMMANDS.items()]
+    return "\n".join(["usage: chunk-trl COMMAND [flags]", "", *lines, "", "chunk-trl COMMAND --help lists its flags."])

@@ -1,0 +1,140 @@
+"""Which device and precision a run gets, and what the user should know about the hardware it leaves idle."""
+
+import os
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from chunk_trl.errors import InputError
+
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+
+
+def find_device(given: Mapping[str, Any]) -> str:
+    """The type of device to train on: "cpu", "cuda", "mps", ..."""
+    if given.get("use_cpu") or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes"):
+        return "cpu"
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator.type if accelerator else "cpu"
+
+
+def choose_precision(device: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Values for `dtype`, `bf16` and `fp16`. What the user set stands, and the rest is made to agree with it."""
+    dtype, mixed = given.get("dtype"), _asked_mixed_precision(given)
+    if mixed is None:
+        mixed = "no"
+        if device == "cuda" and dtype != "float32":
+            native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+            mixed = "bf16" if native_bf16 and dtype != "float16" else "no" if dtype == "bfloat16" else "fp16"
+            mixed = "no" if given.get(mixed) is False else mixed
+
+    # Chunks and adapters train in fp32 over half-precision weights. Dense training has no such master copy.
+    dense = given.get("chunk_tuning") is False and not (given.get("peft_type") or given.get("use_peft"))
+    if dtype is None:
+        halve = device != "cpu" and not dense and mixed != "no"
+        dtype = {"bf16": "bfloat16", "fp16": "float16"}[mixed] if halve else "float32"
+    if dense and dtype == "float16":
+        raise InputError(
+            "--dtype float16 cannot be trained with --chunk_tuning false: Adam's state underflows in float16. "
+            "Leave --dtype unset, or keep chunk tuning on."
+        )
+    return {"dtype": dtype, "bf16": mixed == "bf16", "fp16": mixed == "fp16"}
+
+
+def _asked_mixed_precision(given: Mapping[str, Any]) -> str | None:
+    asked = [name for name in ("bf16", "fp16") if given.get(name)]
+    if len(asked) == 2:
+        raise InputError("--bf16 and --fp16 are both set. Keep one.")
+    launcher = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    return asked[0] if asked else launcher if launcher in ("bf16", "fp16") else None
+
+
+def claim_device(args: Any) -> None:
+    """Undo two launcher defaults that would stop or slow a single process."""
+    if args.n_gpu > 1:
+        # Trainer would wrap the model in nn.DataParallel, which TRL refuses. It has no public switch for that.
+        args._n_gpu = 1
+    if args.device.type == "cpu" and args.world_size == 1 and _accelerate_chose_one_thread():
+        cores = psutil.cpu_count(logical=False) or 1
+        torch.set_num_threads(min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores)
+
+
+def _accelerate_chose_one_thread() -> bool:
+    """`accelerate launch` sets OMP_NUM_THREADS=1 unless told otherwise, even when the CPU does all the work."""
+    if "ACCELERATE_USE_CPU" not in os.environ or os.environ.get("OMP_NUM_THREADS") != "1":
+        return False
+    try:
+        launcher = psutil.Process(os.getppid())
+        command = " ".join(launcher.cmdline()).replace("-", "_")
+        asked = "num_cpu_threads_per_process" in command or "OMP_NUM_THREADS" in launcher.environ()
+    except psutil.Error:
+        return False
+    return "accelerate" in command and not asked
+
+
+def describe_device(args: Any) -> str:
+    if args.device.type == "cuda":
+        card = torch.cuda.get_device_properties(args.device)
+        text = f"cuda, {card.name}, {card.total_memory / 2**30:.1f} GiB"
+    elif args.device.type == "cpu":
+        threads = torch.get_num_threads()
+        text = f"cpu, {threads} thread{'s' * (threads > 1)}"
+    else:
+        text = str(args.device)
+    return text + (f", in each of {args.world_size} processes" if args.world_size > 1 else "")
+
+
+def device_warnings(args: Any, dtype: torch.dtype) -> list[str]:
+    """One sentence or two for each way in which this run is slower than the machine allows."""
+    if args.device.type == "cuda":
+        visible, used = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        hint = f"To use them all, start the recipe with torchrun --nproc_per_node {visible}."
+        return [f"This run uses {used} of {visible} GPUs. {hint}"] if used < visible else []
+    if args.device.type != "cpu":
+        return []
+    warnings = [unused] if (unused := _unused_gpu()) else []
+    features = torch.cpu.get_capabilities()
+    native_bf16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    if (dtype == torch.bfloat16 or args.bf16) and not native_bf16:
+        warnings.append(
+            "This CPU has no native bf16, so bf16 runs many times slower than fp32. "
+            "Unless memory is short, leave --dtype and --bf16 unset."
+        )
+    return warnings
+
+
+def _unused_gpu() -> str | None:
+    if torch.accelerator.is_available():
+        return "A GPU is present but unused, because --use_cpu or accelerate's --cpu is set. Remove it to use the GPU."
+    card = _nvidia_card()
+    if card is None:
+        return None
+    if torch.version.cuda is None:
+        cause = f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch"
+    elif (hidden := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        cause = f"CUDA_VISIBLE_DEVICES={hidden!r} hides it. Unset that variable"
+    else:
+        cause = f"torch cannot reach it. Check that nvidia-smi works and that the driver has CUDA {torch.version.cuda}"
+    return f"A GPU ({card}) is present but unused: {cause}."
+
+
+def _nvidia_card() -> str | None:
+    """Asked of the machine, since a torch without CUDA sees no card."""
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        listing = ""
+    if listing.startswith("GPU "):
+        return listing.splitlines()[0].partition(": ")[2].partition(" (")[0]
+    # Without a driver there is no nvidia-smi, but the card is still on the bus.
+    for device in _PCI_DEVICES.glob("*"):
+        try:
+            if (device / "vendor").read_text().strip() == "0x10de" and (device / "class").read_text()[:4] == "0x03":
+                return "NVIDIA"
+        except OSError:
+            continue
+    return None

@@ -1,0 +1,154 @@
+"""The flags that every recipe takes, their defaults, and the checks that need no model or data."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainingArguments
+from trl import DatasetMixtureConfig, ModelConfig
+
+from chunk_trl.data import DataArguments
+from chunk_trl.errors import InputError
+from chunk_trl.launch.device import choose_precision, find_device
+from chunk_trl.launch.parser import StrictParser
+
+
+def _flag(text: str, default: Any = None, **metadata: Any) -> Any:
+    return field(default=default, metadata={"help": text, **metadata})
+
+
+@dataclass
+class ModelArguments(ModelConfig):
+    """TRL's `ModelConfig` for any PEFT method. Unset sizes stay `None`, so that the method's own default applies."""
+
+    dtype: str | None = _flag(
+        "The weights' type. Unset: float32 on a CPU, bfloat16 on a GPU that has it. auto: as stored.",
+        choices=["auto", "bfloat16", "float16", "float32"],
+    )
+    peft_type: str | None = _flag("Train an adapter instead of the whole model: curlora, lora or another PEFT method.")
+    peft_kwargs: dict[str, Any] | None = _flag("More fields of the method's PEFT config, as a JSON object.")
+    lora_r: int | None = _flag("The adapter's rank. Unset: the method's own default.")
+    lora_alpha: float | None = _flag("The adapter's scale. Unset: the method's own default.")
+    lora_dropout: float | None = _flag("Dropout on the adapter's input. Unset: the method's own default.")
+
+
+@dataclass
+class RunArguments:
+    overwrite_output_dir: bool = _flag("Replace the run that output_dir already holds.", False)
+
+
+@dataclass(frozen=True)
+class HubTarget:
+    """Where `--push_to_hub` sends the finished model."""
+
+    repo_id: str
+    private: bool
+    revision: str | None
+    token: str | None = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Flags:
+    """A parsed command line. `given` holds only what the user set, as a flag or in YAML."""
+
+    data: DataArguments
+    mixture: DatasetMixtureConfig
+    model: ModelArguments
+    training: Any
+    run: RunArguments
+    hub: HubTarget | None
+    extra: Any
+    given: dict[str, Any]
+
+
+_POSITIVE = (
+    *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "max_length"),
+    *("learning_rate", "lora_r", "lora_alpha", "adam_epsilon", "dataset_num_proc"),
+)
+_NOT_NEGATIVE = (
+    *("weight_decay", "max_grad_norm", "warmup_steps", "logging_steps", "eval_steps", "save_steps"),
+    *("save_total_limit", "dataloader_num_workers", "num_train_epochs", "seed", "data_seed"),
+)
+_FRACTIONS = ("adam_beta1", "adam_beta2", "lora_dropout", "label_smoothing_factor")
+
+
+def parse_flags(
+    config_class: type[TrainingArguments], argv: Sequence[str], *, prog: str | None = None, extra: type | None = None
+) -> Flags:
+    """Parse a recipe's flags. `extra` is a dataclass of further flags, returned filled in as `Flags.extra`."""
+    classes = [ModelArguments, DataArguments, RunArguments, *filter(None, [extra]), config_class, DatasetMixtureConfig]
+    given = StrictParser(classes, prog).read(argv)
+    _check_ranges(given)
+    if not given.get("model_name_or_path"):
+        raise InputError("--model_name_or_path is missing. Give a model's folder or its Hub id.")
+
+    # The trainer must see neither: it would create a public repo at once, upload unchecked, and pickle the token.
+    token, push = given.pop("hub_token", None), given.pop("push_to_hub", False)
+    device = find_device(given)
+    values = {**_defaults(given), **given, **choose_precision(device, given), "use_cpu": device == "cpu"}
+
+    def build(cls: type) -> Any:
+        try:
+            return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+        except InputError:
+            raise
+        except (ValueError, TypeError, OSError, ImportError) as error:
+            raise InputError(f"the flags were refused: {' '.join(str(error).split())}") from error
+
+    return Flags(
+        data=build(DataArguments),
+        mixture=build(DatasetMixtureConfig),
+        model=build(ModelArguments),
+        training=build(config_class),
+        run=build(RunArguments),
+        hub=_hub_target(values, token) if push else None,
+        extra=build(extra) if extra else None,
+        given=given,
+    )
+
+
+def _defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """Where a recipe's defaults differ from TRL's."""
+    defaults: dict[str, Any] = {
+        "logging_steps": 0.005,  # a share of the run: every step of a short one, 200 points of a long one
+        "logging_nan_inf_filter": False,  # the filter logs a NaN loss as a healthy one
+        "include_num_input_tokens_seen": "non_padding",
+    }
+    if not given.keys() & {"save_strategy", "save_steps"}:
+        defaults["save_total_limit"] = 2
+    if given.get("eval_steps"):
+        defaults["eval_strategy"] = "steps"
+    elif given.get("eval_strategy") == "steps":
+        defaults["eval_steps"] = given.get("logging_steps", 0.1)
+    if "per_device_train_batch_size" in given:
+        # Whoever lowered the batch size to fit in memory should not run out of it while evaluating.
+        defaults["per_device_eval_batch_size"] = min(8, given["per_device_train_batch_size"])
+    return defaults
+
+
+def _check_ranges(given: dict[str, Any]) -> None:
+    for name, value in given.items():
+        if not isinstance(value, int | float):
+            continue
+        if name in _POSITIVE and not 0 < value < math.inf:
+            raise InputError(f"--{name} must be above 0, not {value:g}.")
+        if name in _NOT_NEGATIVE and not value >= 0:
+            raise InputError(f"--{name} must be 0 or more, not {value:g}.")
+        if name in _FRACTIONS and not 0 <= value < 1:
+            raise InputError(f"--{name} must be at least 0 and below 1, not {value:g}.")
+    steps = given.get("max_steps", -1)
+    if steps == 0 or (steps < 0 and given.get("num_train_epochs") == 0):
+        name = "max_steps" if steps == 0 else "num_train_epochs"
+        raise InputError(f"--{name} 0 leaves nothing to train. Give a number above 0.")
+    if given.get("output_dir") == "":
+        raise InputError("--output_dir is empty. Name the folder that the model should be saved in.")
+
+
+def _hub_target(values: dict[str, Any], token: str | None) -> HubTarget:
+    repo_id = values.get("hub_model_id")
+    if not repo_id:
+        example = Path(values.get("output_dir") or "my-model").name
+        raise InputError(f"--push_to_hub needs --hub_model_id, such as --hub_model_id your-name/{example}.")
+    return HubTarget(repo_id, values.get("hub_private_repo") is not False, values.get("hub_revision"), token)

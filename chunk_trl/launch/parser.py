@@ -1,0 +1,173 @@
+"""TRL's parser, made strict: flags and YAML keys get the same checks, and a mistake names the nearest right one."""
+
+import argparse
+import difflib
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, get_args, get_origin, get_type_hints
+
+import yaml
+from trl import TrlParser
+
+from chunk_trl.errors import InputError
+
+_UNSET = object()
+_KINDS = {"int": "a whole number", "float": "a number", "string_to_bool": "true or false", "_mapping": "a JSON object"}
+# Names from other tools and older releases, whose counterpart here is not the nearest in spelling.
+_RENAMED = {
+    "model": "model_name_or_path",
+    "dataset": "dataset_name",
+    "data": "dataset_name",
+    "train_file": "dataset_name",
+    "validation_file": "eval_dataset_name",
+    "lr": "learning_rate",
+    "epochs": "num_train_epochs",
+    "batch_size": "per_device_train_batch_size",
+    "max_seq_length": "max_length",
+    "torch_dtype": "dtype",
+    "warmup_ratio": "warmup_steps",
+    "resume": "resume_from_checkpoint",
+}
+
+
+def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """' Did you mean X?' for the nearest of `known`, or nothing."""
+    known = list(known)
+    name = name.replace("-", "_").lower()
+    nearest = [_RENAMED[name]] if _RENAMED.get(name) in known else difflib.get_close_matches(name, known, n=1)
+    return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
+
+
+class StrictParser(TrlParser):
+    """Reads the fields of some dataclasses from flags and `--config`, and returns only those that the user set."""
+
+    def __init__(self, classes: Sequence[type], prog: str | None) -> None:
+        self.hints = {name: hint for cls in classes for name, hint in get_type_hints(cls).items()}
+        self.options: dict[str, argparse.Action] = {}
+        # An abbreviation would turn a typo into another flag, and break whenever a flag is added.
+        super().__init__(classes, prog=prog, allow_abbrev=False, usage="%(prog)s [--config FILE.yaml] [flags]")
+        self.add_argument("--config", action="append", help="A YAML file of these flags. Flags override it.")
+
+    def add_argument(self, *names: Any, **settings: Any) -> argparse.Action:
+        field = names[0].removeprefix("--")
+        if field not in self.hints:
+            return super().add_argument(*names, **settings)
+        kinds = self._kinds(field)
+        if {int, str} <= kinds:
+            settings["type"] = _number_or_word
+        elif dict in kinds and str not in kinds:
+            settings["type"] = _mapping
+        elif kinds == {bool, type(None)}:
+            settings.update(nargs="?", const=True)
+        self.options[field] = super().add_argument(*names, **settings)
+        return self.options[field]
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See --help.")
+
+    def read(self, argv: Sequence[str]) -> dict[str, Any]:
+        namespace, unknown = self.parse_known_args(argv, argparse.Namespace(**dict.fromkeys(self.options, _UNSET)))
+        if unknown:
+            raise InputError(self._describe_unknown(unknown))
+        given: dict[str, Any] = {}
+        for path in vars(namespace).pop("config") or []:
+            given.update(self._read_config(Path(path).expanduser()))
+        return given | {name: value for name, value in vars(namespace).items() if value is not _UNSET}
+
+    def _kinds(self, field: str) -> set[Any]:
+        hint = self.hints[field]
+        members = [hint] if get_origin(hint) in (list, dict) else get_args(hint) or [hint]
+        return {get_origin(member) or member for member in members}
+
+    def _describe_unknown(self, words: list[str]) -> str:
+        names = [word.split("=")[0] for word in words if word.startswith("-") and word.lstrip("-")[:1].isalpha()]
+        if not names:
+            hint = f" To read it, write --config {words[0]}." if words[0].endswith((".yaml", ".yml")) else ""
+            return f"{words[0]!r} belongs to no flag.{hint or ' Quote a value that has spaces in it.'}"
+        known = [*self.options, "config"]
+        return " ".join(f"{name} is not a flag.{suggestion(name.lstrip('-'), known, '--')}" for name in names)
+
+    def _read_config(self, path: Path) -> dict[str, Any]:
+        try:
+            loader = yaml.SafeLoader(path.read_bytes())
+            root = loader.get_single_node()
+            if not isinstance(root, yaml.MappingNode):
+                raise InputError(f"{path} must hold one `key: value` a line, such as `max_steps: 100`.")
+            _refuse_repeats(root, path)
+            loader.flatten_mapping(root)
+            entries = [(key, node, loader.construct_object(node, deep=True)) for key, node in root.value]
+        except OSError as error:
+            raise InputError(f"--config {path} cannot be read: {error.strerror}.") from error
+        except yaml.YAMLError as error:
+            mark = getattr(error, "problem_mark", None)
+            where = f"{path}, line {mark.line + 1}" if mark else str(path)
+            raise InputError(f"{where} is not valid YAML: {getattr(error, 'problem', error)}.") from error
+
+        values = {}
+        for key, node, value in entries:
+            where, field = f"{path}, line {key.start_mark.line + 1}", str(key.value).replace("-", "_")
+            if field == "env":
+                if not isinstance(value, dict):
+                    raise InputError(f"{where}: env must map variable names to values.")
+                os.environ.update({str(name): str(setting) for name, setting in value.items()})
+            elif field in self.options:
+                values[field] = self._config_value(field, node, value, where)
+            else:
+                raise InputError(f"{where}: {key.value} is not a setting.{suggestion(field, self.options)}")
+        return values
+
+    def _config_value(self, field: str, node: yaml.Node, value: Any, where: str) -> Any:
+        option, kinds = self.options[field], self._kinds(field)
+        if value is None:
+            if type(None) not in kinds:
+                raise InputError(f"{where}: {field} has no value. Give it one, or remove the line.")
+            return None
+        if isinstance(node, yaml.ScalarNode):
+            # The text as typed, since YAML reads `no` as false, `007` as 7 and `1e-4` as a string.
+            text = str(value) if isinstance(value, bool) and bool in kinds else node.value
+            converted = _convert(option, text, where)
+            return [converted] if option.nargs == "+" else converted
+        if isinstance(value, list) and list in kinds:
+            pairs = zip(node.value, value, strict=True)
+            return [_convert(option, n.value, where) if isinstance(n, yaml.ScalarNode) else v for n, v in pairs]
+        if isinstance(value, dict) and dict in kinds:
+            return value
+        raise InputError(f"{where}: {field} cannot be a {'list' if isinstance(value, list) else 'mapping'}.")
+
+
+def _refuse_repeats(root: yaml.MappingNode, path: Path) -> None:
+    lines: dict[str, int] = {}
+    for key, _ in root.value:
+        name, line = str(key.value), key.start_mark.line + 1
+        if name in lines:
+            raise InputError(f"{path}, line {line}: {name} is already set on line {lines[name]}. Keep one.")
+        lines[name] = line
+
+
+def _convert(option: argparse.Action, text: str, where: str) -> Any:
+    convert: Callable[[str], Any] = option.type if callable(option.type) else str
+    try:
+        value = convert(text)
+    except (ValueError, TypeError, argparse.ArgumentTypeError) as error:
+        kind = _KINDS.get(convert.__name__, "something else")
+        raise InputError(f"{where}: {option.dest} must be {kind}, not {text!r}.") from error
+    if option.choices is not None and value not in option.choices:
+        choices = [str(choice) for choice in option.choices]
+        raise InputError(f"{where}: {option.dest} cannot be {text!r}. It takes {', '.join(choices)}.")
+    return value
+
+
+def _number_or_word(text: str) -> int | str:
+    return int(text) if text.removeprefix("-").isdecimal() else text
+
+
+def _mapping(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object, such as '{{\"key\": 1}}'")
+    return value

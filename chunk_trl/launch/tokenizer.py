@@ -1,0 +1,50 @@
+"""Load the tokenizer as training will use it. `chunk-trl inspect` loads it the same way."""
+
+from pathlib import Path
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from chunk_trl.errors import InputError
+from chunk_trl.launch.flags import Flags
+from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
+
+
+def load_tokenizer(flags: Flags) -> PreTrainedTokenizerBase:
+    """The model's tokenizer, with `--chat_template_path`, `--eos_token` and `--pad_token` applied.
+
+    TRL would apply them inside the trainer, which is after our data has been tokenized.
+    """
+    name, options = locate(str(flags.model.model_name_or_path)), hub_options(flags)
+    adapter = read_adapter_config(name, options["revision"])
+    if adapter and not (Path(name) / "tokenizer_config.json").is_file():
+        name, options["revision"] = adapter["base_model_name_or_path"], adapter.get("revision")
+    with loading(name):
+        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    # Given a folder with no tokenizer files, transformers builds an empty tokenizer that maps all text to nothing.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise InputError(f"--model_name_or_path {name} has no tokenizer. Save the model's tokenizer into that folder.")
+
+    if template := flags.given.get("chat_template_path"):
+        _borrow_template(tokenizer, template)
+    for role in ("eos_token", "pad_token"):
+        if token := flags.given.get(role):
+            if token not in tokenizer.get_vocab():
+                raise InputError(f"--{role} {token!r} is not in the vocabulary of {name}. Name one of its tokens.")
+            setattr(tokenizer, role, token)
+    return tokenizer
+
+
+def _borrow_template(tokenizer: PreTrainedTokenizerBase, source: str) -> None:
+    flag = "--chat_template_path"
+    if source.endswith((".jinja", ".j2")):
+        with loading(source, flag):
+            tokenizer.chat_template = Path(source).expanduser().read_text(encoding="utf-8-sig")
+        return
+    if Path(source).is_file():
+        raise InputError(f"{flag} {source}: a template file's name must end in .jinja or .j2.")
+    with loading(source, flag):
+        lender = AutoTokenizer.from_pretrained(locate(source, flag))
+        tokenizer.chat_template = lender.get_chat_template()
+    known = tokenizer.get_vocab()
+    tokenizer.add_tokens([token for token in lender.added_tokens_decoder.values() if token.content not in known])
+    tokenizer.eos_token = lender.eos_token
