@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+from chunk_trl.curlora import CURLoRAConfig
+
 # Loaded on first use, so that merging an adapter does not wait for TRL's trainers to import.
 _HOMES = {
     "ChunkArguments": "chunk_trl.trainers.arguments",
@@ -11,7 +13,7 @@ _HOMES = {
     "ChunkSFTTrainer": "chunk_trl.trainers.sft",
 }
 
-__all__ = [*_HOMES]
+__all__ = ["CURLoRAConfig", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

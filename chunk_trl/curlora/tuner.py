@@ -1,0 +1,57 @@
+"""The PEFT tuner. With `layer.py`, it holds our overrides of PEFT's underscored hooks."""
+
+from typing import Any, ClassVar
+
+import torch
+from peft.tuners.tuners_utils import BaseTuner
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from chunk_trl.curlora.config import CURLoRAConfig
+from chunk_trl.curlora.export import split_factors
+from chunk_trl.curlora.layer import CURLoRALinear
+from chunk_trl.curlora.targets import resolve_targets
+
+
+class CURLoRAModel(BaseTuner):
+    prefix = "curlora_"
+    tuner_layer_cls = CURLoRALinear
+    target_module_mapping: ClassVar[dict[str, list[str]]] = {}  # "all-linear" needs no table of architectures
+
+    def _prepare_model(self, peft_config: CURLoRAConfig, model: nn.Module) -> None:
+        layers = resolve_targets(peft_config, model).values()
+        # bitsandbytes replaces a Conv1D by a Linear, but a later merge goes into the Conv1D's weight.
+        peft_config.fan_in_fan_out = any(getattr(layer, "source_cls", type(layer)) is Conv1D for layer in layers)
+
+    def _create_and_replace(
+        self,
+        peft_config: CURLoRAConfig,
+        adapter_name: str,
+        target: nn.Module,
+        target_name: str,
+        parent: nn.Module,
+        current_key: str,
+        parameter_name: str | None = None,
+    ) -> None:
+        layer = target if isinstance(target, CURLoRALinear) else CURLoRALinear(target)
+        layer.update_layer(adapter_name, peft_config, current_key)
+        if layer is not target:
+            self._replace_module(parent, target_name, layer, target)
+
+    def _cast_adapter_dtype(self, adapter_name: str, autocast_adapter_dtype: bool = True) -> None:
+        super()._cast_adapter_dtype(adapter_name, autocast_adapter_dtype)
+        if autocast_adapter_dtype:
+            return
+        # An explicit request for the base's dtype. TRL makes it under ZeRO-3, which cannot gather mixed dtypes.
+        for layer in self.model.modules():
+            if isinstance(layer, CURLoRALinear) and adapter_name in layer.curlora_U and not layer.quantization_backend:
+                for factor in layer.factors(adapter_name):
+                    factor.to(layer.weight.dtype)
+
+    @classmethod
+    def _remap_adapter_state_dict_for_load(
+        cls, model: nn.Module, config: CURLoRAConfig, adapter_name: str, state_dict: dict[str, torch.Tensor]
+    ) -> Any:
+        # PEFT would only warn of a missing C or R, and go on to apply U to whichever ones were just drawn.
+        split_factors(state_dict)
+        return super()._remap_adapter_state_dict_for_load(model, config, adapter_name, state_dict)
