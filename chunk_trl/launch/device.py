@@ -88,7 +88,7 @@ def describe_device(args: Any) -> str:
     return text + (f", in each of {args.world_size} processes" if args.world_size > 1 else "")
 
 
-def device_warnings(args: Any, dtype: torch.dtype) -> list[str]:
+def device_warnings(args: Any, dtype: str | None) -> list[str]:
     """One sentence or two for each way in which this run is slower than the machine allows."""
     if args.device.type == "cuda":
         visible, used = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
@@ -99,7 +99,7 @@ def device_warnings(args: Any, dtype: torch.dtype) -> list[str]:
     warnings = [unused] if (unused := _unused_gpu()) else []
     features = torch.cpu.get_capabilities()
     native_bf16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    if (dtype == torch.bfloat16 or args.bf16) and not native_bf16:
+    if (dtype == "bfloat16" or args.bf16) and not native_bf16:
         warnings.append(
             "This CPU has no native bf16, so bf16 runs many times slower than fp32. "
             "Unless memory is short, leave --dtype and --bf16 unset."

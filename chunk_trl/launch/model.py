@@ -1,0 +1,84 @@
+"""Load the model to train: whole, quantized under an adapter, or with the adapter of an earlier run."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
+from trl import get_quantization_config
+
+from chunk_trl.errors import InputError
+from chunk_trl.launch.adapter import method_name
+from chunk_trl.launch.flags import Flags
+from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
+
+
+def load_model(flags: Flags, tokenizer: PreTrainedTokenizerBase, auto_class: Any = AutoModelForCausalLM) -> Any:
+    """The model of `--model_name_or_path`. If that is an adapter: its base, with the adapter ready to train on."""
+    name, options = locate(str(flags.model.model_name_or_path)), hub_options(flags)
+    revision = options["revision"]
+    adapter = read_adapter_config(name, revision)
+    if adapter and method_name(flags):
+        raise InputError(
+            f"--model_name_or_path {name} is an adapter already. Drop --peft_type and --use_peft to train it further, "
+            "or run `chunk-trl merge` on it first to start a new one."
+        )
+    base, flag = name, "--model_name_or_path"
+    if adapter:
+        flag = f"the base model of {name},"
+        base, options["revision"] = locate(adapter["base_model_name_or_path"], flag), adapter.get("revision")
+
+    options |= {"dtype": flags.model.dtype, **_quantization(flags, bool(adapter or method_name(flags)))}
+    if flags.model.attn_implementation:
+        options["attn_implementation"] = flags.model.attn_implementation
+    if flags.training.device.type == "cuda" and not (flags.training.deepspeed_plugin or flags.training.fsdp):
+        options["device_map"] = {"": flags.training.device}  # straight to the card, never whole in host memory
+    options |= getattr(flags.training, "model_init_kwargs", None) or {}
+    flags.training.model_init_kwargs = None  # or TRL warns that it ignored them
+
+    set_seed(flags.training.seed)  # new embedding rows are drawn at random
+    with loading(base, flag):
+        model, report = auto_class.from_pretrained(base, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{flag} {base} lacks {len(missing)} of the tensors of a {type(model).__name__}, such as {missing[0]}, and "
+            "they would start as random numbers. Give a complete model of that kind."
+        )
+    _fit_embedding(model, tokenizer, flags, bool(adapter))
+    if adapter:
+        with loading(name):
+            return PeftModel.from_pretrained(model, name, revision=revision, is_trainable=True)
+    return model
+
+
+def _quantization(flags: Flags, has_adapter: bool) -> dict[str, Any]:
+    if not (flags.model.load_in_4bit or flags.model.load_in_8bit):
+        return {}
+    flag = "--load_in_4bit" if flags.model.load_in_4bit else "--load_in_8bit"
+    if not has_adapter:
+        raise InputError(f"{flag} freezes the weights, which leaves nothing to train. Add --peft_type curlora or lora.")
+    if find_spec("bitsandbytes") is None:
+        raise InputError(f"{flag} needs bitsandbytes: run `pip install bitsandbytes`.")
+    compute = flags.model.dtype
+    if compute == "auto":
+        compute = "bfloat16" if flags.training.bf16 else "float16" if flags.training.fp16 else "float32"
+    config = get_quantization_config(replace(flags.model, dtype=compute))
+    return {"quantization_config": config, "device_map": {"": flags.training.device}}
+
+
+def _fit_embedding(model: Any, tokenizer: PreTrainedTokenizerBase, flags: Flags, continues_adapter: bool) -> None:
+    """Give the tokens that a borrowed chat template brought along a row each."""
+    embedding: torch.nn.Embedding = model.get_input_embeddings()
+    new_tokens = len(tokenizer) - embedding.num_embeddings
+    if new_tokens <= 0 or not (continues_adapter or flags.given.get("chat_template_path")):
+        return
+    if method_name(flags) and not flags.model.lora_modules_to_save:
+        ends = (embedding, model.get_output_embeddings())
+        names = " ".join(name.rpartition(".")[2] for name, module in model.named_modules() if module in ends)
+        raise InputError(
+            f"--chat_template_path adds {new_tokens} tokens, and an adapter alone cannot learn their embeddings. "
+            f"Add --lora_modules_to_save {names}, or train the whole model."
+        )
+    model.resize_token_embeddings(len(tokenizer))

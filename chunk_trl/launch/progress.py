@@ -1,0 +1,103 @@
+"""What a run prints: the banner at the start, the progress bar, and the summary at the end."""
+
+import sys
+from typing import Any
+
+import torch
+from peft import PeftModel
+from tqdm.auto import tqdm
+from transformers import ProgressCallback, TrainerControl, TrainerState, TrainingArguments
+
+from chunk_trl.launch.device import describe_device
+from chunk_trl.trainers.report import describe_method
+
+_LINES_PER_RUN = 20
+
+
+def banner(trainer: Any, model_name: str) -> str:
+    """What the run chose. Call it once training has begun, when the steps and the chunks are known."""
+    args, state, model = trainer.args, trainer.state, trainer.model
+    mixed = "bf16" if args.bf16 else "fp16" if args.fp16 else None
+    bits = 4 if getattr(model, "is_loaded_in_4bit", False) else 8 if getattr(model, "is_loaded_in_8bit", False) else 0
+    precision = _short(model.dtype) + " weights" + (f", linear layers in {bits} bits" if bits else "")
+    method = describe_method(trainer)
+    if isinstance(model, PeftModel) and (rank := getattr(model.active_peft_config, "r", None)):
+        method += f", rank {rank}"
+    rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    resumed = f", resuming after step {state.global_step:,}" if state.global_step else ""
+    return _table(
+        {
+            "model": f"{model_name} ({model.config.model_type})",
+            "device": describe_device(args),
+            "precision": precision + (f", {mixed} autocast" if mixed else ""),
+            "method": method,
+            "chunks": trainer.chunk_plan.describe() if trainer.chunk_plan else "off",
+            "steps": f"{state.max_steps:,}, of {rows} row{'s' * (rows > 1)} each{resumed}",
+            "rate": f"{args.learning_rate:g}, {args.lr_scheduler_type.value} schedule, {args.optim.value}",
+            "output": str(args.output_dir),
+        }
+    )
+
+
+def summary(report: dict[str, Any]) -> str:
+    before, after = report["eval_loss_before"], report["eval_loss_after"]
+    held_out = ", ".join(f"{loss:.4f} {when}" for loss, when in ((before, "before"), (after, "after")) if loss)
+    speed = [f"{report['steps']:,} steps", f"peak memory {report['peak_memory_bytes'] / 2**30:.2f} GiB"]
+    if report["tokens_per_second"]:
+        speed += [f"{report['tokens_per_second']:,.0f} tokens/s", f"{report['data_wait_share']:.0%} waiting for data"]
+    return _table(
+        {
+            "run": ", ".join(speed),
+            "held-out": f"loss {held_out}" if held_out else "not measured",
+            "verdict": f"{report['verdict']}. {report['verdict_reason']}",
+            "next": report["verdict_advice"],
+        }
+    )
+
+
+class Progress(ProgressCallback):
+    """The stock bar with the loss beside it. A recipe logs often for the plot's sake, so few logs become lines."""
+
+    def __init__(self, bar: bool, every_log: bool) -> None:
+        super().__init__()
+        self._bar, self._every_log, self._printed_step = bar, every_log, 0
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.current_step = self._printed_step = state.global_step
+        if state.is_world_process_zero:
+            self.training_bar = tqdm(
+                total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True, disable=not self._bar
+            )
+
+    def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
+        if self._bar:
+            super().on_prediction_step(*args, **kwargs)
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        logs, step = kwargs["logs"], state.global_step
+        if self.training_bar is None:
+            return
+        where = f"step {step:>{len(str(state.max_steps))}}/{state.max_steps}"
+        if "eval_loss" in logs:
+            self.training_bar.write(f"{where}  held-out loss {logs['eval_loss']:.4f}")
+        elif "loss" in logs:
+            self.training_bar.set_postfix_str(f"loss {logs['loss']:.4f}", refresh=False)
+            if self._every_log or step - self._printed_step >= state.max_steps / _LINES_PER_RUN:
+                self._printed_step = step
+                rest = "".join(f"  {key} {logs[key]:.3g}" for key in ("grad_norm", "learning_rate") if key in logs)
+                self.training_bar.write(f"{where}  loss {logs['loss']:.4f}{rest}")
+        sys.stdout.flush()
+
+    def close(self) -> None:
+        """Take down the bars of a run that was stopped, so that they are not drawn over the error."""
+        for bar in (self.prediction_bar, self.training_bar):
+            if bar is not None:
+                bar.close()
+
+
+def _short(dtype: torch.dtype) -> str:
+    return {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype, str(dtype))
+
+
+def _table(rows: dict[str, str]) -> str:
+    return "\n".join(f"{name:<11}{text}".replace("\n", "\n" + " " * 11) for name, text in rows.items())

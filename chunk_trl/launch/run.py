@@ -1,0 +1,194 @@
+"""One run of a recipe, from the checks before anything loads to the push."""
+
+import errno
+import sys
+from collections.abc import Callable, Sequence, Sized
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+from transformers.integrations import get_available_reporting_integrations
+
+from chunk_trl.errors import InputError, RunError
+from chunk_trl.hub.access import check_access
+from chunk_trl.hub.fingerprint import record_fingerprint, take_baseline
+from chunk_trl.hub.publish import publish
+from chunk_trl.launch.adapter import adapter_config
+from chunk_trl.launch.checkpoints import find_flaw, list_checkpoints, read_json, require_same_model
+from chunk_trl.launch.device import claim_device, device_warnings
+from chunk_trl.launch.flags import Flags
+from chunk_trl.launch.folder import OutputFolder
+from chunk_trl.launch.heldout import HeldOutChecks
+from chunk_trl.launch.progress import Progress, banner, summary
+from chunk_trl.trainers.meter import Meter
+from chunk_trl.trainers.report import write_report
+
+
+class Run:
+    """The part of a recipe that is the same in all of them. Building it checks all that needs no model or data.
+
+    Example:
+        with Run(flags) as run:
+            if not run.finished:
+                trainer = ...
+                run.train(trainer)
+                run.save(trainer)
+            run.push()
+    """
+
+    def __init__(self, flags: Flags) -> None:
+        self.flags = flags
+        self.peft_config = adapter_config(flags)
+        self._main = flags.training.should_save
+        self._folder = OutputFolder(flags)
+        self._start = self._folder.decide()
+        self._progress = Progress(bar=not flags.given.get("disable_tqdm"), every_log="logging_steps" in flags.given)
+        self._meter = Meter()
+        self._warnings: list[str] = []
+        self._began = False
+        if not (flags.data.dataset_name or flags.mixture.datasets):
+            raise InputError("--dataset_name is missing. Give a file, a folder or a Hub id.")
+        if missing := set(flags.training.report_to) - set(get_available_reporting_integrations()):
+            raise InputError(f"--report_to {missing.pop()} is unknown or not installed. Install it, or drop the flag.")
+        if flags.hub:
+            check_access(flags.hub.repo_id, token=flags.hub.token, private=flags.hub.private)
+        claim_device(flags.training)
+        for warning in device_warnings(flags.training, flags.model.dtype):
+            self._warn(warning)
+        for note in self._start.notes:
+            self.say(note)
+        if self.finished:
+            self.say(f"{self._folder.path} already holds the result of this command, so nothing is trained again.")
+
+    @property
+    def finished(self) -> bool:
+        """Whether an earlier start of the same command has already trained and saved the model."""
+        return self._start.finished
+
+    def say(self, text: str) -> None:
+        """Print, from the main process only."""
+        if self._main:
+            print(text, flush=True)
+
+    def train(self, trainer: Any) -> None:
+        """Train or resume, with the banner, the progress bar, and the held-out loss before, during and after."""
+        args, checkpoint = trainer.args, self._start.checkpoint
+        if self._main:
+            self._folder.lock()
+            self._folder.decide()  # another run may have filled the folder while this one was loading
+        if checkpoint:
+            require_same_model(checkpoint, trainer.model)
+        self._baseline = take_baseline(trainer.model, trainer.processing_class, revision=self.flags.model.model_revision)
+
+        held_out = trainer.eval_dataset
+        args.eval_on_start = held_out is not None and checkpoint is None
+        trainer.remove_callback(ProgressCallback)
+        trainer.remove_callback(PrinterCallback)
+        trainer.add_callback(_OnTrainBegin(lambda: self._begin(trainer)))
+        if isinstance(held_out, Sized) and "eval_strategy" not in self.flags.given and args.eval_strategy == "no":
+            trainer.add_callback(HeldOutChecks(len(held_out)))
+        trainer.add_callback(self._progress)
+        trainer.add_callback(self._meter)  # last, so that it counts the other callbacks' time as the step's
+        try:
+            trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+        except _NoStepsLeft:
+            self.say(f"{checkpoint} has had all its steps, so it is saved as it is.")
+        if trainer.state.global_step == 0:
+            raise InputError(
+                "the data gave not one batch, so there is nothing to train. "
+                "Give more rows, lower the batch size, or drop --dataloader_drop_last."
+            )
+        scored = [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry]
+        if held_out is not None and (trainer.state.global_step not in scored or args.load_best_model_at_end):
+            trainer.evaluate()
+
+    def save(
+        self, trainer: Any, stop_token_ids: Sequence[int] = (), metrics: dict[str, float] | None = None
+    ) -> dict[str, Any]:
+        """Write the model, its fingerprint, the plot and report.json; print the verdict. `metrics` join the report."""
+        flags, report = self.flags, {}
+        datasets = [source.path for source in flags.mixture.datasets] or [flags.data.dataset_name]
+        with self._folder.staging(self._main) as staging:
+            trainer.save_model(str(staging))
+            if self._main:
+                trainer.state.save_to_json(str(staging / "trainer_state.json"))
+                record_fingerprint(
+                    trainer.model,
+                    trainer.processing_class,
+                    staging,
+                    self._baseline,
+                    args=trainer.args,
+                    stop_token_ids=list(stop_token_ids),
+                    datasets=datasets,
+                )
+                report = write_report(staging, trainer, self._meter, metrics or {}, self._warnings)
+        if self._main:
+            self.say(f"\n{summary(report)}\nsaved      {self._folder.path} (see report.json and training_loss.png)")
+            for warning in report["warnings"][len(self._warnings) :]:
+                self._warn(warning)
+        trainer.end()
+        return report
+
+    def push(self) -> None:
+        """With `--push_to_hub`: merge if needed, check by inference, and upload."""
+        hub, folder = self.flags.hub, self._folder.path
+        if hub is None or not self._main:
+            return
+        if read_json(folder / "report.json").get("verdict") == "diverged":
+            raise RunError(f"the run diverged, so nothing was pushed. The model is in {folder}; see its report.json.")
+        publish(folder, hub.repo_id, token=hub.token, private=hub.private, revision=hub.revision)
+        self._folder.record(finished=True, pushed=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._progress.close()
+        self._folder.unlock()
+        if error is None or isinstance(error, InputError | RunError):
+            return
+        if isinstance(error, KeyboardInterrupt) and (hint := _resume_hint(self._folder.path)):
+            self.say(hint.strip())
+        elif isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            raise RunError(
+                "out of memory. Lower --per_device_train_batch_size (and raise --gradient_accumulation_steps to "
+                "match) or --max_length, raise --chunk_num, or train an adapter with --peft_type and --load_in_4bit."
+            ) from error
+        elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
+            folder = self._folder.path
+            raise RunError(f"the disk is full. Free some space for {folder}.{_resume_hint(folder)}") from error
+        elif isinstance(error, ValueError | ImportError) and not self._began:
+            # This is how TRL, transformers and PEFT refuse settings that do not fit the model or each other.
+            raise InputError(f"the run cannot start: {' '.join(str(error).split())}") from error
+
+    def _begin(self, trainer: Any) -> None:
+        self._began = True
+        if self._main:
+            self._folder.begin(self._start)
+        self.say(f"\n{banner(trainer, str(self.flags.model.model_name_or_path))}\n")
+        if 0 < trainer.state.max_steps <= trainer.state.global_step:
+            raise _NoStepsLeft  # Trainer would take one step too many
+
+    def _warn(self, text: str) -> None:
+        self._warnings.append(text)
+        if self._main:
+            print(f"Warning: {text}", file=sys.stderr, flush=True)
+
+
+class _NoStepsLeft(Exception):
+    pass
+
+
+class _OnTrainBegin(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._action()
+
+
+def _resume_hint(folder: Path) -> str:
+    whole = next((path for path in list_checkpoints(folder) if find_flaw(path) is None), None)
+    return f" Add --resume_from_checkpoint auto to continue from {whole}." if whole else ""

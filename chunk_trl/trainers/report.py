@@ -1,0 +1,111 @@
+"""Write report.json and training_loss.png for a finished run."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+
+from chunk_trl.trainers.meter import Meter, peak_memory_bytes
+from chunk_trl.trainers.plot import draw_losses
+from chunk_trl.trainers.verdict import Curve, judge
+
+FORMAT_VERSION = 1
+_DATA_WAIT_LIMIT = 0.30
+_SETTINGS = (
+    *("learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay", "max_grad_norm", "seed"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "max_length", "packing", "bf16", "fp16"),
+    "activation_checkpointing",
+)
+# Keys of an evaluation that describe its speed or the training so far, not the model.
+_NOT_METRICS = ("loss", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time", "num_tokens")
+
+
+def write_report(
+    folder: Path, trainer: Any, meter: Meter, metrics: dict[str, float], warnings: Sequence[str]
+) -> dict[str, Any]:
+    """Write both files, and return the report. It holds no path and none of the data, so it is safe to publish."""
+    args, state, plan = trainer.args, trainer.state, trainer.chunk_plan
+    train, held_out = _training_curve(trainer), _logged(state.log_history, "eval_loss")
+    coverage = trainer.chunk_coverage if plan else 1.0
+    # With load_best_model_at_end the last evaluation is of an earlier step's model, and no part of the curve.
+    curve = held_out[:-1] if args.load_best_model_at_end else held_out
+    verdict = judge(train, curve, args.learning_rate, coverage)
+    cycle_steps = plan.cycle_steps if plan and plan.chunk_num > 1 else None
+    draw_losses(train, curve, cycle_steps, verdict.outcome.capitalize()).savefig(folder / "training_loss.png")
+
+    waiting = meter.waiting / meter.seconds if meter.seconds else None
+    if waiting and waiting > _DATA_WAIT_LIMIT:
+        advice = "Try --dataloader_num_workers 2, or a local copy of the data instead of a stream."
+        warnings = [*warnings, f"{waiting:.0%} of the training time went to waiting for data. {advice}"]
+    last_eval = next((entry for entry in reversed(state.log_history) if "eval_loss" in entry), {})
+    scores = {key.removeprefix("eval_"): value for key, value in last_eval.items() if key.startswith("eval_")}
+    settings = {name: getattr(args, name) for name in _SETTINGS if hasattr(args, name)}
+    report = {
+        "format_version": FORMAT_VERSION,
+        "verdict": verdict.outcome,
+        "verdict_reason": verdict.reason,
+        "verdict_advice": verdict.advice,
+        "verdict_figures": verdict.figures,
+        "warnings": list(warnings),
+        "eval_loss_before": held_out[0][1] if held_out and held_out[0][0] == 0 else None,
+        "eval_loss_after": held_out[-1][1] if held_out else None,
+        "metrics": {key: value for key, value in scores.items() if key not in _NOT_METRICS} | metrics,
+        "method": describe_method(trainer),
+        "chunks": asdict(plan) if plan else None,
+        "coverage": coverage,
+        "steps": state.global_step,
+        "epochs": state.epoch,
+        "device": args.device.type,
+        "dtype": str(trainer.model.dtype).removeprefix("torch."),
+        "world_size": args.world_size,
+        "engine": _engine(trainer),
+        "train_seconds": meter.seconds,
+        "tokens_per_second": meter.tokens / meter.seconds if meter.tokens else None,
+        "data_wait_share": waiting,
+        "peak_memory_bytes": peak_memory_bytes(args.device),
+        "settings": settings,
+        "versions": {name: version(name) for name in ("torch", "transformers", "trl", "peft")},
+    }
+    report = _plain(report)
+    (folder / "report.json").write_text(json.dumps(report, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+    return report
+
+
+def describe_method(trainer: Any) -> str:
+    """For the whole model `chunks` or `dense`, and the PEFT method's name for an adapter."""
+    if isinstance(trainer.model, PeftModel):
+        return trainer.model.active_peft_config.peft_type.value.lower()
+    return "chunks" if trainer.chunk_plan else "dense"
+
+
+def _training_curve(trainer: Any) -> Curve:
+    """Every step of this start, after what the checkpoint's logs recall of the steps before it."""
+    watched = trainer.loss_watch.curve
+    first = watched[0][0] if watched else math.inf
+    return [*(point for point in _logged(trainer.state.log_history, "loss") if point[0] < first), *watched]
+
+
+def _logged(history: list[dict[str, Any]], key: str) -> Curve:
+    return [(entry["step"], entry[key]) for entry in history if key in entry]
+
+
+def _engine(trainer: Any) -> str:
+    if trainer.is_deepspeed_enabled:
+        return f"zero{trainer.accelerator.state.deepspeed_plugin.zero_stage}"
+    if trainer.is_fsdp_enabled:
+        return "fsdp2"
+    return "ddp" if trainer.args.world_size > 1 else "single"
+
+
+def _plain(value: Any) -> Any:
+    """Strict JSON has no NaN, so one becomes null."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return getattr(value, "value", value)
