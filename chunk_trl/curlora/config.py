@@ -19,7 +19,7 @@ LEARNING_RATE = 2.5e-4
 
 @dataclass
 class CURLoRAConfig(PeftConfig):
-    """CURLoRA (Fawi, 2024): each targeted weight W becomes W + alpha·C·U·R, and only the r×r matrix U trains.
+    """CURLoRA (Fawi, 2024): each targeted weight W becomes W + alpha·C·U·R, and only the square matrix U trains.
 
     C comes from r columns of W and R from r rows. Both are saved with the adapter.
 

@@ -38,7 +38,9 @@ def to_lora(config: CURLoRAConfig, tensors: Mapping[str, torch.Tensor]) -> tuple
     """
     layers, exported = split_factors(tensors)
     if not layers:
-        raise InputError("The adapter's weights hold no CURLoRA tensors; they do not belong to its adapter_config.json.")
+        raise InputError(
+            "The adapter's weights hold no CURLoRA tensors; they do not belong to its adapter_config.json."
+        )
     rank = max(len(factors["U"]) for factors in layers.values())
     for layer, factors in layers.items():
         columns, core, rows = (factors[name].float() for name in "CUR")

@@ -114,7 +114,7 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
                 factor.to(device or self.weight.device)
         core: Any = self.curlora_U[adapter_name]
         if self.quantization_backend is not None and not isinstance(core.weight, Float32Parameter):
-            core.weight = Float32Parameter(core.weight.data.float(), core.weight.requires_grad)
+            core.weight = Float32Parameter(core.weight, core.weight.requires_grad)
 
     def _as_input(self, x: torch.Tensor, factor: Any) -> torch.Tensor:
         # Autocast picks the dtype itself; a cast before it would be a wasted copy of x.

@@ -16,6 +16,10 @@ class Float32Parameter(nn.Parameter):
     afterwards would need a call by the user, and would already have rounded a trained U.
     """
 
+    def __new__(cls, data: torch.Tensor, requires_grad: bool = True) -> "Float32Parameter":
+        # accelerate and PEFT move a parameter by passing it to its own class, which torch refuses for a subclass.
+        return torch.Tensor._make_subclass(cls, data.detach().float(), requires_grad)
+
     @property
     def data(self) -> torch.Tensor:
         return _DATA.__get__(self)
