@@ -1,0 +1,58 @@
+"""Rows of Parquet files and of `datasets` objects."""
+
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+from chunk_trl.data.records import MAX_RECORD_CHARS, TOO_DEEP, TOO_LONG, Broken, Reading, Record, fold, too_deep
+from chunk_trl.errors import InputError
+
+
+def read_parquet(stream: IO[bytes], name: str, reading: Reading) -> Iterator[Record | Broken]:
+    import pyarrow.parquet
+
+    try:
+        file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        columns = file.schema_arrow.names
+        batches = file.iter_batches(256, columns=_wanted(columns, reading), use_threads=False)
+        yield from _records((row for batch in batches for row in batch.to_pylist()), columns, name)
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise InputError(f"{name} is not a readable Parquet file ({error}); it may have been cut short.") from error
+
+
+def read_dataset(dataset: Any, name: str, reading: Reading) -> Iterator[Record | Broken]:
+    columns = dataset.column_names or []  # A stream may not know its columns.
+    if columns:
+        dataset = dataset.select_columns(_wanted(columns, reading))
+    yield from _records(dataset.with_format(None), columns, name)
+
+
+def _wanted(columns: list[str], reading: Reading) -> list[str]:
+    """Unused columns are not decoded: they may hold images, or values that Python cannot represent."""
+    return [column for column in columns if fold(column) in reading.columns] or columns[:1]
+
+
+def _records(rows: Iterable[dict[str, Any]], columns: list[str], name: str) -> Iterator[Record | Broken]:
+    blank = dict.fromkeys(columns)
+    for number, row in enumerate(rows, 1):
+        place = f"{name}, row {number}"
+        if too_deep(row):
+            yield Broken(place, TOO_DEEP)
+        elif _size(row) > MAX_RECORD_CHARS:
+            yield Broken(place, TOO_LONG)
+        else:
+            yield Record(place, blank | _without_nulls(row))
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str | bytes) else 1
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all the others in its column, as nulls that nobody wrote."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value

@@ -1,0 +1,143 @@
+"""Turn a sample into the sequences that a trainer gets: tokens, labels, and the cut at `max_length`."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from chunk_trl.data.as_text import plain_template
+from chunk_trl.data.records import BadRow, Drop
+from chunk_trl.data.remarks import Remark
+from chunk_trl.data.samples import EMPTY_ANSWER, Chat, Raw, Sample, Tokens
+from chunk_trl.data.template import Template
+from chunk_trl.data.turns import Conversation, Transcript
+from chunk_trl.data.vocabulary import Vocabulary, shared_length
+
+IGNORED = -100
+BEYOND_MAX_LENGTH = "no answer token within max_length"
+
+
+class BeyondReach(Drop):
+    def __init__(self, length: int, prompt_length: int) -> None:
+        super().__init__(BEYOND_MAX_LENGTH)
+        self.length, self.prompt_length = length, prompt_length
+
+
+@dataclass
+class Encoded:
+    """What one row became. `length` is its longest sequence before any cut."""
+
+    sequences: list[dict[str, list[int]]] = field(default_factory=list)
+    length: int = 0
+    tokens: int = 0
+    supervised_tokens: int = 0
+    stops: set[str] = field(default_factory=set)
+    remarks: set[Remark] = field(default_factory=set)
+
+
+class Encoder:
+    """What SFT and DPO share: the template, and the tokens of a prompt with its answer."""
+
+    columns: tuple[str, ...]
+
+    def __init__(self, tokenizer: Any, max_length: int | None) -> None:
+        self.vocabulary, self.max_length = Vocabulary(tokenizer), max_length
+        self.gave_template = False
+
+    def __call__(self, sample: Sample) -> Encoded:
+        raise NotImplementedError
+
+    @cached_property
+    def template(self) -> Template:
+        """Made on first use: a model that is trained on raw text must not be saved with a template it never saw."""
+        if not self.vocabulary.tokenizer.chat_template:
+            with_bos = self.vocabulary.opening == [self.vocabulary.tokenizer.bos_token_id]
+            self.vocabulary.tokenizer.chat_template, self.gave_template = plain_template(with_bos), True
+        return Template(self.vocabulary)
+
+    def raw(self, sample: Raw, encoded: Encoded) -> tuple[list[int], int]:
+        """The tokens of prompt and answer, taken together as TRL takes them, and where the answer starts."""
+        vocabulary = self.vocabulary
+        answer = sample.answer
+        if answer.rstrip().endswith(vocabulary.eos):
+            answer = answer.rstrip().removesuffix(vocabulary.eos)
+        if not answer.strip():
+            raise Drop(EMPTY_ANSWER)
+        ids = vocabulary.encode(sample.prompt + answer)
+        prompt = vocabulary.encode(sample.prompt) if sample.prompt else []
+        start = shared_length(prompt, ids)
+        if start < len(prompt):
+            encoded.remarks.add(Remark.TOKEN_SPANS_PROMPT_END)
+        opening = [] if ids[: len(vocabulary.opening)] == vocabulary.opening else vocabulary.opening
+        encoded.stops.add(vocabulary.eos)
+        return [*opening, *ids, vocabulary.id_of(vocabulary.eos)], len(opening) + start if sample.prompt else 0
+
+    def exchange(self, after: str, prompt: str, answer: str, stop: str) -> tuple[list[int], list[int]]:
+        """The tokens of a prompt as inference has them, and of its answer. `after` is the stop token before both."""
+        vocabulary, body = self.vocabulary, answer.removesuffix(stop)
+        prompt_ids, whole = vocabulary.encode_after(after, prompt), vocabulary.encode_after(after, prompt + answer)
+        if whole[: len(prompt_ids)] == prompt_ids and whole[-1] == vocabulary.id_of(stop):
+            return prompt_ids, whole[len(prompt_ids) :]
+        # A token would straddle the border, such as the newline that ends a prompt and one that opens its answer.
+        return prompt_ids, [*vocabulary.encode_continuation(body), vocabulary.id_of(stop)]
+
+
+class SFTEncoder(Encoder):
+    columns = ("input_ids", "labels")
+
+    def __init__(self, tokenizer: Any, max_length: int | None, *, answers_only: bool, keep_end: bool) -> None:
+        super().__init__(tokenizer, max_length)
+        self.answers_only, self.keep_end = answers_only, keep_end
+
+    def __call__(self, sample: Sample) -> Encoded:
+        encoded = Encoded()
+        if isinstance(sample, Chat):
+            conversation = Conversation(sample, self.template, encoded.remarks)
+            transcripts = conversation.transcripts(None if self.keep_end else self.max_length)
+            sequences = [self._transcript(transcript) for transcript in transcripts]
+            encoded.stops.update(stop for transcript in transcripts for _, _, stop in transcript.answers)
+        elif isinstance(sample, Raw):
+            ids, start = self.raw(sample, encoded)
+            sequences = [Tokens(ids, [False] * start + [True] * (len(ids) - start))]
+        else:
+            assert isinstance(sample, Tokens)
+            size = len(self.vocabulary.tokenizer)
+            if strays := [id_ for id_ in sample.input_ids if not 0 <= id_ < size]:
+                raise BadRow(f"token {strays[0]} is not among this tokenizer's {size:,}; tokenize with the model's own")
+            sequences = [sample]
+        if not any(any(sequence.learn[1:]) for sequence in sequences):
+            raise Drop("no supervised token")
+
+        for sequence in sequences:
+            self._add(sequence, encoded)
+        if not encoded.sequences:
+            raise BeyondReach(encoded.length, min(sequence.learn.index(True, 1) for sequence in sequences))
+        return encoded
+
+    def _transcript(self, transcript: Transcript) -> Tokens:
+        ids: list[int] = []
+        learn: list[bool] = []
+        text, position, last_stop = transcript.text, 0, ""
+        for start, end, stop in transcript.answers:
+            prompt, answer = self.exchange(last_stop, text[position:start], text[start:end], stop)
+            ids += prompt + answer
+            learn += [False] * len(prompt) + [True] * len(answer)
+            position, last_stop = end, stop
+        tail = self.vocabulary.encode_after(last_stop, text[position:]) if text[position:] else []
+        return Tokens(ids + tail, learn + [False] * len(tail))
+
+    def _add(self, sequence: Tokens, encoded: Encoded) -> None:
+        ids, learn, limit = sequence.input_ids, sequence.learn, self.max_length
+        encoded.length = max(encoded.length, len(ids))
+        if limit is not None and len(ids) > limit:
+            if self.keep_end or any(learn[limit:]):  # Losing only the newline after the stop token is no loss.
+                encoded.remarks.add(Remark.TRUNCATED)
+            kept = slice(-limit, None) if self.keep_end else slice(limit)
+            ids, learn = ids[kept], learn[kept]
+        labels = ids
+        if self.answers_only:
+            labels = [id_ if learned else IGNORED for id_, learned in zip(ids, learn, strict=True)]
+        # Nothing predicts the first token, so a label there alone gives no loss.
+        if any(label != IGNORED for label in labels[1:]):
+            encoded.sequences.append({"input_ids": ids, "labels": labels})
+            encoded.tokens += len(ids)
+            encoded.supervised_tokens += len(labels) - labels.count(IGNORED)

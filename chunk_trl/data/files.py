@@ -1,0 +1,87 @@
+"""Open one file, decide what it is, and hand it to its reader."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, TextIO
+
+from chunk_trl.data.columnar import read_parquet
+from chunk_trl.data.json_files import read_json
+from chunk_trl.data.lines import numbered_lines
+from chunk_trl.data.records import TOO_LONG, Broken, Reading, Record
+from chunk_trl.data.tables import read_table
+from chunk_trl.errors import InputError
+
+KINDS = {
+    ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".parquet": "parquet",
+    ".txt": "text",
+    ".text": "text",
+}
+_OPENS_LIKE_JSON = re.compile(r'\s*(\[\s*)*\{\s*"[^"\n]*"\s*:')
+_OTHER_FILES = {
+    b"PK\x03\x04": "is a workbook or a zip archive; save the sheet as CSV, or unpack the archive",
+    b"\xd0\xcf\x11\xe0": "is an Office document; save the sheet as CSV",
+    b"\x28\xb5\x2f\xfd": "is compressed with zstd; unpack it, or use gzip",
+    b"\xfd7zXZ": "is compressed with xz; unpack it, or use gzip",
+    b"version https://git-lfs": "is a Git LFS pointer, not the data; fetch it with `git lfs pull`",
+}
+
+
+def kind_by_name(path: Path) -> str | None:
+    return KINDS.get(Path(path.name.lower().removesuffix(".gz").removesuffix(".gzip")).suffix)
+
+
+def read_file(path: Path, reading: Reading) -> Iterator[Record | Broken]:
+    try:
+        with path.open("rb") as raw:
+            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            yield from _read(stream, path, reading)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is a damaged gzip file ({error}); fetch or write it again.") from error
+    except UnicodeError as error:
+        raise InputError(f"{path} cannot be decoded ({error}); name its encoding with --dataset_encoding.") from error
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from error
+
+
+def _read(stream: IO[bytes], path: Path, reading: Reading) -> Iterator[Record | Broken]:
+    name, kind, magic = str(path), kind_by_name(path), stream.read(32)
+    stream.seek(0)
+    for signature, problem in _OTHER_FILES.items():
+        if magic.startswith(signature):
+            raise InputError(f"{name} {problem}.")
+    if magic.startswith(b"PAR1") or kind == "parquet":
+        return read_parquet(stream, name, reading)
+
+    # Undecodable bytes are kept as surrogates, so that the row which holds them can be named, or skipped.
+    encoding = reading.encoding or json.detect_encoding(magic)
+    text = io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
+    head = text.read(4096)
+    text.seek(0)
+    if kind == "json" or _OPENS_LIKE_JSON.match(head):
+        return read_json(text, name, reading)
+    # Excel's "Text (tab delimited)" and "Unicode text" are tables named .txt.
+    named_columns = reading.columns.intersection(map(str.strip, head.partition("\n")[0].casefold().split("\t")))
+    if kind in ("csv", "tsv") or len(named_columns) > 1:
+        return read_table(text, name, reading, "," if kind == "csv" else "\t")
+    if kind == "text":
+        return _read_text(text, name, reading)
+    raise InputError(f"{name}: cannot tell its format. Give it one of these endings: {', '.join(KINDS)}.")
+
+
+def _read_text(stream: TextIO, name: str, reading: Reading) -> Iterator[Record | Broken]:
+    for number, line in numbered_lines(stream):
+        if line is None:
+            yield Broken(f"{name}, line {number}", TOO_LONG)
+        elif (text := line.strip("\n\ufeff\x1a")).strip():
+            yield Record(f"{name}, line {number}", {reading.text_column: text})

@@ -1,0 +1,150 @@
+"""What became of the rows: the counts, and the sentences that report them."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from chunk_trl.data.encoding import BEYOND_MAX_LENGTH, Encoded
+from chunk_trl.data.remarks import Remark
+
+BAD_ROW = "bad row"
+_BAD_ROWS_NAMED = 5
+
+
+def rows(count: int) -> str:
+    return f"{count:,} row{'' if count == 1 else 's'}"
+
+
+@dataclass
+class Tally:
+    """Counts for one side of the data, training or held-out. Its size does not grow with the rows."""
+
+    show: int = 0
+    kept: int = 0
+    sequences: int = 0
+    tokens: int = 0
+    supervised_tokens: int = 0
+    shortest_lost_prompt: int | None = None
+    lengths: Counter[int] = field(default_factory=Counter)
+    dropped: Counter[str] = field(default_factory=Counter)
+    remarks: Counter[Remark] = field(default_factory=Counter)
+    first_place: dict[str | Remark, str] = field(default_factory=dict)
+    bad_rows: list[str] = field(default_factory=list)
+    stops: Counter[str] = field(default_factory=Counter)
+    examples: list[tuple[str, dict[str, list[int]]]] = field(default_factory=list)
+
+    @property
+    def read(self) -> int:
+        return self.kept + self.dropped.total()
+
+    def keep(self, place: str, encoded: Encoded) -> None:
+        if self.kept < self.show:
+            self.examples += [(place, sequence) for sequence in encoded.sequences]
+        self.kept += 1
+        self.sequences += len(encoded.sequences)
+        self.tokens += encoded.tokens
+        self.supervised_tokens += encoded.supervised_tokens
+        self.lengths[encoded.length] += 1
+        self.stops.update(sorted(encoded.stops))
+        for remark in encoded.remarks:
+            self.remarks[remark] += 1
+            self.first_place.setdefault(remark, place)
+
+    def drop(self, reason: str, place: str) -> None:
+        self.dropped[reason] += 1
+        self.first_place.setdefault(reason, place)
+
+    def drop_too_long(self, place: str, length: int, prompt_length: int) -> None:
+        self.drop(BEYOND_MAX_LENGTH, place)
+        self.lengths[length] += 1
+        self.shortest_lost_prompt = min(self.shortest_lost_prompt or prompt_length, prompt_length)
+
+    def skip(self, problem: str) -> None:
+        self.dropped[BAD_ROW] += 1
+        if len(self.bad_rows) < _BAD_ROWS_NAMED:
+            self.bad_rows.append(problem)
+
+    def warnings(self, prefix: str = "") -> list[str]:
+        found = []
+        for reason, count in self.dropped.items():
+            if reason == BAD_ROW:
+                named = "".join(f"\n  {problem}" for problem in self.bad_rows)
+                more = f"\n  and {count - len(self.bad_rows):,} more" if count > len(self.bad_rows) else ""
+                found.append(f"{prefix}{rows(count)} skipped as broken:{named}{more}")
+            else:
+                found.append(f"{prefix}{rows(count)} dropped: {reason} (first: {self.first_place[reason]}).")
+        for remark in Remark:
+            if count := self.remarks[remark]:
+                found.append(f"{prefix}{rows(count)}: {remark.value} (first: {self.first_place[remark]}).")
+        return found
+
+    def length_at(self, share: float) -> int:
+        seen = 0
+        for length, count in sorted(self.lengths.items()):
+            seen += count
+            if seen >= share * self.lengths.total():
+                return length
+        return 0
+
+    def histogram(self) -> list[dict[str, int]]:
+        """Rows by length before any cut, in bins that end at powers of two, as values of `max_length` do."""
+        bins: Counter[int] = Counter()
+        for length, count in self.lengths.items():
+            bins[(length - 1).bit_length()] += count
+        return [{"from": 2**at // 2 + 1, "to": 2**at, "rows": bins[at]} for at in range(min(bins), max(bins) + 1)]
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """The report on prepared data. `tally` covers all of `--dataset_name`, also rows that are then set aside."""
+
+    task: str
+    format: str
+    max_length: int | None
+    tally: Tally
+    train_rows: int | None
+    eval_rows: int
+    overlap: int
+    stop_tokens: dict[str, int]
+    notes: list[str]
+    warnings: list[str]
+
+    def summary(self) -> str:
+        tally = self.tally
+        training = "a stream" if self.train_rows is None else rows(self.train_rows)
+        lines = [
+            f"Data: {self.format} layout; {rows(tally.read)} read, {tally.kept:,} kept, "
+            f"{tally.dropped.total():,} dropped, {tally.remarks[Remark.TRUNCATED]:,} truncated"
+            + ("." if self.max_length is None else f" at max_length {self.max_length:,}."),
+            f"Training on {training}, with {self.eval_rows or 'none':{',' if self.eval_rows else ''}} held out.",
+            f"Tokens: {tally.tokens:,}, of which {tally.supervised_tokens:,} are supervised "
+            f"({tally.supervised_tokens / tally.tokens:.0%}). A row has {tally.length_at(0.5):,} at the median "
+            f"and {max(tally.lengths):,} at most.",
+        ]
+        if self.stop_tokens:
+            lines.append(f"Stop token: {', '.join(f'{token} (id {id_})' for token, id_ in self.stop_tokens.items())}.")
+        return "\n".join([*lines, *(f"Note: {n}" for n in self.notes), *(f"Warning: {w}" for w in self.warnings)])
+
+    def to_json(self) -> dict[str, Any]:
+        tally = self.tally
+        return {
+            "format_version": 1,
+            "task": self.task,
+            "format": self.format,
+            "rows_read": tally.read,
+            "rows_kept": tally.kept,
+            "dropped": dict(tally.dropped),
+            "truncated": tally.remarks[Remark.TRUNCATED],
+            "max_length": self.max_length,
+            "sequences": tally.sequences,
+            "tokens": tally.tokens,
+            "supervised_tokens": tally.supervised_tokens,
+            "train_rows": self.train_rows,
+            "eval_rows": self.eval_rows,
+            "overlap": self.overlap,
+            "stop_token_ids": list(self.stop_tokens.values()),
+            "lengths": {"median": tally.length_at(0.5), "max": max(tally.lengths), "histogram": tally.histogram()},
+            "notes": self.notes,
+            "warnings": self.warnings,
+            "examples": [sequence for _, sequence in tally.examples],
+        }

@@ -1,0 +1,152 @@
+"""Decide from a row's column names which layout it has, and which column plays which part."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import product
+
+from chunk_trl.data.records import BadRow, fold, quoted
+from chunk_trl.errors import InputError
+
+# For each part, the names it goes by. The first is the usual one.
+_CHAT = ("messages", "conversations", "conversation")
+_QUESTION = ("question", "prompt", "query", "problem", "input", "user")
+_ANSWER = ("answer", "response", "output", "completion", "solution", "assistant")
+_PAIR = {
+    "chosen": ("chosen", "preferred_output", "chosen_response"),
+    "rejected": ("rejected", "non_preferred_output", "rejected_response"),
+}
+_SHAPES: dict[str, dict[str, tuple[str, ...]]] = {
+    "messages": {"chat": _CHAT[:1]},
+    "sharegpt": {"chat": _CHAT[1:]},
+    "prompt_completion": {"prompt": ("prompt",), "answer": ("completion",)},
+    "alpaca": {"prompt": ("instruction",), "answer": ("output", "response", "answer", "completion")},
+    "question_answer": {"prompt": _QUESTION, "answer": _ANSWER},
+    "preference": _PAIR,
+    "tokens": {"input_ids": ("input_ids",)},
+    "text": {"text": ("text",)},
+}
+FORMATS = tuple(_SHAPES)
+# These count only where no layout with answers fits: many data sets carry them as extras.
+_LAST_RESORTS = ("preference", "tokens", "text")
+_PAIR_PROMPTS = ("prompt", "instruction", *_CHAT, "question", "query", "input")
+
+_OF_A_CHAT = {
+    "system": ("system", "system_prompt", "system_message"),
+    "tools": ("tools", "functions"),
+    "options": ("chat_template_kwargs",),
+}
+_OF_A_QUESTION = _OF_A_CHAT | {"input": ("input",), "context": ("context",), "history": ("history",)}
+_OF_TOKENS = {name: (name,) for name in ("labels", "attention_mask", "completion_mask", "assistant_masks")}
+_EXTRAS = {
+    "messages": _OF_A_CHAT,
+    "sharegpt": _OF_A_CHAT,
+    "prompt_completion": _OF_A_CHAT,
+    "tokens": _OF_TOKENS,
+    "text": {},
+}
+COLUMNS = frozenset(
+    name for parts in (*_SHAPES.values(), _OF_A_QUESTION, _OF_TOKENS) for names in parts.values() for name in names
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A format, and for each part that it requires, the folded name of the column that holds it."""
+
+    format: str
+    required: tuple[tuple[str, str], ...]
+
+    @property
+    def name(self) -> str:
+        if self.format != "preference":
+            return self.format
+        columns = dict(self.required)
+        if columns["chosen"] == "preferred_output":
+            return "preference_openai"
+        flavours = {"instruction": "preference_alpaca", "conversations": "preference_sharegpt"}
+        return flavours.get(columns.get("prompt", ""), "preference")
+
+    def parts(self, columns: Iterable[str]) -> dict[str, str]:
+        """The required columns, and the optional ones among `columns`."""
+        parts = dict(self.required)
+        free = set(columns) - set(parts.values())
+        for part, names in _EXTRAS.get(self.format, _OF_A_QUESTION).items():
+            if name := next((name for name in names if name in free), None):
+                parts[part] = name
+        return parts
+
+
+def parse_map(value: object, flag: str, targets: Iterable[str]) -> dict[str, str]:
+    """Read YOURS=OURS pairs from the command line, or a mapping from a YAML file."""
+    if isinstance(value, Mapping):
+        pairs = [f"{source}={target}" for source, target in value.items()]
+    else:
+        pairs = [str(item) for item in value] if isinstance(value, list | tuple) else [str(value)] if value else []
+    mapping = {}
+    for pair in (piece for item in pairs for piece in (item.split(",") if item.count("=") > 1 else [item])):
+        source, equals, target = pair.rpartition("=")
+        if not equals or fold(target) not in targets:
+            raise InputError(
+                f"{flag} {quoted(pair)}: write YOURS=OURS, where OURS is one of {', '.join(sorted(targets))}."
+            )
+        mapping[fold(source)] = fold(target)
+    return mapping
+
+
+def detect(columns: Iterable[str], *, task: str, forced: str, mapped: Iterable[str]) -> Layout | None:
+    """The one layout that fits these folded column names, or None. Raises `BadRow` if several fit equally well."""
+    present = set(columns)
+    if task == "dpo":
+        groups = [["preference"]]
+    elif forced != "auto":
+        groups = [[forced]]
+    else:
+        groups = [[name for name in FORMATS if name not in _LAST_RESORTS], *([name] for name in _LAST_RESORTS)]
+    fits = [(rank, fit) for rank, group in enumerate(groups) for name in group for fit in _fits(name, present)]
+    if not fits:
+        return None
+
+    def merit(ranked: tuple[int, Layout]) -> tuple[int, int, bool]:
+        rank, layout = ranked
+        usual = all(column == _SHAPES[layout.format].get(part, (column,))[0] for part, column in layout.required)
+        return len({column for _, column in layout.required}.intersection(mapped)), -rank, usual
+
+    top = max(map(merit, fits))
+    best = [fit for rank, fit in fits if merit((rank, fit)) == top]
+    if len(best) == 1:
+        return best[0]
+    found = " or as ".join(f"{fit.format} ({', '.join(column for _, column in fit.required)})" for fit in best)
+    if len({fit.format for fit in best}) == len(best):
+        raise BadRow(f"the columns can be read as {found}; choose with --dataset_format {best[0].format}")
+    part, column = next(pair for pair in best[0].required if pair not in best[1].required)
+    usual_name = _SHAPES[best[0].format][part][0]
+    raise BadRow(f"the columns can be read as {found}; choose with --column_map {column}={usual_name}")
+
+
+def _fits(name: str, present: set[str]) -> list[Layout]:
+    shape = _SHAPES[name]
+    choices = product(*([(part, column) for column in names if column in present] for part, names in shape.items()))
+    layouts = [Layout(name, choice) for choice in choices]
+    if name == "preference" and (prompt := next((name for name in _PAIR_PROMPTS if name in present), None)):
+        return [Layout(name, (("prompt", prompt), *layout.required)) for layout in layouts]
+    if name == "question_answer":
+        # Beside an instruction or a question, `input` is more of the prompt and not a rival to it.
+        beside = present.intersection(("instruction", *_QUESTION)) - {"input"}
+        layouts = [layout for layout in layouts if not (beside and ("prompt", "input") in layout.required)]
+    return layouts
+
+
+def nothing_fits(columns: Iterable[str], *, task: str, forced: str, from_table: bool) -> str:
+    names = list(columns)
+    found = ", ".join(quoted(name, 30) for name in names[:12]) or "none"
+    if task == "dpo":
+        wanted, targets = "DPO needs chosen and rejected", ["chosen", "rejected"]
+    elif forced != "auto":
+        targets = [names[0] for names in _SHAPES[forced].values()]
+        wanted = f"--dataset_format {forced} needs {' and '.join(targets)}"
+    else:
+        wanted = "known are messages, conversations, prompt + completion, question + answer, instruction + output, text"
+        targets = ["question", "answer"]
+    example = " ".join(f"YOUR_COLUMN={target}" for target in targets)
+    header = " If these are data and not names, add a header line." if from_table else ""
+    return f"no layout has the columns {found} ({wanted}).{header} Name yours with --column_map {example}"

@@ -1,0 +1,52 @@
+"""Tokenize preference pairs into the columns that TRL's DPO collator reads."""
+
+from chunk_trl.data.encoding import BeyondReach, Encoded, Encoder
+from chunk_trl.data.records import BadRow, Drop
+from chunk_trl.data.remarks import Remark
+from chunk_trl.data.samples import EQUAL_ANSWERS, Chat, Pair, Raw, Sample
+from chunk_trl.data.turns import Conversation
+
+
+class PairEncoder(Encoder):
+    columns = ("prompt_ids", "chosen_ids", "rejected_ids")
+
+    def __call__(self, sample: Sample) -> Encoded:
+        assert isinstance(sample, Pair)
+        encoded = Encoded()
+        (first, first_start), (second, second_start) = (
+            self.raw(side, encoded) if isinstance(side, Raw) else self._chat(side, encoded)
+            for side in (sample.chosen, sample.rejected)
+        )
+        # A raw prompt's last token may merge with one answer only. It then opens both, so that neither loses it.
+        start = min(first_start, second_start)
+        prompt, chosen, rejected = first[:start], first[start:], second[start:]
+        if second[:start] != prompt:
+            raise BadRow("the chat template gives the two answers different prompts")
+        if not prompt:
+            raise Drop("empty prompt")
+        if chosen == rejected:
+            raise Drop(EQUAL_ANSWERS)
+
+        encoded.length = max(len(first), len(second))
+        if self.max_length is not None and encoded.length > self.max_length:
+            room = self.max_length - start
+            if room <= 0:
+                raise BeyondReach(encoded.length, start)
+            chosen, rejected = chosen[:room], rejected[:room]
+            if chosen == rejected:
+                raise Drop("equal answers within max_length")
+            encoded.remarks.add(Remark.TRUNCATED)
+        encoded.sequences.append({"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected})
+        encoded.supervised_tokens = len(chosen) + len(rejected)
+        encoded.tokens = start + encoded.supervised_tokens
+        return encoded
+
+    def _chat(self, side: Chat, encoded: Encoded) -> tuple[list[int], int]:
+        conversation = Conversation(side, self.template, encoded.remarks)
+        first, last = conversation.answers[0], conversation.turn(conversation.answers[-1])
+        prompt = last.prompt if len(conversation.answers) == 1 else conversation.prompt(first)
+        if not last.prompt.startswith(prompt):
+            raise BadRow("this answer has several turns, and the chat template rewrites earlier turns; keep one")
+        prompt_ids, answer_ids = self.exchange("", prompt, last.prompt[len(prompt) :] + last.answer, last.stop)
+        encoded.stops.add(last.stop)
+        return prompt_ids + answer_ids, len(prompt_ids)

@@ -1,0 +1,97 @@
+"""Run rows through the reader and an encoder, in order, in this process or in several."""
+
+import multiprocessing
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from chunk_trl.data.encoding import BeyondReach, Encoded, Encoder
+from chunk_trl.data.inspection import Tally
+from chunk_trl.data.places import Part
+from chunk_trl.data.reader import Dropped, Row, SampleReader
+from chunk_trl.data.records import BadRow, Broken, Drop
+from chunk_trl.data.samples import Chat, Pair
+from chunk_trl.errors import InputError
+
+_ROWS_PER_TASK = 128
+_worker_encoder: Encoder
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    place: str
+    identity: int
+    encoded: Encoded
+
+
+@dataclass(frozen=True, slots=True)
+class TooLong:
+    place: str
+    length: int
+    prompt_length: int
+
+
+Outcome = Kept | TooLong | Dropped | Broken
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    reader: SampleReader
+    encoder: Encoder
+    skip_bad_rows: bool
+
+    def run(self, parts: list[Part], tally: Tally, *, limit: int | None = None, processes: int = 1) -> Iterator[Kept]:
+        """Yield the rows that are kept among the first `limit`, and count all of them in `tally`."""
+        rows = islice(self._read(parts), limit)
+        outcomes = self._in_parallel(rows, processes) if processes > 1 else (_encode(self.encoder, r) for r in rows)
+        for outcome in outcomes:
+            if isinstance(outcome, Kept):
+                tally.keep(outcome.place, outcome.encoded)
+                yield outcome
+            elif isinstance(outcome, TooLong):
+                tally.drop_too_long(outcome.place, outcome.length, outcome.prompt_length)
+            elif isinstance(outcome, Dropped):
+                tally.drop(outcome.reason, outcome.place)
+            elif self.skip_bad_rows:
+                tally.skip(f"{outcome.place}: {outcome.problem}")
+            else:
+                raise InputError(
+                    f"{outcome.place}: {outcome.problem}.\nTo skip and count such rows, add --skip_bad_rows."
+                )
+
+    def _read(self, parts: list[Part]) -> Iterator[Row | Dropped | Broken]:
+        for part in parts:
+            for row in self.reader.read(part):
+                sample = row.sample if isinstance(row, Row) else None
+                if isinstance(sample.chosen if isinstance(sample, Pair) else sample, Chat):
+                    _ = self.encoder.template  # A template set in a worker would never reach the saved tokenizer.
+                yield row
+
+    def _in_parallel(self, rows: Iterable[Row | Dropped | Broken], processes: int) -> Iterator[Outcome]:
+        # Pool.imap would read ahead without bound, so rows go out a window at a time.
+        rows = iter(rows)
+        with multiprocessing.Pool(processes, _adopt, (self.encoder,)) as pool:
+            while window := list(islice(rows, 4 * processes * _ROWS_PER_TASK)):
+                yield from pool.map(_encode_in_worker, window, _ROWS_PER_TASK)
+
+
+def _encode(encoder: Encoder, row: Row | Dropped | Broken) -> Outcome:
+    if not isinstance(row, Row):
+        return row
+    try:
+        return Kept(row.place, row.identity, encoder(row.sample))
+    except BeyondReach as beyond:
+        return TooLong(row.place, beyond.length, beyond.prompt_length)
+    except Drop as reason:
+        return Dropped(row.place, str(reason))
+    except BadRow as problem:
+        return Broken(row.place, str(problem))
+
+
+def _adopt(encoder: Encoder) -> None:
+    global _worker_encoder
+    _worker_encoder = encoder
+
+
+def _encode_in_worker(row: Row | Dropped | Broken) -> Outcome:
+    return _encode(_worker_encoder, row)

@@ -1,0 +1,144 @@
+"""Turn a name (a file, a folder, a glob, a `save_to_disk` folder or a Hub id) into splits of readable parts."""
+
+import difflib
+import glob
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from chunk_trl.data.columnar import read_dataset
+from chunk_trl.data.files import KINDS, kind_by_name, read_file
+from chunk_trl.data.records import Broken, Reading, Record
+from chunk_trl.errors import InputError
+
+# The key of data that does not say which split it is.
+UNSPLIT = ""
+_SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
+    ("validation", "valid", "val", "dev", "eval", "evaluation"), "validation"
+)
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|copying|changelog|requirements|dataset_infos?)(\..*)?|[.~].*|__.*", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file or data set, whose rows share a layout. `read` can be called again and again."""
+
+    name: str
+    read: Callable[[Reading], Iterator[Record | Broken]]
+
+
+def file_part(path: Path) -> Part:
+    return Part(str(path), partial(read_file, path))
+
+
+def usual_name(split: str) -> str:
+    return _SPLIT_WORDS.get(split.casefold(), split)
+
+
+def open_place(
+    name: str, *, wanted: tuple[str, ...], notes: list[str], config: str | None = None, **hub_options: Any
+) -> dict[str, list[Part]]:
+    """The splits of `name`. In a folder, a file is in a split if its path has a usual or a `wanted` split name."""
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        if (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow"))):
+            return _parts(_load_saved(path), name)
+        if config is None or (path / config).is_dir():
+            return _folder_splits(path / (config or ""), wanted, notes)
+        # The configurations are in its README. A stream is read from the files, never from a cache.
+        return _parts(_load_hub(str(path), config, **hub_options | {"streaming": True}), name)
+    if os.path.exists(path):
+        if not path.is_file():
+            raise InputError(f"{name} is a pipe or a device; write the data to a file first.")
+        return {UNSPLIT: [file_part(path)]}
+    if re.search(r"[*?\[]", name) and "://" not in name:
+        return {UNSPLIT: [file_part(match) for match in matching_files(name)]}
+    if kind_by_name(path) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise InputError(f"{name} does not exist{_nearest(path)}.")
+    return _parts(_load_hub(name, config, **hub_options), name)
+
+
+def matching_files(pattern: str) -> list[Path]:
+    pattern = os.path.expanduser(pattern)
+    if os.path.isfile(pattern):
+        return [Path(pattern)]
+    # A folder that exists is meant literally, even with brackets in its name.
+    root = next((parent for parent in Path(pattern).parents if os.path.isdir(parent)), Path())
+    matches = glob.glob(str(Path(pattern).relative_to(root)), root_dir=root, recursive=True)
+    files = [root / match for match in sorted(matches) if (root / match).is_file()]
+    files = [file for file in files if not _NOT_DATA.fullmatch(file.name)]
+    if not files:
+        raise InputError(f"No file matches {pattern}.")
+    return files
+
+
+def _nearest(path: Path) -> str:
+    siblings = os.listdir(path.parent) if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK) else []
+    close = difflib.get_close_matches(path.name, siblings, n=1)
+    return f" (did you mean {path.parent / close[0]}?)" if close else ""
+
+
+def _folder_splits(folder: Path, wanted: tuple[str, ...], notes: list[str]) -> dict[str, list[Part]]:
+    files = [
+        file
+        for file in sorted(folder.rglob("*"))
+        if file.is_file() and not any(_NOT_DATA.fullmatch(part) for part in file.relative_to(folder).parts)
+    ]
+    readable = [file for file in files if kind_by_name(file)]
+    # Beside tables of rows, a text file is somebody's notes.
+    readable = [file for file in readable if kind_by_name(file) != "text"] or readable
+    if not readable:
+        raise InputError(f"{folder} holds no data file. Endings that are read, also with .gz: {', '.join(KINDS)}.")
+    splits: dict[str, list[Part]] = {}
+    for file in readable:
+        splits.setdefault(_split_of(file.relative_to(folder), wanted), []).append(file_part(file))
+    if left := sorted(set(files) - set(readable)):
+        notes.append(f"Not read: {listed([str(file) for file in left])}.")
+    return splits
+
+
+def _split_of(path: Path, wanted: tuple[str, ...]) -> str:
+    for split in sorted(set(wanted) - _SPLIT_WORDS.keys(), key=len, reverse=True):
+        if re.search(rf"(?<![a-z]){re.escape(split)}(?![a-z])", str(path), re.IGNORECASE):
+            return split
+    found = {_SPLIT_WORDS[word] for word in re.findall(r"[a-z]+", str(path).lower()) if word in _SPLIT_WORDS}
+    # training_data/test.jsonl and training_set_val.jsonl are held out.
+    return next((split for split in ("test", "validation", "train") if split in found), UNSPLIT)
+
+
+def listed(names: list[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def _load_saved(folder: Path) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_from_disk(str(folder.resolve()))
+    except (OSError, ValueError, KeyError, IndexError) as error:
+        raise InputError(f"{folder} is not a whole save_to_disk folder ({error}); save it again.") from error
+
+
+def _load_hub(name: str, config: str | None, **options: Any) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_dataset(name, config, **options)
+    except Exception as error:  # What it raises depends on the builder, the network library and the file system.
+        what = "is a folder that" if os.path.isdir(name) else f"is no file or folder{_nearest(Path(name))}, and it"
+        raise InputError(
+            f"{name} {what} could not be loaded as a Hub data set: {error.__cause__ or error}\n"
+            "Check the name and --dataset_config; for a private or gated data set, run `hf auth login`."
+        ) from error
+
+
+def _parts(loaded: Any, name: str) -> dict[str, list[Part]]:
+    splits = loaded if isinstance(loaded, dict) else {UNSPLIT: loaded}
+    labels = {split: f"{name} ({split})" if split else name for split in splits}
+    return {str(key): [Part(labels[key], partial(read_dataset, rows, labels[key]))] for key, rows in splits.items()}

@@ -1,0 +1,140 @@
+"""Read a file or data set into samples: rename its columns, settle its layout, and say what became of each row."""
+
+import codecs
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
+
+from chunk_trl.data.json_values import refuse_repeats
+from chunk_trl.data.layouts import COLUMNS, FORMATS, Layout, detect, nothing_fits, parse_map
+from chunk_trl.data.messages import ROLES
+from chunk_trl.data.places import Part, listed
+from chunk_trl.data.records import BadRow, Broken, Drop, Reading, Record, fold, quoted
+from chunk_trl.data.samples import Sample, build, identity
+from chunk_trl.errors import InputError
+
+if TYPE_CHECKING:
+    from chunk_trl.data.arguments import DataArguments
+
+_ROWS_THAT_VOTE = 20
+_fold_column = lru_cache(maxsize=1024)(fold)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """A row that can be used. Rows that say the same have the same `identity`."""
+
+    place: str
+    sample: Sample
+    identity: int
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    place: str
+    reason: str
+
+
+class SampleReader:
+    def __init__(self, args: "DataArguments", *, task: str, text_column: str = "text") -> None:
+        if args.dataset_format not in ("auto", *FORMATS):
+            raise InputError(f"--dataset_format {args.dataset_format}: choose from auto, {', '.join(FORMATS)}.")
+        self.task, self.forced = task, args.dataset_format
+        self.renames = parse_map(args.column_map, "--column_map", COLUMNS)
+        if text_column != "text":
+            self.renames[fold(text_column)] = "text"
+        self.roles = parse_map(args.role_map, "--role_map", ROLES)
+        self.reading = Reading(COLUMNS.union(self.renames), _encoding(args.dataset_encoding), text_column)
+        self.formats: dict[str, None] = {}
+        self.unused: dict[str, None] = {}
+        self.renames_unseen = set(self.renames)
+
+    def read(self, part: Part) -> Iterator[Row | Dropped | Broken]:
+        records = part.read(self.reading)
+        head: list[Record | Broken] = []
+        for record in records:
+            # Until a row is good there is no vote to wait for, and an oversized row should be refused at once.
+            if isinstance(record, Record):
+                head = [record, *islice(records, _ROWS_THAT_VOTE - 1)]
+                break
+            yield record
+        layout = None
+        for record in chain(head, records):
+            if isinstance(record, Broken):
+                yield record
+                continue
+            try:
+                layout = layout or self._layout([voter for voter in head if isinstance(voter, Record)])
+                yield self._row(record, layout)
+            except Drop as reason:
+                yield Dropped(record.place, str(reason))
+            except BadRow as problem:
+                yield Broken(record.place, str(problem))
+
+    def _detect(self, record: Record) -> Layout | None:
+        names = [_fold_column(key) for key in record.fields]
+        mapped = [self.renames[name] for name in names if name in self.renames]
+        columns = [self.renames.get(name, name) for name in names]
+        return detect(columns, task=self.task, forced=self.forced, mapped=mapped)
+
+    def _layout(self, records: list[Record]) -> Layout:
+        """The layout of most of these rows, so that a faulty first row is blamed and not the others."""
+        votes: Counter[Layout] = Counter()
+        doubt = None
+        for record in records:
+            try:
+                if layout := self._detect(record):
+                    votes[layout] += 1
+            except BadRow as ambiguity:
+                doubt = doubt or f"{record.place}: {ambiguity}."
+        if votes:
+            return votes.most_common(1)[0][0]
+        first = records[0]
+        misfit = nothing_fits(first.fields, task=self.task, forced=self.forced, from_table=first.from_table)
+        raise InputError(doubt or f"{first.place}: {misfit}.")
+
+    def _row(self, record: Record, layout: Layout) -> Row:
+        refuse_repeats(record.fields)
+        row = self._renamed(record.fields)
+        if missing := [column for _, column in layout.required if column not in row]:
+            # Joined files mix layouts. But an extra such as `text` must not hide that an answer is missing.
+            own = self._detect(record)
+            if own is None or own.format == "text" or set(own.required) < set(layout.required):
+                has = listed([quoted(key, 30) for key in record.fields]) or "nothing"
+                raise BadRow(f"the row has no {' or '.join(map(quoted, missing))}; it has {has}")
+            layout = own
+        self.formats[layout.name] = None
+        if len(self.unused) < 100:
+            used = layout.parts(row).values()
+            self.unused.update(dict.fromkeys(name for name in row if name and name not in used))
+        sample = build(layout, row, task=self.task, from_table=record.from_table, roles=self.roles)
+        return Row(record.place, sample, identity(sample))
+
+    def _renamed(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        row: dict[str, Any] = {}
+        renamed: dict[str, Any] = {}
+        for key, value in fields.items():
+            name, into = _fold_column(key), row
+            if name in self.renames:
+                self.renames_unseen.discard(name)
+                name, into = self.renames[name], renamed
+            # In Arrow, rows with "Output" and rows with "output" each get the other as a null.
+            if value is not None and into.get(name) not in (None, value) and name in COLUMNS:
+                raise BadRow(f"two columns are both read as {quoted(name)}; rename or remove one")
+            if value is not None or name not in into:
+                into[name] = value
+        return row | renamed
+
+
+def _encoding(name: str | None) -> str | None:
+    if name is None:
+        return None
+    try:
+        "".encode(name)
+        codec = codecs.lookup(name).name
+    except LookupError:
+        raise InputError(f"--dataset_encoding {name} is not an encoding; try cp1252, gbk or shift_jis.") from None
+    return "utf-8-sig" if codec == "utf-8" else codec

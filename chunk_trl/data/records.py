@@ -1,0 +1,66 @@
+"""What every reader yields, whatever the file format, and the limits that a record must keep."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+MAX_RECORD_CHARS = 16_000_000
+MAX_NESTING = 64
+MAX_MESSAGES = 10_000
+
+TOO_LONG = f"the record is longer than the limit of {MAX_RECORD_CHARS:,} characters; split it into several rows"
+TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels"
+
+
+class BadRow(Exception):
+    """One row cannot be used. The message says why and what to do; whoever catches it adds where."""
+
+
+class Drop(Exception):
+    """One row is well formed but has nothing to teach. The message is the reason under which it is counted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    place: str
+    fields: Mapping[str, Any]
+    # A table holds only strings, so a list of messages in it is still to be decoded.
+    from_table: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Broken:
+    place: str
+    problem: str
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read files. `columns` are the folded names that matter: they find a header and spare decoding the rest."""
+
+    columns: frozenset[str]
+    encoding: str | None = None
+    text_column: str = "text"
+    notes: list[str] = field(default_factory=list)
+
+
+def fold(name: object) -> str:
+    """The form in which column and role names are compared: " Non-Preferred Output" is non_preferred_output."""
+    return "_".join(str(name).replace("\ufeff", "").replace("\u200b", "").replace("-", " ").casefold().split())
+
+
+def too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return False
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    return True
+
+
+def quoted(value: object, limit: int = 60) -> str:
+    """A short, printable form of something from the user's file, for a message."""
+    text = str(value)
+    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:limit])
+    return f'"{shown}…"' if len(text) > limit else f'"{shown}"'

@@ -1,0 +1,145 @@
+"""Choose the training and the held-out data from the flags: splits, a second source, or TRL's mixture."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from chunk_trl.data.places import UNSPLIT, Part, file_part, listed, matching_files, open_place, usual_name
+from chunk_trl.data.records import Broken, Reading, Record
+from chunk_trl.errors import InputError
+
+if TYPE_CHECKING:
+    from chunk_trl.data.arguments import DataArguments
+
+_BUILDERS = ("json", "csv", "parquet", "text")
+
+
+@dataclass(frozen=True)
+class Sources:
+    train: list[Part]
+    held_out: list[Part]
+    streaming: bool
+
+
+def find_sources(args: "DataArguments", mixture: Any, reading: Reading) -> Sources:
+    streaming = bool(args.dataset_streaming or (mixture and mixture.streaming))
+    train_split, test_split = args.dataset_train_split, args.dataset_test_split
+    open_named = partial(open_place, wanted=(train_split, test_split), notes=reading.notes, streaming=streaming)
+    held_out: list[Part] = []
+    if mixture and mixture.datasets:
+        if args.dataset_name:
+            raise InputError("Both --dataset_name and a `datasets` mixture are given; remove one.")
+        train = _mix(mixture.datasets, streaming, reading)
+    elif args.dataset_name:
+        name = str(args.dataset_name)
+        splits = open_named(name, config=args.dataset_config)
+        train = _choose(splits, name, train_split, "train", "--dataset_train_split")
+        others = {split: parts for split, parts in splits.items() if parts is not train}
+        if not args.eval_dataset_name and not (mixture and mixture.test_split_size is not None):
+            held_out = _find(others, test_split) or (_find(others, "validation") if test_split == "test" else [])
+            if not held_out and test_split != "test":
+                raise _no_such_split(others, name, test_split, "--dataset_test_split")
+        if not args.eval_dataset_name:
+            unread = [part.name for parts in others.values() if parts is not held_out for part in parts]
+            reading.notes.extend([f"In neither split, so not read: {listed(unread)}."] if unread else [])
+    else:
+        raise InputError("No data: give --dataset_name a file, a folder, a glob or a Hub id.")
+
+    if args.eval_dataset_name:
+        name = str(args.eval_dataset_name)
+        splits = open_named(name, config=args.dataset_config if name == args.dataset_name else None)
+        held_out = (test_split == "test" and (_find(splits, "test") or _find(splits, "validation"))) or _choose(
+            splits, name, test_split, "test", "--dataset_test_split"
+        )
+    return Sources(train, held_out, streaming)
+
+
+def _find(splits: dict[str, list[Part]], split: str) -> list[Part]:
+    alike = (parts for name, parts in splits.items() if usual_name(name) == usual_name(split))
+    return splits.get(split) or next(alike, [])
+
+
+def _choose(splits: dict[str, list[Part]], name: str, split: str, default: str, flag: str) -> list[Part]:
+    if sliced := re.fullmatch(r"(\w+)\[(\d*%?):(\d*%?)\]", split):
+        whole = _choose(splits, name, sliced[1], default, flag)
+        return [Part(f"{name} ({split})", partial(_read_slice, whole, sliced[2], sliced[3]))]
+    if parts := _find(splits, split):
+        return parts
+    if split == default and (UNSPLIT in splits or len(splits) == 1):
+        return splits.get(UNSPLIT) or next(iter(splits.values()))
+    raise _no_such_split(splits, name, split, flag)
+
+
+def _no_such_split(splits: dict[str, list[Part]], name: str, split: str, flag: str) -> InputError:
+    if named := [other for other in splits if other != UNSPLIT]:
+        return InputError(f'{name} has no split "{split}". It has {", ".join(named)}: choose one with {flag}.')
+    return InputError(f'{name} has no split "{split}", nor any other to choose from; leave out {flag}.')
+
+
+def _count(parts: list[Part], reading: Reading) -> int:
+    return sum(1 for part in parts for _ in part.read(reading))
+
+
+def _read_slice(parts: list[Part], start: str, stop: str, reading: Reading) -> Iterator[Record | Broken]:
+    rows = _count(parts, reading) if "%" in start + stop else 0
+    bounds = [round(rows * int(at[:-1] or 0) / 100) if "%" in at else int(at) if at else None for at in (start, stop)]
+    return islice((record for part in parts for record in part.read(reading)), *bounds)
+
+
+def _mix(entries: list[Any], streaming: bool, reading: Reading) -> list[Part]:
+    """TRL's mixture, except that each data set keeps its own layout, and local files go through our readers."""
+    groups = [_entry_parts(entry, streaming, reading) for entry in entries]
+    fractions = [entry.fraction for entry in entries]
+    if all(fraction is None for fraction in fractions):
+        return [part for group in groups for part in group]
+    if streaming:
+        raise InputError("A `fraction` needs the size of each data set, which a stream lacks; remove one of the two.")
+    if not all(isinstance(fraction, int | float) and fraction >= 0 for fraction in fractions) or not any(fractions):
+        raise InputError(f"`fraction` must be a share for every entry of `datasets` or for none, not {fractions}.")
+    scale = min(_count(group, reading) / share for group, share in zip(groups, fractions, strict=True) if share)
+    return [
+        Part(str(entry.path), partial(_read_slice, group, "", str(round(entry.fraction * scale))))
+        for entry, group in zip(entries, groups, strict=True)
+        if round(entry.fraction * scale)
+    ]
+
+
+def _entry_parts(entry: Any, streaming: bool, reading: Reading) -> list[Part]:
+    name, files = str(entry.path), entry.data_files
+    local = name in _BUILDERS or os.path.isdir(name)
+    if local:
+        name = os.path.join("" if name in _BUILDERS else name, entry.data_dir or "")
+    if local and files and "://" not in str(files):
+        splits = {
+            split: [
+                file_part(file)
+                for pattern in ([patterns] if isinstance(patterns, str) else patterns)
+                for file in matching_files(os.path.join(name, pattern))
+            ]
+            for split, patterns in (files if isinstance(files, dict) else {UNSPLIT: files}).items()
+        }
+    else:
+        splits = open_place(
+            name or entry.path,
+            wanted=(entry.split.partition("[")[0],),
+            notes=reading.notes,
+            config=entry.name,
+            streaming=streaming,
+            data_files=files,
+            data_dir=None if local else entry.data_dir,
+        )
+    parts = _choose(splits, str(entry.path), entry.split, "train", "`split`")
+    if entry.columns is None:
+        return parts
+    return [Part(part.name, partial(_read_columns, part, frozenset(entry.columns))) for part in parts]
+
+
+def _read_columns(part: Part, columns: frozenset[str], reading: Reading) -> Iterator[Record | Broken]:
+    for record in part.read(reading):
+        if isinstance(record, Record):
+            record = replace(record, fields={key: value for key, value in record.fields.items() if key in columns})
+        yield record
