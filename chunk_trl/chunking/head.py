@@ -1,0 +1,120 @@
+"""Log-probabilities from a language-model head, with a gradient for the head's active slices only.
+
+The forward pass also forms d(log-probability)/d(hidden) while each tile of logits is at hand, so the backward pass
+recomputes logits only for the rows that train.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from chunk_trl.chunking.sites import Slice, add_product, compute_dtype
+
+TILE_LOGITS = 2**24  # 64 MiB in fp32
+CPU_BLOCK_LOGITS = 2**18  # the softmax makes several passes, which are cheap while the block stays in the cache
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    scale: float = 1.0
+    softcap: float | None = None
+    temperature: float = 1.0
+
+    def __call__(self, raw: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The fp32 logits, which may reuse `raw`'s memory, and their derivative with respect to `raw`."""
+        logits, slope = raw.float(), self.scale / self.temperature
+        if self.softcap is None:
+            return logits if slope == 1 else logits.mul_(slope), slope
+        squashed = logits.mul_(self.scale / self.softcap).tanh_()
+        slopes = (1 - squashed.square()).mul_(slope)
+        return squashed.mul_(self.softcap / self.temperature), slopes
+
+
+def _spans(whole: range, size: int) -> Iterator[slice]:
+    size = max(1, size)
+    return (slice(start, min(start + size, whole.stop)) for start in range(whole.start, whole.stop, size))
+
+
+def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.nn.functional.linear(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype))
+
+
+class ScoreTokens(torch.autograd.Function):
+    """(hidden [N, H], targets [N]) -> each target's log-probability, the entropy, and whether it is the top token."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: LogitTransform,
+        slices: list[Slice],
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        h = hidden.to(compute_dtype(hidden))
+        matrix = weight.to(h.dtype)
+        log_probs, entropy, log_z = (h.new_empty(len(h), dtype=torch.float32) for _ in range(3))
+        is_top = h.new_empty(len(h), dtype=torch.bool)
+        jacobian = torch.empty_like(h) if ctx.needs_input_grad[0] else None
+        block_logits = CPU_BLOCK_LOGITS if h.device.type == "cpu" else TILE_LOGITS
+        for tile in _spans(range(len(h)), TILE_LOGITS // len(weight)):
+            raw = _project(h[tile], matrix, bias)
+            for local in _spans(range(len(raw)), block_logits // len(weight)):
+                block = slice(tile.start + local.start, tile.start + local.stop)
+                target = targets[block, None]
+                logits, slope = transform(raw[local])
+                top, top_token = logits.max(-1, keepdim=True)
+                odds = logits.sub_(top).exp()
+                total = odds.sum(-1, keepdim=True)
+                log_total = total.log()
+                log_z[block] = (top + log_total).squeeze(1)
+                log_probs[block] = (logits.gather(1, target) - log_total).squeeze(1)
+                is_top[block] = (top_token == target).squeeze(1)
+                entropy[block] = (log_total - logits.mul_(odds).sum(-1, keepdim=True) / total).squeeze(1)
+                if jacobian is not None:
+                    odds.div_(-total).scatter_(1, target, -log_probs[block, None].expm1())
+                    torch.mul(odds, slope, out=raw[local])
+            if jacobian is not None:
+                torch.mm(raw, matrix, out=jacobian[tile])
+        ctx.save_for_backward(h, targets, log_z, entropy, jacobian)
+        ctx.weight, ctx.bias, ctx.transform, ctx.slices = weight, bias, transform, slices
+        ctx.mark_non_differentiable(is_top)
+        return log_probs, entropy, is_top
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor | None, entropy_g: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        h, targets, log_z, entropy, jacobian = ctx.saved_tensors
+        weight, bias = ctx.weight, ctx.bias
+        g = torch.zeros_like(log_z) if g is None else g
+
+        def logit_gradients(tokens: range, through_log_probs: Tensor) -> Iterator[tuple[slice, Tensor]]:
+            for span in _spans(tokens, TILE_LOGITS // 4 // max(1, len(h))):
+                logits, slope = ctx.transform(_project(h, weight[span], None if bias is None else bias[span]))
+                log_p = logits.sub_(log_z[:, None])
+                pull = through_log_probs[:, None]
+                if entropy_g is not None:
+                    pull = pull + entropy_g[:, None] * (log_p + entropy[:, None])
+                gradient = log_p.exp_().mul_(-pull)
+                local = targets - span.start
+                hit = (local >= 0) & (targets < span.stop)
+                gradient.scatter_add_(1, (local * hit)[:, None], (through_log_probs * hit)[:, None])
+                yield span, gradient.mul_(slope).to(h.dtype)
+
+        for part in ctx.slices:
+            first, columns = part.piece.rows.start, part.piece.index[1]
+            for span, gradient in logit_gradients(part.piece.rows, g):
+                add_product(part.gradient[span.start - first : span.stop - first], gradient.T, h[:, columns])
+        vocabulary = range(len(weight))
+        hidden_gradient = None if jacobian is None else jacobian.float() * g[:, None]
+        if hidden_gradient is not None and entropy_g is not None:
+            for span, gradient in logit_gradients(vocabulary, torch.zeros_like(g)):
+                add_product(hidden_gradient, gradient, weight[span].to(h.dtype))
+        bias_gradient = None
+        if ctx.needs_input_grad[2]:
+            bias_gradient = torch.cat([part.sum(0, dtype=torch.float32) for _, part in logit_gradients(vocabulary, g)])
+        return hidden_gradient, None, bias_gradient, None, None, None

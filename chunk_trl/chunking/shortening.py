@@ -1,0 +1,64 @@
+"""Keeps the backward pass from going below the lowest active weight when activation checkpointing is on."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+
+class Shortening:
+    def __init__(self, model: nn.Module, order: list[str]) -> None:
+        self._positions = {name: position for position, name in enumerate(order)}
+        by_id = {id(weight): self._positions[name] for name, weight in model.named_parameters()}
+        self._layer_ends = {
+            layer: max((by_id[id(weight)] for weight in layer.parameters()), default=len(order))
+            for layer in model.modules()
+            if isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing
+        }
+        # transformers makes every embedding's output require a gradient when it turns checkpointing on.
+        self._hooks = [embedding.register_forward_hook(_cut_if_resting) for embedding in _input_embeddings(model)]
+        # The reentrant kind gives no gradients to a layer whose input needs none, as the lowest active one's does.
+        self._reentrant = {module: run for module in model.modules() if (run := _reentrant_function(module))}
+        for module, run in self._reentrant.items():
+            _set_function(module, partial(run, use_reentrant=False))
+
+    def start_at(self, name: str) -> None:
+        """Layers that end before this weight are not checkpointed, so not even their inputs are saved."""
+        for layer, end in self._layer_ends.items():
+            layer.gradient_checkpointing = end >= self._positions[name]
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for layer in self._layer_ends:
+            layer.gradient_checkpointing = True
+        for module, run in self._reentrant.items():
+            _set_function(module, run)
+
+
+def _input_embeddings(model: nn.Module) -> set[nn.Module]:
+    found = set()
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            try:
+                found.add(module.get_input_embeddings())
+            except NotImplementedError:
+                continue
+    return {embedding for embedding in found if isinstance(embedding, nn.Module)}
+
+
+def _cut_if_resting(embedding: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
+    sources = (*embedding.parameters(), *(value for value in inputs if isinstance(value, Tensor)))
+    resting = isinstance(output, Tensor) and not any(source.requires_grad for source in sources)
+    return output.detach() if resting else output
+
+
+def _reentrant_function(module: nn.Module) -> Any:
+    run = getattr(module, "_gradient_checkpointing_func", None)
+    return run if isinstance(run, partial) and run.keywords.get("use_reentrant") is not False else None
+
+
+def _set_function(module: Any, run: Any) -> None:
+    module._gradient_checkpointing_func = run

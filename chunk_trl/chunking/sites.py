@@ -1,0 +1,60 @@
+"""What the engine wants from one weight at present: the gradients of its active slices, and of its assist."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from chunk_trl.chunking.partition import Piece, matrix_shape
+
+
+@dataclass(frozen=True)
+class Slice:
+    """An active piece of a weight, with its places in the slot and in the slot's gradient."""
+
+    piece: Piece
+    master: Tensor
+    gradient: Tensor
+
+
+@dataclass
+class Factors:
+    """A low-rank update `scale · up @ down` to a linear layer, whose gradients go straight into the assist's slot."""
+
+    down: Tensor  # (rank, in)
+    down_gradient: Tensor
+    up: Tensor  # (out, rank)
+    up_gradient: Tensor
+    scale: float
+
+
+@dataclass
+class Site:
+    slices: list[Slice] = field(default_factory=list)
+    factors: Factors | None = None
+
+    def take_gradient(self, weight: Tensor) -> None:
+        """The general path: cut the slices out of a whole gradient that autograd built, and free it at once."""
+        if weight.grad is not None:
+            whole = weight.grad.reshape(matrix_shape(weight.shape))
+            for part in self.slices:
+                part.gradient.add_(whole[part.piece.index])
+            weight.grad = None
+
+
+# Weight -> Site, for code that is handed a weight and nothing else.
+SITES = WeakIdKeyDictionary()
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> None:
+    """`total += scale · left @ right` for an fp32 total and operands of any float type."""
+    if left.dtype == torch.float32 or total.device.type == "cpu":
+        total.addmm_(left.float(), right.float(), alpha=scale)
+    else:
+        total.add_(left @ right, alpha=scale)
+
+
+def compute_dtype(inputs: Tensor) -> torch.dtype:
+    device = inputs.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype

@@ -1,0 +1,86 @@
+"""The engine's part of a checkpoint, in its `chunk_state` folder. docs/chunks.md describes the format."""
+
+import json
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+
+from chunk_trl.chunking.engine import ChunkEngine
+from chunk_trl.chunking.schedule import ChunkPlan
+from chunk_trl.errors import InputError
+
+FORMAT_VERSION = 1
+FOLDER = "chunk_state"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    checkpoint: Path
+    plan: ChunkPlan
+    order: list[str]
+    shapes: dict[str, list[int]]
+    step: int
+    active: int
+    resting: list[int]
+    assist_scale: float
+
+    def restore(self, engine: ChunkEngine) -> None:
+        """Bring a new engine, whose model holds this checkpoint's weights, to where the saved one was."""
+        folder = self.checkpoint / FOLDER
+        engine.step = self.step
+        engine.activate(self.active)
+        with _reading(self.checkpoint), safe_open(folder / "slots.safetensors", "pt") as slots:
+            engine.store.load(folder, self.resting)
+            corrections = load_file(folder / "unfold.safetensors")
+            for name, value in engine.slots.values.items():
+                value.data.copy_(slots.get_tensor(name))
+        engine.assist.set_scale(self.assist_scale)
+        engine.assist.unfold(corrections)
+
+
+def save_snapshot(engine: ChunkEngine, checkpoint: Path) -> None:
+    folder = checkpoint / FOLDER
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({name: value.data for name, value in engine.slots.values.items()}, folder / "slots.safetensors")
+    save_file(engine.assist.corrections(), folder / "unfold.safetensors")
+    record = {
+        "format_version": FORMAT_VERSION,
+        "plan": asdict(engine.plan),
+        "order": engine.order,
+        "shapes": {name: list(weight.shape) for name, weight in engine.weights.items()},
+        "step": engine.step,
+        "active": engine.active,
+        "resting": engine.store.save(folder),
+        "assist_scale": engine.assist.scale,
+    }
+    (folder / "engine.json").write_text(json.dumps(record))
+
+
+def read_snapshot(checkpoint: Path) -> Snapshot | None:
+    """None if the checkpoint was written without the engine."""
+    if not (checkpoint / FOLDER).is_dir():
+        return None
+    with _reading(checkpoint):
+        record = json.loads((checkpoint / FOLDER / "engine.json").read_text())
+        version = record.pop("format_version")
+        if version == FORMAT_VERSION:
+            return Snapshot(checkpoint, ChunkPlan(**record.pop("plan")), **record)
+    raise InputError(
+        f"{checkpoint} has chunk state of format {version}, and this release reads format {FORMAT_VERSION}; "
+        "upgrade chunk-trl to resume it."
+    )
+
+
+@contextmanager
+def _reading(checkpoint: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError, pickle.PickleError) as error:
+        raise InputError(
+            f"{checkpoint / FOLDER} is damaged or incomplete ({error}); resume from an earlier checkpoint."
+        ) from error

@@ -1,0 +1,79 @@
+"""The chunk fields, to mix into any `TrainingArguments`."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from chunk_trl.chunking.schedule import ORDERS, STRATEGIES
+from chunk_trl.chunking.stores import STORES
+from chunk_trl.errors import InputError
+
+AUTO = "auto"
+_CHOICES = {"chunk_strategy": STRATEGIES, "chunk_order": ORDERS, "chunk_state": (AUTO, *STORES)}
+_LEAST = {"chunk_num": 1, "chunk_update_interval": 1, "chunk_assist_rank": 0}
+
+
+def _field(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass
+class ChunkArguments:
+    """Settings for chunk updates. List it before the arguments class that it extends.
+
+    ```python
+    @dataclass
+    class MyArguments(ChunkArguments, TrainingArguments): ...
+    ```
+    """
+
+    learning_rate: float | None = _field(None, "Peak learning rate. Unset, it is derived from the model and method.")
+    chunk_tuning: bool = _field(True, "Train one chunk of the weights at a time. False gives the stock trainer.")
+    # With None in the union, transformers' parser hands over the text, so a flag can be `auto` or a number.
+    chunk_num: int | str | None = _field(AUTO, "Number of chunks. `auto` fits the memory, and is 1 for an adapter.")
+    chunk_update_interval: int | str | None = _field(AUTO, "Optimizer steps per visit. `auto` completes a cycle.")
+    chunk_strategy: str = _field("row", "Which way a tensor is cut: `row` or `column`.")
+    chunk_order: str = _field("random", "Order of visits in a cycle: `ascending`, `descending` or `random`.")
+    chunk_state: str = _field(AUTO, "A resting chunk's optimizer state: `reset` drops it, `cpu` keeps it in RAM.")
+    chunk_assist_rank: int = _field(16, "Rank of the low-rank updates on resting weights. 0 is plain ChunkFT.")
+
+    def __post_init__(self) -> None:
+        for name, least in _LEAST.items():
+            setattr(self, name, _count(name, getattr(self, name), least))
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise InputError(f"{name} is {getattr(self, name)!r}; use one of {', '.join(choices)}.")
+        if not isinstance(self.chunk_tuning, bool):
+            raise InputError(f"chunk_tuning is {self.chunk_tuning!r}; use true or false.")
+        if self.learning_rate is not None:
+            self.learning_rate = _rate(self.learning_rate)
+        # TRL takes an unset `bf16` as true, which raises on a CPU, or crawls with `use_cpu`.
+        if getattr(self, "bf16", False) is None and (getattr(self, "use_cpu", False) or not _accelerator_has_bf16()):
+            self.bf16 = False
+        getattr(super(), "__post_init__", lambda: None)()
+
+
+def _accelerator_has_bf16() -> bool:
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.accelerator.is_available()
+
+
+def _count(name: str, value: Any, least: int) -> int | str:
+    takes_auto = least > 0
+    if takes_auto and value in (AUTO, None):
+        return AUTO
+    if str(value).isdecimal() and int(value) >= least:
+        return int(value)
+    raise InputError(f"{name} is {value!r}; use a whole number from {least} up{', or auto' * takes_auto}.")
+
+
+def _rate(value: Any) -> float:
+    try:
+        if 0 <= float(value) < math.inf:  # YAML reads 1e-4 as text
+            return float(value)
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"learning_rate is {value!r}; use a positive number such as 1e-5, or leave it unset.")

@@ -1,0 +1,202 @@
+"""`ChunkUpdateMixin`: connects the chunk engine to any transformers `Trainer`, whose own loop runs unchanged."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from chunk_trl.chunking import optimizer_state
+from chunk_trl.chunking.assist import assist_rate
+from chunk_trl.chunking.engine import ChunkEngine
+from chunk_trl.chunking.order import forward_order
+from chunk_trl.chunking.schedule import ChunkPlan
+from chunk_trl.chunking.slots import ASSIST, DECAYED, MODULE_NAME
+from chunk_trl.chunking.snapshot import Snapshot, read_snapshot, save_snapshot
+from chunk_trl.chunking.trl_head import use_sliced_head
+from chunk_trl.errors import InputError
+from chunk_trl.trainers import planning
+from chunk_trl.trainers.arguments import ChunkArguments
+from chunk_trl.trainers.rates import default_learning_rate
+from chunk_trl.trainers.stillness import StillnessWatch
+from chunk_trl.trainers.stock_hooks import StockHooks
+from chunk_trl.trainers.watch import LossWatch
+
+_Trainer: Any = object  # stands for the trainer that follows the mixin
+
+
+class _EngineSteps(TrainerCallback):
+    def __init__(self, trainer: "ChunkUpdateMixin") -> None:
+        self.trainer = trainer
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if engine := self.trainer._engine:
+            engine.begin_step(self.trainer.optimizer)
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        # A step that fp16 scaling skipped does not count towards the visit, as it does not towards the schedule.
+        if (engine := self.trainer._engine) and not self.trainer.accelerator.optimizer_step_was_skipped:
+            engine.end_step()
+
+
+class ChunkUpdateMixin(StockHooks, _Trainer):
+    """Gives a `Trainer` chunk updates. List it first, and pass arguments that extend `ChunkArguments`.
+
+    ```python
+    class MyChunkTrainer(ChunkUpdateMixin, MyTrainer): ...
+
+    @dataclass
+    class MyChunkArguments(ChunkArguments, MyArguments): ...
+    ```
+
+    Once training has begun, `chunk_plan` holds what the `auto` fields came to, and `chunk_coverage` the share of the
+    trainable weights that have had a turn.
+    """
+
+    chunk_plan: ChunkPlan | None = None
+    optimizer: Any
+    model_wrapped: Any
+    _engine: ChunkEngine | None = None
+    _snapshot: Snapshot | None = None
+    _own_optimizer: Any = None
+    _coverage = 0.0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not isinstance(self.args, ChunkArguments):
+            raise InputError(
+                f"{type(self).__name__} got {type(self.args).__name__}, which has no chunk fields. Pass a dataclass "
+                f"that extends both: `class MyArguments(ChunkArguments, {type(self.args).__name__})`."
+            )
+        self.loss_watch, self._stillness = LossWatch(), StillnessWatch()
+        # First, so that every other callback sees current weights, and none saves a model that a watch would stop.
+        self.callback_handler.callbacks[:0] = [_EngineSteps(self), self.loss_watch, self._stillness]
+        if self.args.chunk_tuning:
+            use_sliced_head(self.model)
+        self._derive_learning_rate()
+
+    @property
+    def chunk_coverage(self) -> float:
+        return self._engine.coverage if self._engine else self._coverage
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self._close_engine()
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        loss = super().training_step(*args, **kwargs)
+        self.loss_watch.observe(loss)
+        return loss
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        anchor = self._engine.slots.anchor() if self._engine and torch.is_grad_enabled() else None
+        result = super().compute_loss(model, inputs, *args, **kwargs)
+        if anchor is None:
+            return result
+        return (result[0] + anchor, *result[1:]) if isinstance(result, tuple) else result + anchor
+
+    def get_decay_parameter_names(self, model: Any) -> list[str]:
+        return [f"{MODULE_NAME}.{DECAYED}"] if self._engine else super().get_decay_parameter_names(model)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        if self.optimizer is not None:
+            return self.optimizer
+        assist = self._engine.slots.values.get(ASSIST) if self._engine else None
+        if assist is not None:
+            assist.requires_grad_(False)  # keeps it out of the stock groups
+        self._own_optimizer = super().create_optimizer(*args, **kwargs)
+        if self._engine and assist is not None:
+            rate = assist_rate(self._engine.assist.layers)
+            self.optimizer.add_param_group({"params": [assist.requires_grad_()], "lr": rate, "weight_decay": 0.0})
+        return self.optimizer
+
+    def _before_optimizer(self, steps: int, checkpoint: Path | None) -> None:
+        self._close_engine()  # `auto_find_batch_size` starts over without leaving `train()`
+        weights = planning.trainable(self.model)
+        if not weights and not (self.is_deepspeed_enabled and any(w.requires_grad for w in self.model.parameters())):
+            raise InputError("Nothing to train: every weight is frozen. Unfreeze some, or pass a peft_config.")
+        self._snapshot = snapshot = read_snapshot(checkpoint) if checkpoint else None
+        plan = None
+        if self.args.chunk_tuning and snapshot:
+            plan = planning.resumed_plan(self.args, self.model, steps, snapshot)
+        elif self.args.chunk_tuning:
+            plan = planning.make_plan(self.args, self.model, steps)
+        self.chunk_plan = plan
+        # An fp32 adapter in one chunk is its own master copy, and the stock trainer already does all that is asked.
+        whole = planning.is_adapter(self.model) and all(weight.dtype == torch.float32 for weight in weights.values())
+        chunked = plan is not None and not (whole and plan.chunk_num == 1)
+        if checkpoint and chunked != (snapshot is not None):
+            kind = "with chunk updates" if snapshot else "without chunk state (chunk_tuning=false or save_only_model)"
+            raise InputError(
+                f"{checkpoint} was written {kind}, so this run cannot go on from it. Resume with the settings it was "
+                "trained with, or start a new run with the checkpoint as its model."
+            )
+        sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
+        self._stillness.watch([] if sharded else list(weights.values()), plan.cycle_steps if plan else 1)
+        if not checkpoint:
+            self._derive_learning_rate()
+        if plan and chunked:
+            self._open_engine(plan)
+
+    def _open_engine(self, plan: ChunkPlan) -> None:
+        planning.refuse_unsupported(self)
+        self._check_optimizer()
+        planning.warn_of_unfinished_cycle(plan)
+        self.optimizer, self.model_wrapped = None, self.model  # an earlier `train()` built them on its own slots
+        self.args.ddp_find_unused_parameters = False  # the slots are always used, in a way that DDP's search misses
+        order = self._snapshot.order if self._snapshot else forward_order(self.model)
+        decayed = set(self.get_decay_parameter_names(self.model))
+        self._engine = ChunkEngine(self.model, plan, order, decayed, self.args.learning_rate)
+
+    def _after_optimizer(self) -> None:
+        if self._engine and self._snapshot:
+            self._snapshot.restore(self._engine)
+
+    def _while_saving(self, checkpoint: Path) -> None:
+        if self._engine and self.args.should_save:
+            save_snapshot(self._engine, checkpoint)
+
+    def _after_last_step(self) -> None:
+        engine, self._coverage = self._engine, 1.0
+        self._close_engine()
+        if engine and len(engine.plan.visited(engine.step)) < len(engine.plan.visited(engine.plan.steps)):
+            warnings.warn(
+                f"{1 - self._coverage:.1%} of the weights were left untrained: the run made {engine.step} updates, "
+                f"and a cycle takes {engine.plan.cycle_steps}.",
+                stacklevel=2,
+            )
+
+    def _close_engine(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine:
+            self._coverage = engine.coverage
+            engine.close()
+
+    def _check_optimizer(self) -> None:
+        if getattr(self.optimizer, "optimizer", self.optimizer) not in (None, self._own_optimizer):
+            raise InputError(
+                f"A ready-made {type(self.optimizer).__name__} holds the model's own weights, and chunk updates train "
+                "a copy of one chunk. Pass optim= or optimizer_cls_and_kwargs= instead, or set chunk_tuning=false."
+            )
+        given = self.optimizer_cls_and_kwargs
+        name = given[0].__name__ if given else f"optim={getattr(self.args.optim, 'value', self.args.optim)}"
+        try:
+            kind = (given or self.get_optimizer_cls_and_kwargs(self.args, self.model))[0]
+        except (ImportError, ValueError) as error:
+            raise InputError(f"{name} cannot be used: {error}") from error
+        if not optimizer_state.is_supported(kind):
+            raise InputError(
+                f"{name} does not work with chunk updates, which need an optimizer that treats each weight on its own. "
+                "Use AdamW, SGD, RMSprop, Adagrad or Lion (8-bit and paged forms too), or set chunk_tuning=false."
+            )
+
+    def _derive_learning_rate(self) -> None:
+        args = self.args
+        # Arguments that served another model before must not hand on that model's rate as if the user had given it.
+        if args.learning_rate is None or args.learning_rate is getattr(args, "_derived_rate", None):
+            plain = args.chunk_tuning and not args.chunk_assist_rank
+            rate = default_learning_rate(self.model, planning.chunk_count(args, self.model) if plain else 1)
+            args.learning_rate = args._derived_rate = rate
