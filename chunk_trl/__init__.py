@@ -11,6 +11,10 @@ _HOMES = {
     "ChunkUpdateMixin": "chunk_trl.trainers.mixin",
     "ChunkSFTConfig": "chunk_trl.trainers.sft",
     "ChunkSFTTrainer": "chunk_trl.trainers.sft",
+    "MergeAndPushCallback": "chunk_trl.hub.callback",
+    "check_model": "chunk_trl.hub.check",
+    "merge_adapter": "chunk_trl.hub.merge",
+    "publish": "chunk_trl.hub.publish",
 }
 
 __all__ = ["CURLoRAConfig", *_HOMES]

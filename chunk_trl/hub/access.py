@@ -1,0 +1,78 @@
+"""Find out before training whether the push at its end will be allowed. Nothing is created."""
+
+import sys
+
+from huggingface_hub import HfApi, get_token
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+from huggingface_hub.hf_api import ModelInfo
+from huggingface_hub.utils import validate_repo_id
+
+from chunk_trl.errors import InputError
+from chunk_trl.hub.retry import HUB_ERRORS, explain, is_passing, status_of, with_retries
+
+
+def validate_id(repo_id: str | None) -> str:
+    if not repo_id:
+        raise InputError("Pushing needs a repo to push to; name it with --hub_model_id OWNER/NAME.")
+    try:
+        validate_repo_id(repo_id)
+    except HFValidationError as error:
+        raise InputError(f"{repo_id!r} is not a repo id of the form OWNER/NAME: {error}") from error
+    return repo_id
+
+
+def find_token(token: str | None) -> str:
+    token = (token or get_token() or "").strip()
+    if not token:
+        raise InputError("There is no Hugging Face token to push with; run `hf auth login`, or set HF_TOKEN.")
+    if not (token.isascii() and token.isprintable()):
+        # The HTTP client's own error would quote the token.
+        raise InputError("The Hugging Face token holds characters that no token has; copy it again.")
+    return token
+
+
+def find_repo(api: HfApi, repo_id: str, revision: str | None = None) -> ModelInfo | None:
+    try:
+        return api.model_info(repo_id, revision=revision)
+    except RepositoryNotFoundError:
+        return None
+
+
+def refuse_public(repo: ModelInfo | None, private: bool | None) -> None:
+    if private and repo is not None and repo.private is False:
+        raise InputError(f"{repo.id} exists and is public, and a private repo was asked for; change either.")
+
+
+def _test(api: HfApi, repo_id: str, private: bool | None) -> None:
+    account = api.whoami()
+    if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        raise InputError(f"The token of {account['name']} can only read; pushing to {repo_id} needs a write token.")
+    owner = repo_id.rpartition("/")[0] or account["name"]
+    repo_id = f"{owner}/{repo_id.rpartition('/')[2]}"
+    if (repo := find_repo(api, repo_id)) is not None:
+        refuse_public(repo, private)
+        api.auth_check(repo_id, write=True)
+        return
+    owners = [account["name"], *(org["name"] for org in account.get("orgs", []) if org.get("roleInOrg") != "read")]
+    if owner.lower() not in map(str.lower, owners):
+        raise InputError(f"The token has no permission to create {repo_id}; it can write under {', '.join(owners)}.")
+    grants = account.get("auth", {}).get("accessToken", {}).get("fineGrained")
+    if grants is not None and not any(
+        "repo.write" in scope.get("permissions", []) for scope in grants.get("scoped", [])
+    ):
+        raise InputError(f"The fine-grained token has no permission to write to repos; grant it that for {owner}.")
+
+
+def check_access(repo_id: str | None, *, token: str | None = None, private: bool | None = None) -> None:
+    """Raise InputError unless the token may write to `repo_id`, as far as the Hub says without a write."""
+    repo_id = validate_id(repo_id)
+    api = HfApi(token=find_token(token))
+    try:
+        with_retries(lambda: _test(api, repo_id, private))
+    except InputError:
+        raise
+    except HUB_ERRORS as error:
+        # A mirror may lack these routes, and the Hub may be back by the end; the push can be repeated either way.
+        if status_of(error) not in (404, 405, 501) and not is_passing(error):
+            raise InputError(f"Pushing to {repo_id} would fail: {explain(error)}.") from error
+        print(f"Warning: the token could not be tested, so the push may fail: {explain(error)}.", file=sys.stderr)

@@ -1,0 +1,110 @@
+"""The model that an adapter was trained on: finding its files, and telling it from any other."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from transformers import AutoConfig
+from transformers.utils import cached_file
+
+from chunk_trl.errors import InputError
+from chunk_trl.hub import files, shards
+
+SAMPLE = 1024
+"""How many leading values of each weight identify it."""
+
+
+def is_hub_id(name: object) -> bool:
+    """Whether `name` can be shown in public as a repo id, rather than being a path on this machine."""
+    pattern = r"(\w[\w.-]*/)?\w[\w.-]*"
+    return isinstance(name, str) and re.fullmatch(pattern, name, re.ASCII) is not None and not Path(name).exists()
+
+
+def cached_commit(name: str, revision: str | None) -> str | None:
+    """The commit that a model just loaded from the Hub came from."""
+    config = try_to_load_from_cache(name, files.CONFIG, revision=revision)
+    return Path(config).parent.name if isinstance(config, str) else None
+
+
+@dataclass(frozen=True)
+class Base:
+    name: str
+    folder: Path
+    commit: str | None
+    """None for a local folder."""
+
+    def __str__(self) -> str:
+        return f"{self.name} at revision {self.commit[:12]}" if self.commit else self.name
+
+    def file(self, name: str) -> Path | None:
+        if self.commit is None:
+            return self.folder / name if (self.folder / name).is_file() else None
+        found = cached_file(
+            self.name,
+            name,
+            revision=self.commit,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
+        return Path(found) if found else None
+
+    def config(self) -> Any:
+        try:
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"The base {self} is not a model that plain transformers loads: {str(error).splitlines()[0]}"
+            ) from error
+
+    def checkpoint(self) -> dict[str, shards.Stored]:
+        """Download the weights if need be. Empty for a base that has only pickles."""
+        if self.file(files.WEIGHTS) is None and (index := self.file(files.INDEX)):
+            for name in shards.shard_names(index):
+                if self.file(name) is None:
+                    raise InputError(f"The base {self} lacks its shard {name}; download or copy it again.")
+        return shards.read_checkpoint(self.folder)
+
+
+def find_base(name: str, revision: str | None) -> Base:
+    folder = Path(name).expanduser()
+    if (folder / files.CONFIG).is_file():
+        return Base(name, folder, None)
+    advice = "name the folder or Hub id of the model that the adapter was trained on with --base"
+    if not is_hub_id(name):
+        raise InputError(f"The base {name} is not a folder with a {files.CONFIG}; {advice}.")
+    try:
+        config = cached_file(name, files.CONFIG, revision=revision)
+    except (OSError, ValueError) as error:
+        at = f" at revision {revision}" if revision else ""
+        reason = str(error).splitlines()[0].rstrip(".")
+        raise InputError(f"The base {name}{at} cannot be had ({reason}); {advice}.") from error
+    if config is None:
+        raise InputError(f"The base {name} has no {files.CONFIG}; {advice}.")
+    return Base(name, Path(config).parent, Path(config).parent.name)
+
+
+def mark(values: torch.Tensor) -> str:
+    """A short hash of a weight's leading values."""
+    return hashlib.sha256(values.detach().flatten()[:SAMPLE].float().cpu().numpy().tobytes()).hexdigest()[:8]
+
+
+def differing(marks: dict[str, str], sample: Callable[[str], torch.Tensor | None]) -> list[str]:
+    """The marked weights that `sample` gives other values for, in whichever dtype training had loaded them."""
+    dtypes = (torch.float32, torch.bfloat16, torch.float16)
+    return [
+        name
+        for name, expected in marks.items()
+        if (values := sample(name)) is not None and all(mark(values.to(dtype)) != expected for dtype in dtypes)
+    ]
+
+
+def wrong_base(base: Base, trained_on: str, reason: str) -> InputError:
+    return InputError(
+        f"{base} is not the model that this adapter was trained on: {reason}. The adapter was trained on "
+        f"{trained_on}; give that model, as it was then, with --base and --revision."
+    )

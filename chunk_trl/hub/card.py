@@ -1,0 +1,199 @@
+"""The model card. It holds no date, so that pushing the same model twice makes no second commit."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+from chunk_trl.errors import InputError
+from chunk_trl.hub import files, provenance
+from chunk_trl.hub.base import find_base, is_hub_id
+from chunk_trl.hub.check import CheckResult, printable
+from chunk_trl.hub.fingerprint import read_fingerprint
+
+_TASKS = {
+    "ForSequenceClassification": ("AutoModelForSequenceClassification", "text-classification"),
+    "ForTokenClassification": ("AutoModelForTokenClassification", "token-classification"),
+    "ForQuestionAnswering": ("AutoModelForQuestionAnswering", "question-answering"),
+    "ForMaskedLM": ("AutoModelForMaskedLM", "fill-mask"),
+    "ForCausalLM": ("AutoModelForCausalLM", "text-generation"),
+    "LMHeadModel": ("AutoModelForCausalLM", "text-generation"),
+}
+_LOCAL_PATH = re.compile(r"(?<![\w:/.<])~?(?:/[^\s/'\"]+){2,}/?")
+_SNIPPET = """from transformers import {loader}, AutoTokenizer
+
+repo = "{repo_id}"
+tokenizer = AutoTokenizer.from_pretrained(repo{revision})
+model = {loader}.from_pretrained(repo{revision})
+{inputs}
+{outputs}"""
+_CHAT = """messages = [{"role": "user", "content": "What is the capital of France?"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
+_TEXT = """inputs = tokenizer("The capital of France is", return_tensors="pt")"""
+_GENERATE = """output = model.generate(**inputs, max_new_tokens=64)
+print(tokenizer.decode(output[0{answer}], skip_special_tokens=True))"""
+
+
+def inline(value: Any) -> str:
+    """Text for a heading, a sentence or a table cell, which Markdown and HTML leave as it is."""
+    text = " ".join(printable(str(value)).split())
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"[\\`*_\[\]|#~$]", lambda match: "\\" + match[0], text)
+
+
+def block(text: str, language: str = "text") -> str:
+    """A code block whose fence is longer than any that `text` holds."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{printable(text)}\n{fence}"
+
+
+def _table(header: tuple[str, ...], rows: list[tuple[Any, ...]]) -> str:
+    lines = [header, ("---",) * len(header), *(map(inline, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+@dataclass(frozen=True)
+class Facts:
+    base: dict[str, Any]
+    run: dict[str, Any]
+    report: dict[str, Any]
+    merge: dict[str, Any] | None
+    quantization: str | None
+    config: dict[str, Any]
+    has_template: bool
+    has_plot: bool
+
+
+def _base_licence(base: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return provenance.licence_in(find_base(base["name"], base["revision"]).file(files.CARD))
+    except (InputError, OSError):
+        return {}
+
+
+def gather(folder: Path) -> Facts:
+    """What `folder` says about its model. Another tool's card is read for its base, licence and data sets."""
+    fingerprint, merge = read_fingerprint(folder), files.read_record(folder / files.MERGE_RECORD)
+    earlier = provenance.card_metadata(folder / files.CARD)
+    named, datasets = earlier.get("base_model"), earlier.get("datasets")
+    datasets = [datasets] if isinstance(datasets, str) else datasets if isinstance(datasets, list) else []
+    bases = [record["base"] for record in (fingerprint, merge) if record]
+    if not bases:
+        licence = provenance.licence_in(folder / files.CARD)
+        bases = [{"name": named if is_hub_id(named) else None, "revision": None, "licence": licence}]
+    base = next((base for base in bases if base["name"]), bases[-1])
+    if base["name"] and not base["licence"]:
+        base = {**base, "licence": _base_licence(base)}
+    unknown = {"method": None, "settings": {}, "datasets": provenance.public_datasets(datasets)}
+    tokenizer = files.read_json(path) if (path := folder / "tokenizer_config.json").is_file() else {}
+    return Facts(
+        base=base,
+        run=(fingerprint or merge or {}).get("run", unknown),
+        report=files.read_json(folder / files.REPORT) if (folder / files.REPORT).is_file() else {},
+        merge=merge,
+        quantization=fingerprint["quantization"] if fingerprint else None,
+        config=files.read_json(folder / files.CONFIG) if (folder / files.CONFIG).is_file() else {},
+        has_template=(folder / "chat_template.jinja").is_file() or bool(tokenizer.get("chat_template")),
+        has_plot=(folder / files.PLOT).is_file(),
+    )
+
+
+def _task(config: dict[str, Any]) -> tuple[str, str | None]:
+    name = str((config.get("architectures") or ["ForCausalLM"])[0])
+    if name.endswith("ForConditionalGeneration"):
+        if config.get("is_encoder_decoder"):
+            return "AutoModelForSeq2SeqLM", "text-generation"
+        return "AutoModelForImageTextToText", "image-text-to-text"
+    return next((task for suffix, task in _TASKS.items() if name.endswith(suffix)), ("AutoModel", "feature-extraction"))
+
+
+def _usage(facts: Facts, repo_id: str, revision: str | None) -> str:
+    loader, pipeline = _task(facts.config)
+    generates = pipeline in ("text-generation", "image-text-to-text")
+    answer = "" if facts.config.get("is_encoder_decoder") else ', inputs["input_ids"].shape[1] :'
+    return _SNIPPET.format(
+        loader=loader,
+        repo_id=repo_id,
+        revision=f", revision={revision!r}" if revision else "",
+        inputs=_CHAT if facts.has_template and generates else _TEXT,
+        outputs=_GENERATE.format(answer=answer) if generates else "print(model(**inputs))",
+    )
+
+
+def _numbers(values: Any) -> dict[str, float]:
+    items = values.items() if isinstance(values, dict) else ()
+    return {name: value for name, value in items if type(value) in (int, float) and math.isfinite(value)}
+
+
+def _results(report: dict[str, Any]) -> dict[str, float]:
+    losses = {"held-out loss before": report.get("eval_loss_before"), "held-out loss": report.get("eval_loss_after")}
+    return _numbers(losses) | _numbers(report.get("metrics"))
+
+
+def _metadata(facts: Facts) -> str:
+    metrics = [*(["loss"] if "held-out loss" in _results(facts.report) else []), *_numbers(facts.report.get("metrics"))]
+    method = {"CURLoRA": ["curlora"], "LoRA": ["lora"]}.get(facts.run["method"], [])
+    return ModelCardData(
+        library_name="transformers",
+        pipeline_tag=_task(facts.config)[1],
+        base_model=facts.base["name"],
+        base_model_relation="finetune" if facts.base["name"] else None,
+        datasets=facts.run["datasets"] or None,
+        metrics=[name for name in metrics if re.fullmatch(r"[\w.-]+", name)] or None,
+        tags=["chunk-trl", *method],
+        **facts.base["licence"],
+    ).to_yaml()
+
+
+def _introduction(facts: Facts) -> str:
+    name, revision = facts.base["name"], facts.base["revision"]
+    base = f"[{inline(name)}](https://huggingface.co/{name})" if name else "a model that is not named here"
+    sentences = [f"A fine-tune of {base}{f' at revision {inline(revision[:12])}' if revision else ''}."]
+    if facts.run["method"]:
+        on = f", on a {inline(facts.quantization)} base" if facts.quantization else ""
+        sentences.append(f"Method: {inline(facts.run['method'])}{on}.")
+    if facts.merge:
+        dtype, lost = inline(facts.merge["dtype"]), facts.merge["rounded_away"]
+        sentences.append(f"The adapter is merged into {dtype} weights, which round away {lost:.1%} of its update.")
+    if facts.run["datasets"]:
+        sentences.append(f"Data: {', '.join(map(inline, facts.run['datasets']))}.")
+    if not facts.base["licence"]:
+        sentences.append("The base's licence could not be read; it applies to this model all the same.")
+    return " ".join(sentences)
+
+
+def write_card(facts: Facts, check: CheckResult, repo_id: str, revision: str | None = None) -> str:
+    parts = [f"---\n{_metadata(facts)}\n---", f"# {inline(repo_id.rpartition('/')[2])}"]
+    if not check.passed:
+        failed = ", ".join(finding.name for finding in check.failures)
+        parts.append(f"> **This model failed its check ({failed}) and was pushed with `--force`.**")
+    parts += [_introduction(facts), "## Use", block(_usage(facts, repo_id, revision), "python")]
+
+    # The report has the values that the trainer chose where the user left them at "auto".
+    settings = facts.run["settings"] | _numbers({"steps": facts.report.get("steps")})
+    if isinstance(chunks := facts.report.get("chunks"), dict) and "chunk_num" in settings:
+        chosen = {"chunk_num": chunks.get("chunk_num"), "chunk_update_interval": chunks.get("interval")}
+        settings |= _numbers({**chosen, "coverage": facts.report.get("coverage")})
+    results = [(name, f"{value:.4g}") for name, value in _results(facts.report).items()]
+    if isinstance(facts.report.get("verdict"), str):
+        results.append(("verdict", facts.report["verdict"]))
+    training = [
+        settings and _table(("Setting", "Value"), list(settings.items())),
+        results and _table(("Result", "Value"), results),
+        facts.has_plot and f"![Training loss]({files.PLOT})",
+    ]
+    if any(training):
+        parts += ["## Training", *(part for part in training if isinstance(part, str))]
+
+    rows = [(row.name, row.status, _LOCAL_PATH.sub("(path)", f"{row.detail}. {row.cause}")) for row in check.findings]
+    how = "Before the upload, `chunk-trl check` loaded these files in a fresh process with plain transformers."
+    parts += ["## Check", how, _table(("Check", "Result", "Detail"), rows)]
+    if check.samples:
+        parts += ["## Samples", "Decoded greedily; a long answer is cut off."]
+        parts += ["System prompt:", block(check.system)] if check.system else []
+        for sample in check.samples:
+            parts += ["Prompt:", block(sample["prompt"]), "Answer:", block(sample["answer"])]
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,65 @@
+"""How far a loaded model is from the fingerprint, and how far it may be."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+# The gap between 1 and the next number in each dtype. That of fp32 is widened to cover other kernels and devices.
+_EPSILON = {"float64": 2**-15, "float32": 2**-15, "float16": 2**-10, "bfloat16": 2**-7}
+_EPSILONS_ALLOWED = 6
+_QUANTIZED = {"8-bit": 0.1, "4-bit": 0.4}
+_SMALLEST_TOLERANCE = 1e-5
+NO_UPDATE = 1e-6
+"""An update below this many nats is rounding."""
+
+
+def rms(first: list[float], second: list[float]) -> float:
+    return math.sqrt(sum((a - b) * (a - b) for a, b in zip(first, second, strict=True)) / len(first))
+
+
+@dataclass(frozen=True)
+class Distance:
+    """Root mean square differences of log-probabilities, in nats. The last three are None if the base is unknown."""
+
+    to_trained: float
+    tolerance: float
+    to_base: float | None
+    update: float | None
+    """From the base to the trained model."""
+    share: float | None
+    """How much of the update the model carries: 0 for the base, 1 for the trained model, 2 if applied twice."""
+
+
+def _measure(values: list[float], pair: dict[str, Any], tolerance: float) -> Distance:
+    trained, base = pair["trained"], pair["base"]
+    if base is None:
+        return Distance(rms(values, trained), tolerance, None, None, None)
+    update = rms(trained, base)
+    along = sum((v - b) * (t - b) for v, t, b in zip(values, trained, base, strict=True)) / len(values)
+    share = along / (update * update) if update else 0.0
+    return Distance(rms(values, trained), tolerance, rms(values, base), update, share)
+
+
+def compare(values: list[float], fingerprint: dict[str, Any], dtype: str, *, quantized: bool) -> Distance:
+    """`dtype` and `quantized` describe the loaded model. Tolerances scale with the spread of the model's logits."""
+
+    def tolerance(*dtypes: str, floor: float = 0.0) -> float:
+        epsilon = max(_EPSILON.get(name, _EPSILON["bfloat16"]) for name in dtypes)
+        return max(max(_EPSILONS_ALLOWED * epsilon, floor) * fingerprint["spread"], _SMALLEST_TOLERANCE)
+
+    dtypes = [dtype, fingerprint["dtype"], *(["float16"] if fingerprint.get("tf32") else [])]
+    live, floats = fingerprint["live"], fingerprint["unquantized"]
+    if floats is None or quantized:
+        bits = fingerprint["quantization"] or ("4-bit" if quantized else None)
+        return _measure(values, live, tolerance(*dtypes, floor=_QUANTIZED.get(bits, 0.0)))
+    # A merge may have used the float base, as ours does, or the dequantized one, which is the live model again.
+    candidates = [_measure(values, floats, tolerance(*dtypes)), _measure(values, live, tolerance("bfloat16"))]
+    return min(candidates, key=lambda found: min(found.to_trained, found.to_base or 0.0))
+
+
+def quantization_gap(fingerprint: dict[str, Any] | None) -> tuple[float, float] | None:
+    """How far the adapter on the float base is from the adapter on the quantized one, and the size of the update."""
+    if fingerprint is None or fingerprint["unquantized"] is None:
+        return None
+    live = fingerprint["live"]
+    return rms(fingerprint["unquantized"]["trained"], live["trained"]), rms(live["trained"], live["base"])

@@ -1,0 +1,128 @@
+"""The files of a model folder: what they are called, which belong to the model, and how the JSON ones are read."""
+
+import json
+import os
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from chunk_trl.errors import InputError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+CARD = "README.md"
+PLOT = "training_loss.png"
+REPORT = "report.json"
+FINGERPRINT = "fingerprint.json"
+MERGE_RECORD = "merge.json"
+CHECK_RECORD = "check.json"
+FORMAT_VERSION = 1
+
+VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tekken.json",
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+    "spm.model",
+    "sentencepiece.bpe.model",
+    "source.spm",
+)
+TOKENIZER = (
+    *VOCABULARIES,
+    "target.spm",
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+PROCESSOR = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+MORE_TEMPLATES = "additional_chat_templates"
+LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
+
+_REPLACED = (
+    *TOKENIZER,
+    *PROCESSOR,
+    f"{MORE_TEMPLATES}/*.jinja",
+    GENERATION_CONFIG,
+    FINGERPRINT,
+    MERGE_RECORD,
+    PLOT,
+    "model*.safetensors*",
+    "pytorch_model*.bin*",
+    "tf_model*.h5*",
+    "flax_model*.msgpack*",
+    "training_args.bin",
+    "adapter_*",
+    "ref/adapter_*",
+)
+
+
+def belongs_to_a_model(path: str) -> bool:
+    """Whether a file left in a repo by an earlier model could be loaded with, or instead of, the new one."""
+    return any(fnmatchcase(path, pattern) and path.count("/") == pattern.count("/") for pattern in _REPLACED)
+
+
+def templates_in(folder: Path) -> list[str]:
+    return sorted(f"{MORE_TEMPLATES}/{file.name}" for file in (folder / MORE_TEMPLATES).glob("*.jinja"))
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (*VOCABULARIES, "tokenizer_config.json"))
+
+
+def has_weights(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (WEIGHTS, INDEX, *PICKLES))
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file() and not has_weights(folder)
+
+
+def model_folder(path: str | os.PathLike[str]) -> Path:
+    """`path`, once it is known to hold a model or an adapter."""
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        raise InputError(f"{path} is not a folder; give the output folder of a run or of a merge.")
+    if not (has_weights(folder) or (folder / CONFIG).is_file() or (folder / ADAPTER_CONFIG).is_file()):
+        inside = sorted(file.parent.name for name in (CONFIG, ADAPTER_CONFIG) for file in folder.glob(f"*/{name}"))
+        hint = f"These folders in it do: {', '.join(inside)}." if inside else "Did the run finish?"
+        raise InputError(f"{path} holds no model: it has neither {CONFIG} nor {ADAPTER_CONFIG}. {hint}")
+    return folder
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read as JSON ({error}); restore it from the run's output.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object; restore it from the run's output.")
+    return content
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """One of our own files, or None if it is absent."""
+    if not path.is_file():
+        return None
+    record = read_json(path)
+    if record.get("format_version") != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {record.get('format_version')}, and this chunk-trl reads version "
+            f"{FORMAT_VERSION}; upgrade chunk-trl, or move the file away if another tool wrote it."
+        )
+    return record
+
+
+def write_json(path: Path, content: dict[str, Any], *, indent: int | None = 2) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(json.dumps(content, indent=indent) + "\n")
+    partial.replace(path)

@@ -1,0 +1,232 @@
+"""A small record of how the live model answered before and after training, for the check to reproduce.
+
+The probes are fixed texts, and the tokens recorded at each position are chosen before training, so the record says
+nothing about the training data and can go into a public repo.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import nn
+
+from chunk_trl.errors import InputError
+from chunk_trl.hub import files, provenance, unquantized
+from chunk_trl.hub.base import SAMPLE, cached_commit, is_hub_id, mark
+from chunk_trl.hub.standalone import chat_ids, digest, dtype_name, embeddings_are_equal, main_dtype, pick, score
+
+TEXTS = [
+    "The river rises in the hills and reaches the sea after 240 km. In spring, when the snow melts, it floods.",
+    "Question: What is 12 + 30?\nAnswer: 12 + 30 = 42.\n\ndef area(w, h):\n    return w * h  # Größe, 面积",
+]
+_CHAT = [
+    {"role": "user", "content": "Why is the sky blue?"},
+    {"role": "assistant", "content": "Air scatters blue light more than red light."},
+]
+_LONGEST_PROBE = 96
+_LIKELIEST = 4
+_FIELDS = ("probes", "columns", "spread", "dtype", "quantization", "live", "unquantized", "tied", "tokenizer", "base")
+# Settings that training may change in memory and that an adapter's folder has no other place for.
+_CONFIG_FIELDS = (
+    "vocab_size",
+    "pad_token_id",
+    "bos_token_id",
+    "eos_token_id",
+    "id2label",
+    "problem_type",
+    "rope_parameters",
+)
+# These initialisations rewrite the base's weights; PEFT repeats that when it loads the adapter.
+_REWRITING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What must be known from before training."""
+
+    probes: list[list[int]]
+    columns: list[list[list[int]]]
+    values: list[float] | None
+    revision: str | None
+    marks: dict[str, str]
+
+
+def rewrites_base(adapter_config: dict[str, Any]) -> bool:
+    return str(adapter_config.get("init_lora_weights")).lower().startswith(_REWRITING_INITS)
+
+
+def _parts(model: Any, tokenizer: Any) -> tuple[Any, Any, Any]:
+    """The transformers model, its adapter's config or None, and the tokenizer (which may sit in a processor)."""
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+    if isinstance(model, PeftModel):
+        return model.get_base_model(), model.active_peft_config, tokenizer
+    return model, None, tokenizer
+
+
+@contextmanager
+def _probing(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, with every flag put back afterwards: `disable_adapter` does not restore `requires_grad`."""
+    modes = {module: module.training for module in model.modules()}
+    trainable = {weight: weight.requires_grad for weight in model.parameters()}
+    model.eval()
+    for layer in unquantized.quantized_layers(model).values():
+        # In evaluation mode bitsandbytes may repack the weight for CPU inference, after which it cannot train.
+        layer.training = True
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+        for weight, flag in trainable.items():
+            weight.requires_grad_(flag)
+
+
+def _probes(model: Any, tokenizer: Any) -> list[list[int]]:
+    rows = min(len(tokenizer), model.get_input_embeddings().weight.shape[0])
+    longest = min(_LONGEST_PROBE, getattr(model.config, "max_position_embeddings", None) or _LONGEST_PROBE)
+    probes = [tokenizer(text, truncation=True, max_length=longest - 4)["input_ids"] for text in TEXTS]
+    if model.get_output_embeddings() is not None:
+        # Added tokens come last, and are the likeliest to be lost in a merge.
+        probes[-1] += range(rows - 4, rows)
+    if tokenizer.chat_template:
+        with suppress(Exception):  # A template that rejects a plain chat is for the check to report.
+            probes.append(chat_ids(tokenizer, _CHAT, prompt=False)[-longest:])
+    return [kept for ids in probes if (kept := [token for token in ids if token < rows])]
+
+
+def _columns(scores: torch.Tensor, vocabulary: int, *, likeliest: bool) -> list[list[int]]:
+    positions, classes = scores.shape
+    if classes <= 4 * _LIKELIEST:
+        return [list(range(classes))] * positions
+    # One of the last tokens at each position, and one that strides through the vocabulary.
+    size = min(classes, vocabulary)
+    fixed = [[size - 1 - position % 4, position * 7919 % size] for position in range(positions)]
+    if not likeliest:
+        return fixed
+    return [top + more for top, more in zip(scores.topk(_LIKELIEST).indices.tolist(), fixed, strict=True)]
+
+
+def _marks(model: nn.Module, adapter_config: Any) -> dict[str, str]:
+    """Hashes of the base's frozen float weights, by which a merge knows that base again."""
+    if adapter_config is None:
+        return {}
+    embeddings = [model.get_input_embeddings(), model.get_output_embeddings()]  # type: ignore[operator]
+    resizable = {weight for module in embeddings if module is not None for weight in module.parameters()}
+    rewritten = rewrites_base(vars(adapter_config))
+    return {
+        unquantized.plain_name(name): mark(weight)
+        for name, weight in model.named_parameters()
+        if type(weight) is nn.Parameter and weight.is_floating_point() and not weight.requires_grad
+        if not (rewritten and ".base_layer." in name) and not (weight in resizable and weight.numel() < 2 * SAMPLE)
+        if ".original_module." not in name and not {"default", "ref"} & set(name.split("."))
+    }
+
+
+def take_baseline(model: Any, tokenizer: Any, *, revision: str | None = None, untrained: bool = True) -> Baseline:
+    """Probe the model before training. `revision` is the one it was loaded at.
+
+    `untrained=False` says that the weights have already moved, as after a resume. An adapter's base is still there
+    to be probed; of a fully tuned model, the check can then not say that it differs from its base.
+    """
+    inner, adapter_config, tokenizer = _parts(model, tokenizer)
+    probes = _probes(inner, tokenizer)
+    with _probing(model):
+        if adapter_config is None:
+            scores = score(inner, probes)
+        else:
+            with model.disable_adapter():
+                scores = score(inner, probes)
+            try:
+                score(inner, [probes[0][-4:]])
+            except ValueError as error:
+                # TRL's loss never calls the head, so such a model trains without a complaint.
+                raise InputError(
+                    f"PEFT cannot run this adapter for inference ({error}). On a model with tied embeddings, do not "
+                    "combine trainable_token_indices with modules_to_save=['lm_head']."
+                ) from error
+    known = untrained or adapter_config is not None
+    columns = [_columns(values, len(tokenizer), likeliest=known) for values in scores]
+    revision = revision or getattr(adapter_config, "revision", None)
+    commit = cached_commit(inner.name_or_path, revision) if is_hub_id(inner.name_or_path) else None
+    return Baseline(probes, columns, pick(scores, columns) if known else None, commit, _marks(inner, adapter_config))
+
+
+def _quantization(model: Any) -> str | None:
+    config = getattr(model.config, "quantization_config", None)
+    if config is None:
+        return None
+    return "8-bit" if getattr(config, "load_in_8bit", False) else "4-bit"
+
+
+def _without_quantization(model: Any, baseline: Baseline) -> dict[str, list[float]] | None:
+    inner = model.get_base_model()
+    weights = unquantized.float_weights(inner, baseline.revision, baseline.marks)
+    if weights is None:
+        return None
+    with unquantized.unquantized(weights):
+        trained = pick(score(inner, baseline.probes), baseline.columns)
+        with model.disable_adapter():
+            return {"trained": trained, "base": pick(score(inner, baseline.probes), baseline.columns)}
+
+
+def record_fingerprint(
+    model: Any,
+    tokenizer: Any,
+    output_dir: str | os.PathLike[str],
+    baseline: Baseline,
+    *,
+    args: Any = None,
+    stop_token_ids: Iterable[int] = (),
+    datasets: Iterable[str | None] = (),
+) -> None:
+    """Probe the trained model and write fingerprint.json; beside an adapter, also the generation config."""
+    inner, adapter_config, tokenizer = _parts(model, tokenizer)
+    quantization = _quantization(inner)
+    with _probing(model):
+        scores = score(inner, baseline.probes)
+        floats = _without_quantization(model, baseline) if quantization and adapter_config is not None else None
+    joined = torch.cat(scores)
+    spread = joined.std(-1).mean() if inner.get_output_embeddings() is not None else joined.square().mean().sqrt()
+    dtype = main_dtype(inner)
+    config = inner.config.get_text_config().to_dict()
+    record = {
+        "format_version": files.FORMAT_VERSION,
+        "architecture": type(inner).__name__,
+        "adapter": adapter_config is not None,
+        "dtype": dtype_name(dtype),
+        "tf32": inner.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32",
+        "quantization": quantization,
+        "base": {**provenance.describe_base(inner.name_or_path, baseline.revision), "marks": baseline.marks},
+        "run": provenance.describe_run(adapter_config, args, datasets),
+        "config": {name: config[name] for name in _CONFIG_FIELDS if config.get(name) is not None},
+        "tied": embeddings_are_equal(inner),
+        "tokenizer": {
+            "vocabulary": digest(tokenizer.get_vocab()),
+            "texts": TEXTS,
+            "encoded": [tokenizer(text)["input_ids"] for text in TEXTS],
+            "template": digest(tokenizer.chat_template) if tokenizer.chat_template else None,
+            "stop_token_ids": [int(token) for token in stop_token_ids],
+        },
+        "probes": baseline.probes,
+        "columns": baseline.columns,
+        "spread": spread.item(),
+        "live": {"trained": pick(scores, baseline.columns), "base": baseline.values},
+        "unquantized": floats,
+    }
+    folder = Path(output_dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    files.write_json(folder / files.FINGERPRINT, record, indent=None)
+    if adapter_config is not None and inner.can_generate() and not (folder / files.GENERATION_CONFIG).exists():
+        inner.generation_config.to_json_file(folder / files.GENERATION_CONFIG)
+
+
+def read_fingerprint(folder: Path) -> dict[str, Any] | None:
+    record = files.read_record(folder / files.FINGERPRINT)
+    if record is not None and (absent := [field for field in _FIELDS if field not in record]):
+        raise InputError(f"{folder / files.FINGERPRINT} lacks {absent[0]!r}; restore it from the run's output.")
+    return record

@@ -1,0 +1,191 @@
+"""An adapter and its base in, a plain transformers model out."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from chunk_trl.errors import InputError
+from chunk_trl.hub import files, naming, provenance, shards
+from chunk_trl.hub.adapter import Adapter, read_adapter
+from chunk_trl.hub.base import SAMPLE, Base, differing, find_base, wrong_base
+from chunk_trl.hub.companions import copy_companions, copy_from_adapter
+from chunk_trl.hub.distance import quantization_gap
+from chunk_trl.hub.edits import DoesNotFit, needs_peft, plan_edits
+from chunk_trl.hub.inmemory import load_base, merge_in_memory
+from chunk_trl.hub.rounding import Rounding
+from chunk_trl.hub.scratch import refuse_taken, whole_or_absent
+from chunk_trl.hub.skeleton import build_skeleton, weight_name
+from chunk_trl.hub.standalone import dtype_name
+from chunk_trl.hub.streaming import merge_streaming
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+MUCH_ROUNDED_AWAY = 0.25
+
+
+@dataclass(frozen=True)
+class MergeResult:
+    folder: Path
+    base: str
+    dtype: str
+    rounded_away: float
+    """The share of the update that `dtype` loses, from 0 to 1."""
+    notes: list[str]
+    warnings: list[str]
+
+    def __str__(self) -> str:
+        return "\n".join([*self.notes, *(f"Warning: {warning}" for warning in self.warnings)])
+
+
+def parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+    if dtype is None or dtype == "auto":
+        return None
+    name = str(dtype).removeprefix("torch.")
+    if (name := _SHORT_DTYPES.get(name, name)) not in DTYPES:
+        raise InputError(
+            f"--dtype {dtype} is not one of auto, {', '.join(DTYPES)}; a merge always gives float weights."
+        )
+    return DTYPES[name]
+
+
+def _choose_base(adapter: Adapter, name: str | None, revision: str | None) -> Base:
+    recorded = adapter.config.base_model_name_or_path
+    if not (name or recorded):
+        raise InputError(f"{adapter.folder / files.ADAPTER_CONFIG} names no base model; give it with --base.")
+    base = find_base(name or recorded, revision or (adapter.revision if name in (None, recorded) else None))
+    # Without a fingerprint to compare the weights with, the revision is all there is to go by.
+    if adapter.fingerprint is None and revision and adapter.revision and base.name == recorded:
+        pinned = find_base(recorded, adapter.revision)
+        if pinned.commit != base.commit:
+            raise wrong_base(base, adapter.trained_on, "the revision is another")
+    return base
+
+
+def _verify(adapter: Adapter, sample: Callable[[str], torch.Tensor | None]) -> None:
+    marks = adapter.fingerprint["base"]["marks"] if adapter.fingerprint else {}
+    if changed := differing(marks, sample):
+        raise DoesNotFit(f"{len(changed)} of {len(marks)} weights differ from those in training, first {changed[0]}")
+
+
+def _write_weights(
+    adapter: Adapter, base: Base, skeleton: Any, dtype: torch.dtype | None, folder: Path
+) -> tuple[torch.dtype, Rounding, list[str]]:
+    quantized = getattr(skeleton.config, "quantization_config", None) is not None
+    checkpoint = {} if quantized else base.checkpoint()
+    if dtype is None:
+        stored = shards.commonest_dtype(checkpoint.values()) if checkpoint else skeleton.config.dtype
+        name = adapter.fingerprint["dtype"] if adapter.fingerprint else dtype_name(stored)
+        dtype = DTYPES.get(name, torch.float32)
+    reason = needs_peft(adapter)
+    if not checkpoint:
+        reason = f"its base is stored {'quantized' if quantized else 'without safetensors'}"
+    if reason is None:
+        layout = naming.locate(skeleton, checkpoint, skeleton.state_dict())
+        edits = plan_edits(adapter, skeleton)
+        if layout.made.isdisjoint(edits):
+            keys = layout.direct
+            _verify(adapter, lambda name: checkpoint[keys[name]].read(0, SAMPLE) if name in keys else None)
+            return dtype, merge_streaming(skeleton, checkpoint, layout, edits, dtype, folder), []
+        reason = "it changes weights that transformers rearranges on loading"
+    model = load_base(base, skeleton, adapter)
+    weights = model.state_dict()
+    replaced = {weight_name(key) for key in adapter.tensors}
+    _verify(adapter, lambda name: None if name in replaced or name not in weights else weights[name].flatten()[:SAMPLE])
+    note = f"PEFT merged this adapter with the whole model in memory, because {reason}."
+    return dtype, merge_in_memory(model, adapter, dtype, folder), [note]
+
+
+def _quantization_notes(adapter: Adapter, *, dequantized: bool) -> tuple[list[str], list[str]]:
+    bits = adapter.fingerprint and adapter.fingerprint["quantization"]
+    if dequantized:
+        return ["The base is stored quantized. Its dequantized weights, which training saw, were used: no gap."], []
+    if not bits:
+        return [], []
+    used = f"The adapter was trained on a {bits} base and is merged into that base's original float weights."
+    if (measured := quantization_gap(adapter.fingerprint)) is None:
+        return [f"{used} `chunk-trl check` measures the gap that this leaves."], []
+    gap, update = measured
+    note = f"{used} This leaves a gap of {gap:.3g} nats to the model that trained; training moved it {update:.3g} nats."
+    warning = f"The gap to the {bits} model is larger than the update; evaluate the merged model before you rely on it."
+    return [note], [warning] if gap > update else []
+
+
+def _export_lora(adapter: Adapter, target: Path) -> MergeResult:
+    if not adapter.is_lora:
+        raise InputError(f"--as_lora takes a CURLoRA adapter, and {adapter.folder} holds one of type {adapter.method}.")
+    adapter.config.revision = adapter.revision
+    with whole_or_absent(target) as folder:
+        adapter.save(folder)
+        copy_from_adapter(adapter.folder, folder)
+    note = f"Wrote the equal plain LoRA adapter of rank {adapter.config.r} to {target}; stock PEFT loads it."
+    return MergeResult(target, adapter.trained_on, "float32", 0.0, [note], [])
+
+
+def merge_adapter(
+    adapter_dir: str | os.PathLike[str],
+    output_dir: str | os.PathLike[str],
+    *,
+    dtype: str | torch.dtype | None = None,
+    as_lora: bool = False,
+    base: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+) -> MergeResult:
+    """Merge a PEFT adapter into its base, and write a model that plain transformers loads.
+
+    `dtype` defaults to the one the model was trained in, or failing that the base's. `as_lora` writes a CURLoRA
+    adapter as the equal LoRA adapter instead. `base` and `revision` say where the base is, if it has moved.
+    `output_dir` must be absent or empty, and appears whole or not at all.
+
+    Example:
+        >>> print(merge_adapter("runs/curlora", "runs/merged", dtype="bfloat16"))
+    """
+    wanted = parse_dtype(dtype)
+    target = Path(output_dir).expanduser()
+    source = files.model_folder(adapter_dir)
+    refuse_taken(target)
+    adapter = read_adapter(source)
+    if as_lora:
+        if wanted or base or revision:
+            raise InputError("--as_lora is exact and reads no base; leave out --dtype, --base and --revision.")
+        return _export_lora(adapter, target)
+    if adapter.config.is_prompt_learning:
+        raise InputError(
+            f"A {adapter.method} adapter adds inputs, not weights, and cannot be merged; share it as it is."
+        )
+
+    found = _choose_base(adapter, os.fspath(base) if base else None, revision)
+    skeleton = build_skeleton(adapter, found.config())
+    dequantized = getattr(skeleton.config, "quantization_config", None) is not None
+    with whole_or_absent(target) as folder, torch.no_grad():
+        try:
+            used, rounding, notes = _write_weights(adapter, found, skeleton, wanted, folder)
+        except DoesNotFit as error:
+            raise wrong_base(found, adapter.trained_on, str(error)) from None
+        notes += copy_companions(source, found, folder, generates=skeleton.can_generate())
+        record = {
+            "format_version": files.FORMAT_VERSION,
+            "base": provenance.describe_base(found.name, found.commit),
+            "run": {"method": adapter.method, "settings": adapter.settings, "datasets": []},
+            "dtype": dtype_name(used),
+            "rounded_away": rounding.lost,
+        }
+        files.write_json(folder / files.MERGE_RECORD, record)
+
+    name = dtype_name(used)
+    about_quantization, warnings = _quantization_notes(adapter, dequantized=dequantized)
+    if rounding.lost > MUCH_ROUNDED_AWAY:
+        warnings.append(f"Much of the update is lost in {name}; --dtype float32 keeps it.")
+    if not rounding.update:
+        warnings.append("The adapter changes none of the base's weights. Was it saved before training?")
+    if adapter.fingerprint is None:
+        notes.append(
+            "The adapter has no fingerprint, so only the names and shapes of the base's weights were verified."
+        )
+        if base and os.fspath(base) != adapter.config.base_model_name_or_path:
+            warnings.append(f"The adapter names {adapter.trained_on} as its base, and was merged into {found}.")
+    summary = f"Merged the {adapter.method} adapter into {found}; {name} rounds away {rounding.lost:.1%} of the update."
+    return MergeResult(target, str(found), name, rounding.lost, [summary, *about_quantization, *notes], warnings)

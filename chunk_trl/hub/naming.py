@@ -1,0 +1,49 @@
+"""What a checkpoint's keys are called inside a loaded model.
+
+transformers renames, fuses and splits weights while it loads, and has no public way to ask how. This file is the
+one use of its loader's tables; tests/hub/test_merge.py guards it on families that are renamed and fused.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from chunk_trl.hub.shards import Stored
+
+
+@dataclass(frozen=True)
+class Layout:
+    direct: dict[str, str]
+    """The model's name of a weight → its key in the checkpoint."""
+    converted: list[str]
+    """Keys that the loader fuses, splits or transposes, such as a mixture's experts."""
+    made: set[str]
+    """The model's names of the weights made from those."""
+
+
+def locate(model: Any, checkpoint: dict[str, Stored], names: dict[str, Any]) -> Layout:
+    """Match the checkpoint with `names`, a state dict of `model`. Keys that the model has no use for are left out."""
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    layout = Layout({}, [], set())
+    for key in sorted(checkpoint):
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, names)
+        if name not in names and key in names:
+            name, pattern = key, None
+        if name not in names:
+            continue
+        if pattern is None:
+            layout.direct[name] = key
+            continue
+        targets = next(rule.target_patterns for rule in converters if pattern in rule.source_patterns)
+        layout.converted.append(key)
+        layout.made.update(name.replace(targets[0], target) for target in targets)
+    return layout
+
+
+def may_be_absent(model: Any) -> list[str]:
+    """Patterns of the weights that the model builds for itself."""
+    return list(model._keys_to_ignore_on_load_missing or ())

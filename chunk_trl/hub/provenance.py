@@ -1,0 +1,85 @@
+"""What may be said in public about a run: its base, method, settings and data sets, and no local path."""
+
+import os
+from collections.abc import Iterable
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.repocard import metadata_load
+
+from chunk_trl.hub import files
+from chunk_trl.hub.base import is_hub_id
+
+_SETTINGS = (
+    "learning_rate",
+    "lr_scheduler_type",
+    "warmup_steps",
+    "optim",
+    "weight_decay",
+    "num_train_epochs",
+    "max_steps",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "max_length",
+    "packing",
+    "beta",
+    "seed",
+)
+_CHUNK_SETTINGS = ("chunk_num", "chunk_update_interval", "chunk_order", "chunk_state", "chunk_assist_rank")
+_ADAPTER_SETTINGS = ("r", "alpha", "lora_alpha", "use_dora", "use_rslora")
+_DATA_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", ".gz", ".arrow")
+_METHODS = {"CURLORA": "CURLoRA", "LORA": "LoRA"}
+
+
+def method_name(peft_type: Any) -> str:
+    name = str(getattr(peft_type, "value", peft_type))
+    return _METHODS.get(name, name)
+
+
+def adapter_settings(config: dict[str, Any]) -> dict[str, Any]:
+    return {name: config[name] for name in _ADAPTER_SETTINGS if config.get(name)}
+
+
+def public_datasets(names: Iterable[Any]) -> list[str]:
+    return list(dict.fromkeys(n for n in names if is_hub_id(n) and not n.lower().endswith(_DATA_SUFFIXES)))
+
+
+def describe_run(adapter_config: Any, args: Any, datasets: Iterable[str | None]) -> dict[str, Any]:
+    chunked = adapter_config is None and getattr(args, "chunk_tuning", False)
+    settings = {} if adapter_config is None else adapter_settings(vars(adapter_config))
+    for name in _SETTINGS + (_CHUNK_SETTINGS if chunked else ()):
+        value = getattr(args, name, None)
+        if isinstance(value, Enum):
+            value = value.value
+        if isinstance(value, str | int | float):
+            settings[name] = value
+    settings.pop("num_train_epochs" if settings.get("max_steps", 0) > 0 else "max_steps", None)
+    if adapter_config is not None:
+        method = method_name(adapter_config.peft_type)
+    else:
+        method = "full fine-tuning, one chunk at a time" if chunked else "full fine-tuning"
+    return {"method": method, "settings": settings, "datasets": public_datasets(datasets)}
+
+
+def card_metadata(card: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """The YAML header of a model card; empty where there is none to be read."""
+    try:
+        return (metadata_load(Path(card)) or {}) if card else {}
+    except Exception:  # A stranger's card with broken YAML must not stop a run.
+        return {}
+
+
+def licence_in(card: str | os.PathLike[str] | None) -> dict[str, Any]:
+    metadata = card_metadata(card)
+    licence = {key: metadata[key] for key in ("license", "license_name", "license_link") if metadata.get(key)}
+    if not str(licence.get("license_link", "")).startswith("https://"):
+        licence.pop("license_link", None)
+    return licence
+
+
+def describe_base(name: str, commit: str | None) -> dict[str, Any]:
+    """A base from the Hub is named. Of a local one, only the licence is kept."""
+    if commit is not None:
+        return {"name": name, "revision": commit, "licence": {}}
+    return {"name": None, "revision": None, "licence": licence_in(Path(name) / files.CARD) if name else {}}

@@ -1,0 +1,137 @@
+"""The gate to the Hub: merge if needed, check, write the card, and upload in one commit."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from huggingface_hub import HfApi
+
+from chunk_trl.errors import InputError, RunError
+from chunk_trl.hub import card, files
+from chunk_trl.hub.access import find_repo, find_token, validate_id
+from chunk_trl.hub.check import MAX_NEW_TOKENS, CheckResult, Sampling, examine
+from chunk_trl.hub.merge import merge_adapter, parse_dtype
+from chunk_trl.hub.retry import HUB_ERRORS, explain, status_of, with_retries
+from chunk_trl.hub.scratch import scratch_beside
+from chunk_trl.hub.staging import stage, staged_files
+from chunk_trl.hub.standalone import dtype_name
+from chunk_trl.hub.upload import Upload, remote_files, stale_files
+
+
+@dataclass(frozen=True)
+class PublishResult:
+    url: str
+    commit: str | None
+    """None after a dry run."""
+    files: list[str]
+    deleted: list[str]
+    check: CheckResult
+
+
+def _list(api: HfApi, repo_id: str, revision: str | None, staged: dict[str, Path]) -> list[str]:
+    print(f"Dry run: nothing is sent. One commit to {repo_id} would hold:")
+    for name, path in staged.items():
+        print(f"  add     {name}  ({path.stat().st_size:,} bytes)")
+    try:
+        repo = find_repo(api, repo_id, revision)
+        stale = stale_files(remote_files(api, repo_id, repo.sha if repo else None), staged)
+    except HUB_ERRORS as error:
+        print(f"What it would remove is unknown: {explain(error)}.")
+        return []
+    for name in stale:
+        print(f"  remove  {name}")
+    return stale
+
+
+def _state(upload: Upload | None, error: BaseException) -> str:
+    if upload is not None and upload.commit:
+        return "The commit was made, but could not be verified."
+    if upload is not None and upload.committing and (status_of(error) or 500) >= 500:
+        return "The commit was not confirmed: the repo holds either what it held before or the whole new model."
+    return "The new repo is still empty." if upload is not None and upload.created else "The repo is as it was."
+
+
+def publish(
+    model_dir: str | os.PathLike[str],
+    repo_id: str,
+    *,
+    private: bool | None = None,
+    revision: str | None = None,
+    token: str | None = None,
+    dtype: str | torch.dtype | None = None,
+    prompts: Sequence[str] = (),
+    system: str | None = None,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    force: bool = False,
+    dry_run: bool = False,
+) -> PublishResult:
+    """Push a model, or an adapter merged into its base, once it has passed the check. Progress is printed.
+
+    A new repo is private unless `private=False`; `private=True` also refuses a repo that is already public.
+    `revision` is the branch to commit to. A failed check raises RunError and sends nothing, unless `force` is set.
+    `model_dir` is never changed, and after any failure the same call finishes the job.
+
+    Example:
+        >>> publish("runs/curlora", "me/my-model").url
+    """
+    folder = files.model_folder(model_dir)
+    validate_id(repo_id)
+    sampling, wanted = Sampling(prompts, system, max_new_tokens), parse_dtype(dtype)
+    if wanted and not files.is_adapter(folder):
+        raise InputError(f"--dtype is for merging an adapter, and {folder} holds a whole model; leave it out.")
+    api = HfApi(token=token if dry_run else find_token(token))
+    words = ["chunk-trl", "push", str(folder), repo_id, *(["--public"] if private is False else [])]
+    words += [*(["--revision", revision] if revision else []), *(["--dtype", dtype_name(wanted)] if wanted else [])]
+    command = shlex.join([*words, *(["--force"] if force else [])])
+
+    with scratch_beside(folder) as scratch:
+        if files.is_adapter(folder):
+            merged = merge_adapter(folder, scratch / "merged", dtype=wanted)
+            print(merged)
+            folder = merged.folder
+        stage(folder, scratch / "staged")
+        check = examine(scratch / "staged", sampling)
+        print(check)
+        if not check.passed and not force:
+            first = check.failures[0]
+            raise RunError(
+                f"Nothing was sent to {repo_id}, because the check failed ({first.name}: {first.detail}). "
+                f"{first.cause} Once that is put right, run `{command}`; with --force it pushes the model as it is."
+            )
+        facts = card.gather(folder)
+        if not facts.base["licence"]:
+            print("Warning: the base's licence could not be read, so the card names none.")
+
+        upload = None
+        try:
+            if "/" not in repo_id and not dry_run:
+                repo_id = f"{with_retries(api.whoami)['name']}/{repo_id}"
+            text = card.write_card(facts, check, repo_id, revision)
+            (scratch / "staged" / files.CARD).write_text(text, encoding="utf-8")
+            staged, url = staged_files(scratch / "staged"), f"{api.endpoint}/{repo_id}"
+            if dry_run:
+                return PublishResult(url, None, list(staged), _list(api, repo_id, revision, staged), check)
+            upload = Upload(api, repo_id, staged, revision)
+            upload.open_repo(private)
+            upload.send("Upload the checked model" if check.passed else "Upload a model that failed its check")
+            differences = upload.differences()
+        except InputError:
+            raise
+        except HUB_ERRORS as error:
+            raise RunError(
+                f"The push to {repo_id} failed: {explain(error)}. {_state(upload, error)} "
+                f"To finish it without retraining, run `{command}`."
+            ) from error
+    if differences:
+        raise RunError(
+            f"After the commit, {repo_id} differs from this machine in {', '.join(differences)}. Do not use it; see "
+            f"that no .gitignore in the repo hides these files, and run `{command}` again."
+        )
+    removed = f"; removed {', '.join(upload.deleted)}" if upload.deleted else ""
+    print(
+        f"{url} ({'private' if upload.private else 'public'}) holds all {len(staged)} files, by their hashes{removed}."
+    )
+    return PublishResult(url, upload.commit, list(staged), upload.deleted, check)

@@ -1,0 +1,81 @@
+"""Which failures of a Hub request are worth another try, and what to say about the rest."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from time import sleep
+from typing import TypeVar
+
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import httpx, parse_ratelimit_headers
+
+Result = TypeVar("Result")
+
+WAITS = (1, 2, 4, 8, 16)
+_LONGEST_WAIT = 300
+# 412: another commit came between reading the repo and writing to it.
+_PASSING = (408, 412, 429, 500, 502, 503, 504)
+HUB_ERRORS = (OSError, ValueError, RuntimeError, httpx.HTTPError)
+"""All that the client raises; it wraps some HTTP errors in plain ones."""
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _response(error: BaseException) -> httpx.Response | None:
+    return next((e.response for e in _causes(error) if isinstance(e, HfHubHTTPError | httpx.HTTPStatusError)), None)
+
+
+def status_of(error: BaseException) -> int | None:
+    response = _response(error)
+    return None if response is None else response.status_code
+
+
+def is_passing(error: BaseException) -> bool:
+    if (status := status_of(error)) is not None:
+        return status in _PASSING
+    # An answer that is not JSON is a proxy's error page. Xet's failures come as a bare RuntimeError.
+    broken = httpx.TransportError | json.JSONDecodeError
+    return type(error) is RuntimeError or any(isinstance(cause, broken) for cause in _causes(error))
+
+
+def _asked_wait(error: BaseException) -> float:
+    if (response := _response(error)) is None:
+        return 0
+    if (limit := parse_ratelimit_headers(response.headers)) is not None and limit.remaining == 0:
+        return limit.reset_in_seconds
+    after = response.headers.get("Retry-After", "")
+    return int(after) if after.isdigit() else 0
+
+
+def explain(error: BaseException) -> str:
+    status = status_of(error)
+    if status == 401:
+        return "the Hub does not accept the token (401); run `hf auth login`, or set HF_TOKEN"
+    if status == 403:
+        reason = getattr(error, "server_message", None) or "forbidden"
+        return f"the token has no permission to write there (403, {reason}); use a write token of its owner"
+    if status == 429:
+        wait = _asked_wait(error)
+        return "the Hub's rate limit is reached (429)" + (f" for another {wait:.0f} seconds" if wait else "")
+    if status is not None and status >= 500:
+        return f"the Hub answers with a server error ({status})"
+    if broken := next((cause for cause in _causes(error) if isinstance(cause, httpx.TransportError)), None):
+        return f"the connection to the Hub failed ({str(broken).rstrip('.')})"
+    return " ".join(str(error).split()).rstrip(".")
+
+
+def with_retries(attempt: Callable[[], Result]) -> Result:
+    for pause in WAITS:
+        try:
+            return attempt()
+        except HUB_ERRORS as error:
+            wait = max(pause, _asked_wait(error))
+            if not is_passing(error) or wait > _LONGEST_WAIT:
+                raise
+            print(f"Trying again in {wait:.0f} s: {explain(error)}.", file=sys.stderr)
+            sleep(wait)
+    return attempt()

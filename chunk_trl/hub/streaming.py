@@ -1,0 +1,142 @@
+"""Merge LoRA from disk to disk. Memory holds the adapter and one block of one weight, whatever the model's size."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from chunk_trl.hub import naming, shards
+from chunk_trl.hub.edits import DoesNotFit, Edit
+from chunk_trl.hub.rounding import Rounding, cast, squared_norm
+from chunk_trl.hub.shards import Planned, Stored
+
+_UNCHANGED = Edit()
+
+
+def _mean_row(source: Stored) -> torch.Tensor:
+    """What `resize_token_embeddings` starts a new row at. PEFT does not always save the rows that stayed so."""
+    blocks = (source.read(a * width, b * width).view(-1, width) for a, b, width in shards.row_blocks(source.shape))
+    return torch.stack([block.float().sum(0) for block in blocks]).sum(0) / source.shape[0]
+
+
+def _base_rows(source: Stored | None, edit: Edit, first: int, end: int, width: int) -> torch.Tensor:
+    if edit.values is not None:
+        return edit.values.reshape(-1, width)[first:end].clone()
+    assert source is not None
+    held = source.shape[0] if source.shape else 1
+    block = source.read(min(first, held) * width, min(end, held) * width).view(-1, width)
+    if end <= held:
+        return block
+    return torch.cat([block.float(), _mean_row(source).expand(end - first - len(block), width)])
+
+
+def _blocks(
+    name: str, shape: tuple[int, ...], source: Stored | None, edit: Edit, dtype: torch.dtype, rounding: Rounding
+) -> Iterator[torch.Tensor]:
+    if edit.left is not None and edit.right is not None:
+        # The product's squared norm, from two rank-by-rank matrices.
+        rounding.update += ((edit.left.T @ edit.left).double() * (edit.right @ edit.right.T)).sum().item()
+    for first, end, width in shards.row_blocks(shape):
+        block = _base_rows(source, edit, first, end, width)
+        if edit is _UNCHANGED or not block.is_floating_point():
+            yield cast(name, block, dtype)
+            continue
+        block = block.float()
+        trained = edit.left is not None
+        if edit.values is not None and source is not None and source.shape == shape:
+            change = squared_norm(block - source.read(first * width, end * width).view(-1, width))
+            rounding.update += change
+            trained |= change > 0
+        if edit.left is not None and edit.right is not None:
+            block.addmm_(edit.left[first:end], edit.right)
+        if edit.indices is not None and edit.rows is not None:
+            inside = (edit.indices >= first) & (edit.indices < end)
+            rows, indices = edit.rows[inside].float(), edit.indices[inside] - first
+            rounding.update += squared_norm(rows - block[indices])
+            block[indices] = rows
+            trained |= bool(inside.any())
+        stored = cast(name, block, dtype)
+        if trained:
+            rounding.count_error(block, stored)
+        yield stored
+
+
+def _equal(first: Stored, second: Stored) -> bool:
+    spans = [(start * width, end * width) for start, end, width in shards.row_blocks(first.shape)]
+    return first == second or (
+        first.shape == second.shape and all(torch.equal(first.read(*span), second.read(*span)) for span in spans)
+    )
+
+
+def _resolve_ties(model: Any, sources: dict[str, Stored], edits: dict[str, Edit]) -> set[str]:
+    """The tied names that need not be written. If the adapter parts a tied pair, the config stops tying them."""
+    ties: dict[str, str] = model.all_tied_weights_keys
+    for follower, leader in ties.items():
+        if follower in sources:
+            sources.setdefault(leader, sources[follower])
+    for follower, leader in ties.items():
+        if leader in sources:
+            sources.setdefault(follower, sources[leader])
+
+    def still_tied(follower: str, leader: str) -> bool:
+        edit = edits.get(leader, _UNCHANGED)
+        same_base = edit.values is not None or leader not in sources or _equal(sources[follower], sources[leader])
+        return same_base and edit.same_as(edits.get(follower, _UNCHANGED))
+
+    if all(still_tied(*pair) for pair in ties.items()):
+        return set(ties)
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return set()
+
+
+def merge_streaming(
+    model: Any,
+    checkpoint: dict[str, Stored],
+    layout: naming.Layout,
+    edits: dict[str, Edit],
+    dtype: torch.dtype,
+    folder: Path,
+) -> Rounding:
+    """Write the weights and the config of `model`, a skeleton, to `folder`."""
+    rounding = Rounding()
+    sources = {name: checkpoint[key] for name, key in layout.direct.items()}
+    omitted = _resolve_ties(model, sources, edits) | layout.made
+    usual = shards.commonest_dtype(checkpoint.values())
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    prefix = f"{model.base_model_prefix}."
+
+    def planned(key: str, shape: tuple[int, ...], source: Stored | None, edit: Edit) -> Planned:
+        held = source.dtype if source is not None else edit.values.dtype  # type: ignore[union-attr]
+        # A base in 16 bits keeps a few sensitive weights, such as a router's, in fp32 on purpose.
+        kept = not held.is_floating_point or (source is not None and held.itemsize > usual.itemsize)
+        out = held if kept else dtype
+        return Planned(key, out, shape, partial(_blocks, key, shape, source, edit, out, rounding))
+
+    tensors = [planned(key, checkpoint[key].shape, checkpoint[key], _UNCHANGED) for key in layout.converted]
+    for name, weight in model.state_dict().items():
+        source, edit, shape = sources.get(name), edits.get(name, _UNCHANGED), tuple(weight.shape)
+        if name in omitted:
+            continue
+        if edit.values is None:
+            if source is None and any(re.search(pattern, name) for pattern in naming.may_be_absent(model)):
+                continue
+            if source is None:
+                raise DoesNotFit(f"neither it nor the adapter holds {name} (a new layer must be in modules_to_save)")
+            resized = source.shape[1:] == shape[1:] and shape[:1] == (vocabulary,)
+            if source.shape != shape and not resized:
+                raise DoesNotFit(f"its {name} is {source.shape}, and the trained model's is {shape}")
+        # Keep the base's own spelling, which other runtimes expect, but give every key the same prefix.
+        key = layout.direct.get(name, name)
+        tensors.append(
+            planned(name if key.removeprefix(prefix) == name.removeprefix(prefix) else key, shape, source, edit)
+        )
+    shards.write_checkpoint(folder, tensors)
+    model.config.dtype = dtype
+    for part in model.config.sub_configs:
+        if (sub_config := getattr(model.config, part, None)) is not None:
+            sub_config.dtype = dtype
+    model.config.save_pretrained(folder)
+    return rounding

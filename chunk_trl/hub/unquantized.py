@@ -1,0 +1,73 @@
+"""Run a quantized model as it will be once merged: with the float weights that it was quantized from.
+
+Quantization moves log-probabilities further than many a fine-tune does, so the live model alone cannot tell a good
+merge from the bare base. Each layer's float weight is read from disk for the moment of its product.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from chunk_trl.errors import InputError
+from chunk_trl.hub import naming
+from chunk_trl.hub.base import SAMPLE, differing, find_base
+from chunk_trl.hub.shards import Stored
+
+
+def plain_name(name: str) -> str:
+    """A weight's name without the wrappers that PEFT puts around its module."""
+    return ".".join(part for part in name.split(".") if part not in ("base_layer", "original_module", "token_adapter"))
+
+
+def quantized_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """By the plain name of the layer's weight."""
+    return {
+        plain_name(f"{name}.weight"): module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and type(module).__module__.startswith("bitsandbytes")
+    }
+
+
+def float_weights(model: Any, revision: str | None, marks: dict[str, str]) -> dict[nn.Module, Stored] | None:
+    """Where each quantized layer's float weight lies; None if the base is stored quantized, or is not at hand."""
+    try:
+        base = find_base(model.name_or_path, revision)
+        if getattr(base.config(), "quantization_config", None):
+            return None
+        checkpoint = base.checkpoint()
+    except InputError:
+        return None
+    names = {plain_name(name): weight for name, weight in model.named_parameters(remove_duplicate=False)}
+    stored = {name: checkpoint[key] for name, key in naming.locate(model, checkpoint, names).direct.items()}
+    layers = quantized_layers(model)
+    if not layers or not layers.keys() <= stored.keys():
+        return None
+    if differing(marks, lambda name: stored[name].read(0, SAMPLE) if name in stored else None):
+        return None
+    return {layer: stored[name] for name, layer in layers.items()}
+
+
+def _forward(layer: Any, stored: Stored, inputs: torch.Tensor) -> torch.Tensor:
+    weight = stored.read().view(stored.shape).to(inputs)
+    if getattr(layer, "source_cls", None) is Conv1D:
+        weight = weight.T
+    return nn.functional.linear(inputs, weight, None if layer.bias is None else layer.bias.to(inputs))
+
+
+@contextmanager
+def unquantized(weights: dict[nn.Module, Stored]) -> Iterator[None]:
+    wrapped = {layer: vars(layer).get("forward") for layer in weights}
+    try:
+        for layer, stored in weights.items():
+            vars(layer)["forward"] = partial(_forward, layer, stored)
+        yield
+    finally:
+        for layer, forward in wrapped.items():
+            vars(layer).pop("forward", None)
+            if forward is not None:
+                vars(layer)["forward"] = forward
