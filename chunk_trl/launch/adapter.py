@@ -40,7 +40,9 @@ def adapter_config(flags: Flags) -> PeftConfig | None:
     if method is None:
         stray = [*chosen, *(["peft_kwargs"] if flags.model.peft_kwargs else [])]
         if stray and "use_peft" not in flags.given:
-            raise InputError(f"--{stray[0]} sets up an adapter, but none is asked for. Add --peft_type curlora or lora.")
+            raise InputError(
+                f"--{stray[0]} sets up an adapter, but none is asked for. Add --peft_type curlora or lora."
+            )
         return None
 
     methods = {kind.value.lower(): cls for kind, cls in PEFT_TYPE_TO_CONFIG_MAPPING.items()}

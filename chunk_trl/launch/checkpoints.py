@@ -30,7 +30,9 @@ def find_flaw(checkpoint: Path) -> str | None:
         if not (checkpoint / name).is_file():
             return f"it has no {name}"
     # torch.save writes a zip, whose directory comes last.
-    return next((f"{path.name} is cut short" for path in checkpoint.glob("*.pt*") if not zipfile.is_zipfile(path)), None)
+    return next(
+        (f"{path.name} is cut short" for path in checkpoint.glob("*.pt*") if not zipfile.is_zipfile(path)), None
+    )
 
 
 def find_weights_flaw(folder: Path) -> str | None:

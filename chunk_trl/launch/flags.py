@@ -28,7 +28,9 @@ class ModelArguments(ModelConfig):
         choices=["auto", "bfloat16", "float16", "float32"],
     )
     peft_type: str | None = _flag("Train an adapter instead of the whole model: curlora, lora or another PEFT method.")
-    peft_kwargs: dict[str, Any] | None = _flag("More fields of the method's PEFT config, as a JSON object.")
+    peft_kwargs: dict[str, Any] | None = field(
+        default=None, metadata={"help": "More fields of the method's PEFT config, as a JSON object."}
+    )
     lora_r: int | None = _flag("The adapter's rank. Unset: the method's own default.")
     lora_alpha: float | None = _flag("The adapter's scale. Unset: the method's own default.")
     lora_dropout: float | None = _flag("Dropout on the adapter's input. Unset: the method's own default.")
@@ -44,7 +46,7 @@ class HubTarget:
     """Where `--push_to_hub` sends the finished model."""
 
     repo_id: str
-    private: bool
+    private: bool | None
     revision: str | None
     token: str | None = field(repr=False)
 
@@ -151,4 +153,4 @@ def _hub_target(values: dict[str, Any], token: str | None) -> HubTarget:
     if not repo_id:
         example = Path(values.get("output_dir") or "my-model").name
         raise InputError(f"--push_to_hub needs --hub_model_id, such as --hub_model_id your-name/{example}.")
-    return HubTarget(repo_id, values.get("hub_private_repo") is not False, values.get("hub_revision"), token)
+    return HubTarget(repo_id, values.get("hub_private_repo"), values.get("hub_revision"), token)

@@ -57,9 +57,9 @@ class OutputFolder:
         resume, overwrite = self._flags.training.resume_from_checkpoint, self._flags.run.overwrite_output_dir
         resume = {"true": "auto", "auto": "auto", "false": None, "none": None}.get(str(resume).lower(), resume)
         record = read_json(self.path / _RECORD)
-        if resume in (None, "auto") and not overwrite and self._holds_result(record):
-            if resume or (self._flags.hub and not record.get("pushed")):
-                return Start(finished=True)
+        push_is_due = not resume and self._flags.hub and not record.get("pushed")
+        if (resume == "auto" or push_is_due) and not overwrite and self._holds_result(record):
+            return Start(finished=True)
         if resume == "auto":
             return self._newest_checkpoint(record)
         if not resume:
@@ -178,4 +178,6 @@ class OutputFolder:
             raise InputError(f"--output_dir {self.path} cannot be written: no permission on {nearest}.")
         model = Path(str(self._flags.model.model_name_or_path)).expanduser().resolve()
         if model.is_dir() and model in (self.path.resolve(), *map(Path.resolve, list_checkpoints(self.path))):
-            raise InputError(f"--output_dir {self.path} holds the model that this run starts from. Name another folder.")
+            raise InputError(
+                f"--output_dir {self.path} holds the model that this run starts from. Name another folder."
+            )

@@ -2,6 +2,7 @@
 
 import errno
 import sys
+import warnings
 from collections.abc import Callable, Sequence, Sized
 from pathlib import Path
 from types import TracebackType
@@ -24,6 +25,8 @@ from chunk_trl.launch.heldout import HeldOutChecks
 from chunk_trl.launch.progress import Progress, banner, summary
 from chunk_trl.trainers.meter import Meter
 from chunk_trl.trainers.report import write_report
+
+_PACKAGE = str(Path(__file__).parents[1])
 
 
 class Run:
@@ -80,7 +83,9 @@ class Run:
             self._folder.decide()  # another run may have filled the folder while this one was loading
         if checkpoint:
             require_same_model(checkpoint, trainer.model)
-        self._baseline = take_baseline(trainer.model, trainer.processing_class, revision=self.flags.model.model_revision)
+        self._baseline = take_baseline(
+            trainer.model, trainer.processing_class, revision=self.flags.model.model_revision
+        )
 
         held_out = trainer.eval_dataset
         args.eval_on_start = held_out is not None and checkpoint is None
@@ -142,9 +147,11 @@ class Run:
         self._folder.record(finished=True, pushed=True)
 
     def __enter__(self) -> Self:
+        self._show_elsewhere, warnings.showwarning = warnings.showwarning, self._show_warning
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        warnings.showwarning = self._show_elsewhere
         self._progress.close()
         self._folder.unlock()
         if error is None or isinstance(error, InputError | RunError):
@@ -170,6 +177,13 @@ class Run:
         self.say(f"\n{banner(trainer, str(self.flags.model.model_name_or_path))}\n")
         if 0 < trainer.state.max_steps <= trainer.state.global_step:
             raise _NoStepsLeft  # Trainer would take one step too many
+
+    def _show_warning(self, message: Warning | str, category: type[Warning], filename: str, *where: Any) -> None:
+        """Our trainers' warnings are meant for the user: no file and line, and a place in the report."""
+        if category is UserWarning and filename.startswith(_PACKAGE):
+            self._warn(str(message))
+        else:
+            self._show_elsewhere(message, category, filename, *where)
 
     def _warn(self, text: str) -> None:
         self._warnings.append(text)

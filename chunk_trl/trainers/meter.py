@@ -2,8 +2,8 @@
 
 import re
 import sys
-import time
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import psutil
@@ -20,7 +20,7 @@ class Meter(TrainerCallback):
     def __init__(self) -> None:
         self.waiting = self.stepping = 0.0
         self.tokens = 0
-        self._mark = time.perf_counter()
+        self._mark = perf_counter()
         self._tokens_before = 0
         self._skipping = False
 
@@ -49,7 +49,7 @@ class Meter(TrainerCallback):
     on_log = on_evaluate = on_save = on_epoch_begin
 
     def _lap(self) -> float:
-        before, self._mark = self._mark, time.perf_counter()
+        before, self._mark = self._mark, perf_counter()
         return self._mark - before
 
 

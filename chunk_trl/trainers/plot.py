@@ -35,7 +35,9 @@ def draw_losses(train: Curve, held_out: Curve, cycle_steps: int | None, title: s
         every = math.ceil(steps // cycle_steps / _MOST_CYCLE_MARKS)
         label = "end of a cycle" if every == 1 else f"every {every} cycles"
         ends = range(cycle_steps * every, steps + 1, cycle_steps * every)
-        axes.vlines(ends, 0, 1, transform=axes.get_xaxis_transform(), colors="0.6", linestyles="--", lw=0.8, label=label)
+        axes.vlines(
+            ends, 0, 1, transform=axes.get_xaxis_transform(), colors="0.6", linestyles="--", lw=0.8, label=label
+        )
 
     losses = [loss for _, loss in (*points, *held_out)]
     if losses and min(losses) > 0 and max(losses) > 30 * min(losses):

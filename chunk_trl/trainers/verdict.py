@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from statistics import fmean
 
 Curve = Sequence[tuple[int, float]]
@@ -11,7 +11,10 @@ Curve = Sequence[tuple[int, float]]
 _BLOWN_UP = 0.10  # a loss this far above its start
 _OVERFIT = 0.03  # a held-out loss this far above its lowest
 _FLAT = 0.02  # a smaller change is no change
-_NEAR_ZERO = 0.25  # a loss heading for 0 always falls by a large share, so shares are of at least this much of its start
+_UNSURE = 0.10  # noise of this share of the loss hides any trend
+_NEAR_ZERO = (
+    0.25  # a loss heading for 0 always falls by a large share, so shares are of at least this much of its start
+)
 
 
 @dataclass(frozen=True)
@@ -37,87 +40,146 @@ class _Level:
         return gap > share * abs(other.mean) and gap > 2 * math.hypot(self.error, other.error)
 
 
+@dataclass(frozen=True)
+class _Run:
+    """Finite curves, with the levels that every rule reads. `held_out` has two points or more, or none."""
+
+    train: Curve
+    held_out: Curve
+    learning_rate: float
+
+    @property
+    def steps(self) -> int:
+        return self.train[-1][0]
+
+    @property
+    def ceiling(self) -> float:
+        """Further above the first loss than batches differ from each other."""
+        return max(2 * self.train[0][1], self.train[0][1] + 3)
+
+    @property
+    def start(self) -> _Level:
+        """The first few steps, up to the first that an update has already thrown off."""
+        calm = list(takewhile(lambda point: point[1] <= self.ceiling, self.train))
+        return _level(calm, 0, min(self.steps / 5, 8))
+
+    @property
+    def end(self) -> _Level:
+        return _level(self.train, self.steps * 5 / 6, self.steps)
+
+    @property
+    def spiked(self) -> bool:
+        return any(min(a, b) > self.ceiling for (_, a), (_, b) in pairwise(self.train))
+
+    @property
+    def held_out_change(self) -> float:
+        """As a share of the first held-out loss; 0 without any."""
+        return self.held_out[-1][1] / max(self.held_out[0][1], 1e-9) - 1 if self.held_out else 0.0
+
+    @property
+    def best(self) -> tuple[int, float]:
+        return min(self.held_out, key=lambda point: point[1])
+
+    def rate(self, factor: float) -> str:
+        return f"--learning_rate {self.learning_rate * factor:.3g}"
+
+
+_Finding = tuple[str, str, str]  # the outcome, the evidence, the advice
+
+
 def judge(train: Curve, held_out: Curve, learning_rate: float, coverage: float = 1.0) -> Verdict:
     """Judge `(step, loss)` curves. `held_out` may be empty; if not, its first point should be from before training."""
-    lower, higher = f"--learning_rate {learning_rate / 10:.3g}", f"--learning_rate {learning_rate * 10:.3g}"
+    finite_train, finite_held_out = ([point for point in c if math.isfinite(point[1])] for c in (train, held_out))
+    run = _Run(finite_train, finite_held_out if len(finite_held_out) > 1 else [], learning_rate)
     if not all(math.isfinite(curve[-1][1]) for curve in (train, held_out) if curve):
-        return Verdict("diverged", "The last loss is NaN or infinite.", f"Start again with {lower}.", {})
-    train, held_out = ([point for point in curve if math.isfinite(point[1])] for curve in (train, held_out))
-    held_out = held_out if len(held_out) > 1 else []
+        return Verdict("diverged", "The last loss is NaN or infinite.", f"Start again with {run.rate(0.1)}.", {})
     if not train:
         return Verdict("not learning", "No training loss was recorded.", "Run again with logging on.", {})
 
-    steps = train[-1][0]
-    # Only the first few steps show where the run began, since the loss may fall fast.
-    start, end = _level(train, 0, min(steps / 5, 8)), _level(train, steps * 5 / 6, steps)
-    figures = {"train_loss_start": start.mean, "train_loss_end": end.mean}
-    story = f"Training loss went from {start.mean:.3f} to {end.mean:.3f}"
-    if held_out:
-        first, last = held_out[0][1], held_out[-1][1]
-        best_step, best = min(held_out, key=lambda point: point[1])
-        figures |= {"eval_loss_start": first, "eval_loss_end": last, "eval_loss_best": best, "eval_best_step": best_step}
+    figures = {"train_loss_start": run.start.mean, "train_loss_end": run.end.mean}
+    story = f"Training loss went from {run.start.mean:.3f} to {run.end.mean:.3f}"
+    if run.held_out:
+        first, last, (best_step, best) = run.held_out[0][1], run.held_out[-1][1], run.best
+        figures |= {"eval_loss_start": first, "eval_loss_end": last, "eval_loss_best": best, "best_step": best_step}
         story += f", and held-out loss from {first:.3f} to {last:.3f}"
+    outcome, evidence, advice = _diverged(run) or _overfitting(run) or _not_learning(run) or _learning(run)
+    if coverage < 1:
+        advice += f" Only {coverage:.0%} of the weights had a turn: leave --chunk_update_interval at auto."
+    return Verdict(outcome, f"{story}. {evidence}".strip(), advice, figures)
 
-    def verdict(outcome: str, detail: str, advice: str) -> Verdict:
-        if coverage < 1:
-            advice += f" Only {coverage:.0%} of the weights had a turn: leave --chunk_update_interval at auto."
-        return Verdict(outcome, f"{story}. {detail}".strip(), advice, figures)
 
-    tenths = (_level(train, steps * i / 10, steps * (i + 1) / 10) for i in range(10))
-    lowest = min(tenths, key=lambda level: level.mean) if len(train) >= 30 else start
-    gave_back_half = end.above(lowest, 0.5) and end.mean - lowest.mean > (start.mean - lowest.mean) / 2
-    held_out_blew_up = bool(held_out) and last > first * (1 + _BLOWN_UP) and not start.above(end)
+def _diverged(run: _Run) -> _Finding | None:
+    start, end = run.start, run.end
+    advice = f"Start again with {run.rate(0.1)}, and add --warmup_steps 0.05."
     # Batches differ, so a held-out loss that fell overrules a training loss that seems to have risen.
-    train_blew_up = end.above(start, _BLOWN_UP) and not (held_out and last < first)
-    if train_blew_up or held_out_blew_up or (gave_back_half and not (held_out and last <= best)):
-        detail = f"At its lowest, training loss was {lowest.mean:.3f}." if gave_back_half else ""
-        return verdict("diverged", detail, f"Start again with {lower}, and add --warmup_steps 0.05.")
-
-    if held_out:
-        at_best = _level(train, best_step - steps / 12, best_step + steps / 12) if best_step else start
-        rose = last - best > _OVERFIT * max(best, _NEAR_ZERO * first)
-        memorised = last > first * (1 - _FLAT) and start.above(end, 0.25)
-        if (rose and at_best.above(end)) or memorised:
-            detail = f"Held-out loss was lowest, {best:.3f}, at step {best_step}; only training loss fell after that."
-            advice = f"Train for about {best_step} steps (--max_steps {best_step}), or add data."
-            if best_step == 0:
-                advice = "Check that the held-out data resembles the training data; add data, or train for fewer steps."
-            return verdict(f"overfitting since step {best_step}", detail, advice)
-
-    if (last > first * (1 - _FLAT)) if held_out else not start.above(end):
-        unsure = not held_out and 2 * math.hypot(start.error, end.error) > 5 * _FLAT * start.mean
-        detail = "The run is too short or noisy to show a gain." if unsure else "That is no gain beyond 2% and noise."
-        advice = f"Try {higher}, and see with `chunk-trl inspect` that the answers carry the loss."
-        if unsure:
-            advice = "Train for more steps, or give held-out data (--eval_dataset_name), which has no batch noise."
-        elif max(loss for _, loss in train) > 2 * start.mean or (held_out and last > first * (1 + _FLAT)):
-            advice = f"The loss rose along the way, so the rate is likely too high: try {lower}."
-        return verdict("not learning", detail, advice)
-
-    fall, error, source = _last_third(train, held_out)
-    scale = max(last, _NEAR_ZERO * first) if source == "held-out" else max(end.mean, _NEAR_ZERO * start.mean)
-    figures["fall_in_last_third"] = fall
-    detail = f"In the last third of the run, {source} loss {'fell' if fall >= 0 else 'rose'} by {abs(fall):.3f}"
-    longer = "Train longer: double --max_steps or --num_train_epochs."
-    if fall > _FLAT * scale and fall > 2 * error:
-        return verdict("still improving", f"{detail}.", longer)
-    if 2 * error > 5 * _FLAT * scale or len(train) < 12:
-        return verdict("still improving", f"{detail}, but the run is too short or noisy to show a plateau.", longer)
-    advice = "More steps at these settings will gain little. Try the model: `chunk-trl check MODEL_DIR`."
-    if not held_out:
-        advice += " Without held-out data, overfitting cannot be seen."
-    return verdict("converged", f"{detail}.", advice)
+    if (end.above(start, _BLOWN_UP) or end.mean > run.ceiling) and run.held_out_change >= 0:
+        return "diverged", "", advice
+    if run.held_out_change > _BLOWN_UP and not start.above(end):
+        return "diverged", "", advice
+    if len(run.train) >= 30 and not (run.held_out and run.held_out[-1] == run.best):
+        tenths = (_level(run.train, run.steps * i / 10, run.steps * (i + 1) / 10) for i in range(10))
+        lowest = min(tenths, key=lambda level: level.mean)
+        if end.above(lowest, 0.5) and end.mean - lowest.mean > (start.mean - lowest.mean) / 2:
+            return "diverged", f"At its lowest, training loss was {lowest.mean:.3f}.", advice
+    return None
 
 
-def _last_third(train: Curve, held_out: Curve) -> tuple[float, float, str]:
-    """How far the loss fell in the last third of the run, the standard error of that, and which loss it is."""
-    steps = train[-1][0]
-    late = [point for point in held_out[:-1] if steps / 2 <= point[0] < steps]
-    if late:
+def _overfitting(run: _Run) -> _Finding | None:
+    if not run.held_out:
+        return None
+    step, best = run.best
+    at_best = _level(run.train, step - run.steps / 12, step + run.steps / 12) if step else run.start
+    rose = run.held_out[-1][1] - best > _OVERFIT * max(best, _NEAR_ZERO * run.held_out[0][1])
+    memorised = run.held_out_change > -_FLAT and run.start.above(run.end, 0.25)
+    if not (memorised or (rose and at_best.above(run.end))):
+        return None
+    evidence = f"Held-out loss was lowest, {best:.3f}, at step {step}; only training loss fell after that."
+    advice = f"Train for about {step} steps (--max_steps {step}), or add data."
+    if step == 0:
+        advice = "Check that the held-out data resembles the training data; add data, or train for fewer steps."
+    return f"overfitting since step {step}", evidence, advice
+
+
+def _not_learning(run: _Run) -> _Finding | None:
+    start, end = run.start, run.end
+    if run.held_out_change < -_FLAT if run.held_out else start.above(end):
+        return None
+    if run.spiked or run.held_out_change > _FLAT:
+        return "not learning", "The loss rose along the way.", f"The rate is likely too high: try {run.rate(0.1)}."
+    if not run.held_out and (len(run.train) < 12 or 2 * math.hypot(start.error, end.error) > _UNSURE * start.mean):
+        advice = "Train for more steps, or give held-out data (--eval_dataset_name), which has no batch noise."
+        return "not learning", "The run is too short or noisy to show a gain.", advice
+    advice = f"Try {run.rate(10)}, and see with `chunk-trl inspect` that the answers carry the loss."
+    return "not learning", f"That is no gain beyond {_FLAT:.0%} and noise.", advice
+
+
+def _learning(run: _Run) -> _Finding:
+    """Tell converged from still improving by the last third: a decaying rate flattens the very end of any run."""
+    steps, caveat = run.steps, ""
+    if late := [point for point in run.held_out[:-1] if steps / 2 <= point[0] < steps]:
         step, loss = min(late, key=lambda point: abs(point[0] - steps * 2 / 3))
-        return (loss - held_out[-1][1]) * (steps / 3) / (steps - step), 0.0, "held-out"
-    before, end = _level(train, steps / 2, steps * 2 / 3), _level(train, steps * 5 / 6, steps)
-    return before.mean - end.mean, math.hypot(before.error, end.error), "training"
+        source, first, last = "held-out", run.held_out[0][1], run.held_out[-1][1]
+        fall, error = (loss - last) * (steps / 3) / (steps - step), 0.0
+    else:
+        before = _level(run.train, steps / 2, steps * 2 / 3)
+        source, first, last = "training", run.start.mean, run.end.mean
+        fall, error = before.mean - last, math.hypot(before.error, run.end.error)
+        if not run.held_out:
+            caveat = " Without held-out data, overfitting cannot be seen."
+        elif _Level(run.held_out[-1][1], 0.0).above(run.end, 0.5):
+            caveat = " Held-out loss is far above training loss: pass --eval_steps 0.1 to see if it is overfitting."
+    if run.spiked:
+        caveat += f" The loss spiked on the way, which erases what a model knew: try {run.rate(0.1)}."
+
+    scale = max(last, _NEAR_ZERO * first)
+    evidence = f"Over the last third, {source} loss {'fell' if fall >= 0 else 'rose'} by about {abs(fall):.3f}"
+    longer = f"Train longer: double --max_steps or --num_train_epochs.{caveat}"
+    if fall > _FLAT * scale and fall > 2 * error:
+        return "still improving", f"{evidence}.", longer
+    if len(run.train) < 12 or 2 * error > _UNSURE * scale:
+        return "still improving", f"{evidence}, but the run is too short or noisy to show a plateau.", longer
+    advice = f"More steps at these settings will gain little. Try the model: `chunk-trl check MODEL_DIR`.{caveat}"
+    return "converged", f"{evidence}.", advice
 
 
 def _level(curve: Curve, after: float, until: float) -> _Level:

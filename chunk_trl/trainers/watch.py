@@ -11,7 +11,7 @@ from chunk_trl.errors import RunError
 
 # fp16 loss scaling skips a step that overflows and carries on, so one bad step is not yet a dead run.
 _NON_FINITE_STEPS = 3
-_ZERO_STEPS = 5
+_ZERO_STEPS = 4
 
 
 class LossWatch(TrainerCallback):
@@ -34,9 +34,7 @@ class LossWatch(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.curve, self._sum = [], None
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._sum is None:
             return
         total, self._sum = self._sum.clone(), None
@@ -48,15 +46,14 @@ class LossWatch(TrainerCallback):
         if not math.isfinite(self.curve[-1][1]):
             # A ruined checkpoint would be the one that a resume picks, and could rotate a good one out.
             control.should_save = False
-        self._judge(args, kwargs["model"], _NON_FINITE_STEPS, _ZERO_STEPS)
+        self._judge(args, kwargs["model"], last=state.global_step >= state.max_steps)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if not self.curve:
             return
-        length = len(self.curve)
-        self._judge(args, kwargs["model"], min(length, _NON_FINITE_STEPS), min(length, _ZERO_STEPS))
+        self._judge(args, kwargs["model"], last=True)
         # The last update comes after the last loss, so only the weights can tell how it went.
         if name := _first_non_finite_weight(kwargs["model"]):
             raise RunError(
@@ -64,13 +61,15 @@ class LossWatch(TrainerCallback):
                 f"unusable. {_why_it_blew_up(args, kwargs['model'])}"
             )
 
-    def _judge(self, args: TrainingArguments, model: torch.nn.Module, bad_steps: int, zero_steps: int) -> None:
+    def _judge(self, args: TrainingArguments, model: torch.nn.Module, *, last: bool) -> None:
+        # A run shorter than the patience is judged on the steps that it had.
+        bad_steps, zero_steps = (min(n, len(self.curve)) if last else n for n in (_NON_FINITE_STEPS, _ZERO_STEPS))
         recent = self.curve[-bad_steps:]
         if len(recent) == bad_steps and not any(math.isfinite(loss) for _, loss in recent):
-            first, last = recent[0][0], recent[-1][0]
+            first, now = recent[0][0], recent[-1][0]
             kind = "NaN" if math.isnan(recent[-1][1]) else "infinite"
             cause = _why_it_never_worked(args, model) if first == 1 else _why_it_blew_up(args, model)
-            raise RunError(f"the loss has been {kind} since step {first}, so training stopped at step {last}. {cause}")
+            raise RunError(f"the loss has been {kind} since step {first}, so training stopped at step {now}. {cause}")
         from_the_start = len(self.curve) == zero_steps and self.curve[0][0] == 1
         if from_the_start and all(loss == 0 for _, loss in self.curve):
             raise RunError(

@@ -1,0 +1,127 @@
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import TrainingArguments
+
+from chunk_trl.errors import InputError
+from chunk_trl.launch import device
+
+CPU = SimpleNamespace(device=torch.device("cpu"), bf16=False)
+
+
+@pytest.mark.parametrize(
+    "kind, native_bf16, given, dtype, mixed",
+    [
+        ("cpu", False, {}, "float32", None),
+        ("cpu", False, {"bf16": True}, "float32", "bf16"),
+        ("cpu", False, {"dtype": "bfloat16"}, "bfloat16", None),
+        ("mps", False, {}, "float32", None),
+        ("cuda", True, {}, "bfloat16", "bf16"),
+        ("cuda", False, {}, "float16", "fp16"),
+        ("cuda", True, {"fp16": True}, "float16", "fp16"),
+        ("cuda", True, {"dtype": "float16"}, "float16", "fp16"),
+        ("cuda", True, {"bf16": False}, "float32", None),
+        ("cuda", True, {"dtype": "float32"}, "float32", None),
+        ("cuda", True, {"chunk_tuning": False}, "float32", "bf16"),
+        ("cuda", True, {"chunk_tuning": False, "peft_type": "lora"}, "bfloat16", "bf16"),
+    ],
+)
+def test_precision_follows_the_device_and_what_was_asked(monkeypatch, kind, native_bf16, given, dtype, mixed):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: native_bf16)
+    assert device.choose_precision(kind, given) == {"dtype": dtype, "bf16": mixed == "bf16", "fp16": mixed == "fp16"}
+
+
+def test_dense_training_of_fp16_weights_is_refused():
+    with pytest.raises(InputError, match="--dtype float16"):
+        device.choose_precision("cpu", {"dtype": "float16", "chunk_tuning": False})
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """A folder that stands for both the PATH and the PCI bus of a machine whose torch sees no GPU."""
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(device, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    return tmp_path
+
+
+def add_nvidia_smi(machine):
+    (machine / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA GeForce RTX 4090 (UUID: GPU-0)'\n")
+    (machine / "nvidia-smi").chmod(0o755)
+
+
+def test_a_machine_without_a_card_gets_no_warning(machine):
+    assert device.device_warnings(CPU, "float32") == []
+
+
+def test_a_card_beside_a_cpu_torch_is_named(machine):
+    add_nvidia_smi(machine)
+    [warning] = device.device_warnings(CPU, "float32")
+    assert "(NVIDIA GeForce RTX 4090) is present but unused" in warning and "built without CUDA" in warning
+
+
+def test_a_hidden_card_blames_the_variable(machine, monkeypatch):
+    add_nvidia_smi(machine)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "CUDA_VISIBLE_DEVICES='' hides it" in device.device_warnings(CPU, "float32")[0]
+
+
+def test_a_card_without_a_driver_is_found_on_the_bus(machine, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    (machine / "0000:01:00.0").mkdir()
+    (machine / "0000:01:00.0/vendor").write_text("0x10de\n")
+    (machine / "0000:01:00.0/class").write_text("0x030000\n")
+    assert "driver has CUDA 13.0" in device.device_warnings(CPU, "float32")[0]
+
+
+def test_use_cpu_beside_a_working_gpu_is_said(machine, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    assert "--use_cpu" in device.device_warnings(CPU, "float32")[0]
+
+
+def test_idle_gpus_are_counted(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    args = SimpleNamespace(device=torch.device("cuda"))
+    assert "uses 1 of 4 GPUs" in device.device_warnings(args, "bfloat16")[0]
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert device.device_warnings(args, "bfloat16") == []
+
+
+@pytest.mark.parametrize("native, warnings", [(False, 1), (True, 0)])
+def test_emulated_bf16_is_said_to_be_slow(machine, monkeypatch, native, warnings):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    assert len(device.device_warnings(CPU, "bfloat16")) == warnings
+
+
+def test_one_process_takes_one_of_several_gpus(tmp_path):
+    args = TrainingArguments(tmp_path, use_cpu=True, per_device_train_batch_size=2)
+    args._n_gpu = 4
+    assert args.train_batch_size == 8
+    device.claim_device(args)
+    assert (args.n_gpu, args.train_batch_size) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    "command, variables, threads",
+    [
+        ("accelerate launch sft.py", {}, [6]),
+        ("accelerate launch --num-cpu-threads-per-process 1 sft.py", {}, []),
+        ("accelerate launch sft.py", {"OMP_NUM_THREADS": "1"}, []),
+        ("bash", {}, []),
+    ],
+)
+def test_accelerates_single_thread_is_undone_unless_asked_for(monkeypatch, command, variables, threads):
+    launcher, calls = SimpleNamespace(cmdline=command.split, environ=lambda: variables), []
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "False")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr(device.psutil, "Process", lambda pid: launcher)
+    monkeypatch.setattr(device.psutil, "cpu_count", lambda logical: 6)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(12), raising=False)
+    monkeypatch.setattr(torch, "set_num_threads", calls.append)
+    device.claim_device(SimpleNamespace(device=torch.device("cpu"), n_gpu=0, world_size=1))
+    assert calls == threads
