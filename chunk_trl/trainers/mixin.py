@@ -70,8 +70,9 @@ class ChunkUpdateMixin(StockHooks, _Trainer):
                 f"that extends both: `class MyArguments(ChunkArguments, {type(self.args).__name__})`."
             )
         self.loss_watch, self._stillness = LossWatch(), StillnessWatch()
-        # First, so that every other callback sees current weights, and none saves a model that a watch would stop.
-        self.callback_handler.callbacks[:0] = [_EngineSteps(self), self.loss_watch, self._stillness]
+        # Behind the stock flow callback, whose wish to save a watch may veto, and before all others: they must see
+        # current weights, and must not save a model that a watch would stop.
+        self.callback_handler.callbacks[1:1] = [_EngineSteps(self), self.loss_watch, self._stillness]
         if self.args.chunk_tuning:
             use_sliced_head(self.model)
         self._derive_learning_rate()

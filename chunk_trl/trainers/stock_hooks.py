@@ -1,11 +1,16 @@
 """The private methods of transformers' `Trainer` that the mixin extends, all in this one place."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedModel
+
 
 class StockHooks:
-    """Turns three private methods into four plain events, which a subclass handles."""
+    """Turns private methods into four plain events, which a subclass handles."""
+
+    model: Any
 
     def _before_optimizer(self, steps: int, checkpoint: Path | None) -> None:
         """The run's length is known and a checkpoint's weights are loaded, but nothing is built or wrapped yet."""
@@ -24,6 +29,18 @@ class StockHooks:
         prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)  # type: ignore[misc]
         self._after_optimizer()
         return prepared
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        # transformers saves some families (Mixtral's experts, for one) under the names they were published with, but
+        # resumes by their names in memory, and so would go on from untrained weights.
+        renames = isinstance(self.model, PreTrainedModel) and "save_pretrained" not in vars(self.model)
+        if renames:
+            self.model.save_pretrained = partial(self.model.save_pretrained, save_original_format=False)
+        try:
+            super()._save_checkpoint(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            if renames:
+                del self.model.save_pretrained
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)  # type: ignore[misc]

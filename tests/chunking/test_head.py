@@ -1,0 +1,52 @@
+import pytest
+import torch
+import trl.trainer.utils
+from trl.kernels import ChunkedLogProbFunction
+
+from chunk_trl.chunking import head
+from chunk_trl.chunking.partition import Piece
+from chunk_trl.chunking.sites import Slice
+from chunk_trl.chunking.trl_head import use_sliced_head
+from tests.tiny import tiny_model
+
+
+@pytest.mark.parametrize("softcap", [None, 2.0])
+@pytest.mark.parametrize("entropy_weight", [0.0, 0.3])
+def test_scores_and_all_their_gradients_equal_autograd(monkeypatch, softcap, entropy_weight):
+    monkeypatch.setattr(head, "TILE_LOGITS", 200)
+    monkeypatch.setattr(head, "CPU_BLOCK_LOGITS", 80)
+    torch.manual_seed(0)
+    hidden, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((13, 6), (37, 6), (37,)))
+    targets, weights = torch.randint(37, (13,)), torch.randn(13)
+
+    def loss(log_probs, entropy):
+        return (log_probs * weights).sum() + (entropy_weight * entropy.sum() if entropy_weight else 0)
+
+    logits = (hidden @ weight.T + bias) * 0.7
+    log_p = ((softcap * (logits / softcap).tanh() if softcap else logits) / 1.3).log_softmax(-1)
+    wanted = log_p[range(13), targets], -(log_p.exp() * log_p).sum(-1), log_p.argmax(-1) == targets
+    gradients = torch.autograd.grad(loss(*wanted[:2]), (hidden, weight, bias))
+
+    piece = Piece("head", range(5, 30), range(1, 4))
+    part = Slice(piece, torch.empty(0), torch.zeros(piece.shape))
+    found = head.ScoreTokens.apply(hidden, weight, bias, targets, head.LogitTransform(0.7, softcap, 1.3), [part])
+    loss(*found[:2]).backward()
+    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close((hidden.grad, bias.grad), (gradients[0], gradients[2]))
+    torch.testing.assert_close(part.gradient, gradients[1][piece.index])
+    assert weight.grad is None
+
+
+@pytest.mark.parametrize("labels", [[-100, -100, 7, 8, 9], [-100] * 5])
+def test_rebound_loss_equals_trls_scores_only_supervised_positions_and_leaves_trl_alone(monkeypatch, labels):
+    model = tiny_model("gemma2")
+    trl.trainer.utils.add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
+    batch = dict(input_ids=torch.tensor([[5, 6, 7, 8, 9]]), labels=torch.tensor([labels]), fused_lm_head=True)
+    scored, apply = [], head.ScoreTokens.apply
+    monkeypatch.setattr(head.ScoreTokens, "apply", lambda *args: scored.append(len(args[0])) or apply(*args))
+    with torch.no_grad():
+        stock = model(**batch)
+        use_sliced_head(model)
+        torch.testing.assert_close(dict(model(**batch)), dict(stock))
+    assert scored == [sum(label != -100 for label in labels)]
+    assert trl.trainer.utils._ChunkedLogProbFunction is ChunkedLogProbFunction

@@ -1,0 +1,36 @@
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+
+from chunk_trl import ChunkSFTTrainer
+from chunk_trl.trainers.rates import default_learning_rate
+from tests.chunk_runs import TOKENIZER, make_rows, make_trainer
+from tests.tiny import tiny_model
+
+
+def as_if_trained(scale):
+    model = tiny_model(initializer_range=scale)
+    torch.nn.init.uniform_(model.model.norm.weight)
+    return model
+
+
+@pytest.mark.parametrize(("scale", "rate"), [(0.02, 1e-5), (0.2, 1e-4)])
+def test_the_default_rate_follows_the_weights_scale(scale, rate):
+    assert default_learning_rate(as_if_trained(scale)) == pytest.approx(rate, rel=0.05)
+
+
+def test_untrained_models_adapters_and_plain_chunks_get_higher_rates():
+    assert default_learning_rate(tiny_model()) == pytest.approx(0.02 * 0.75 / 16**0.5, rel=0.05)
+    assert default_learning_rate(get_peft_model(as_if_trained(0.02), LoraConfig())) == 2e-4
+    assert default_learning_rate(as_if_trained(0.02), unassisted_chunks=4) == pytest.approx(2e-5, rel=0.05)
+
+
+def test_a_given_rate_is_used_as_given_and_a_derived_one_is_not_handed_on(tmp_path):
+    trainer = make_trainer(tiny_model(), tmp_path, learning_rate=3e-4, chunk_num=2, max_steps=2, logging_steps=1)
+    trainer.train()
+    assert trainer.state.log_history[0]["learning_rate"] == 3e-4
+    args = make_trainer(as_if_trained(0.02), tmp_path, learning_rate=None).args
+    assert args.learning_rate == pytest.approx(1e-5, rel=0.05)
+    ChunkSFTTrainer(as_if_trained(0.2), args, train_dataset=Dataset.from_list(make_rows()), processing_class=TOKENIZER)
+    assert args.learning_rate == pytest.approx(1e-4, rel=0.05)
