@@ -13,7 +13,7 @@ from chunk_trl.curlora.registration import CURLORA
 from chunk_trl.errors import InputError
 
 FORMAT_VERSION = 1
-DEFAULT_RANK = 64
+DEFAULT_RANK = 128
 LEARNING_RATE = 2.5e-4
 
 

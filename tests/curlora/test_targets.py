@@ -15,9 +15,9 @@ def ranks(model):
 
 
 def test_all_linear_leaves_out_the_head_and_the_default_rank_fits_each_layer():
-    model = adapted(base=tiny_model(hidden_size=80, intermediate_size=96), r=None)
+    model = adapted(base=tiny_model(hidden_size=160, intermediate_size=176), r=None)
     full = dict.fromkeys(["q_proj", "o_proj", "gate_proj", "up_proj", "down_proj"], CURLoRAConfig().r)
-    assert ranks(model) == {**full, "k_proj": 40, "v_proj": 40}
+    assert ranks(model) == {**full, "k_proj": 80, "v_proj": 80}
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_targets_are_chosen_by_name_pattern_or_exclusion(settings, expected):
     ("settings", "message"),
     [
         (dict(r=9), r"r=9 is above the size of model.layers.0.self_attn.k_proj.*at most 8"),
-        (dict(r=64), r"r=64 is above the size"),
+        (dict(r=128), r"r=128 is above the size"),
         (dict(target_modules=["q_proj", "vproj"]), r"'vproj' matches no layer. Did you mean \['v_proj'\]"),
         (dict(target_modules="q_proj"), r"whole name.*Did you mean \['q_proj'\]"),
         (dict(exclude_modules=".*"), r"matches no layer outside exclude_modules"),
