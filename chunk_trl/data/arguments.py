@@ -30,7 +30,8 @@ class DataArguments(ScriptArguments):
         default=None, metadata={"help": "The encoding of files that are not in UTF-8, -16 or -32, such as cp1252."}
     )
     column_map: list[str] | None = field(
-        default=None, metadata={"help": "Columns to read under another name, as YOURS=OURS: src=question tgt=answer."}
+        default=None,
+        metadata={"help": "Columns to read under another name, as YOURS=OURS: src=question context=unused."},
     )
     role_map: list[str] | None = field(
         default=None, metadata={"help": "Roles to read under another name, as YOURS=OURS: narrator=user."}

@@ -87,6 +87,7 @@ class SFTEncoder(Encoder):
     def __init__(self, tokenizer: Any, max_length: int | None, *, answers_only: bool, keep_end: bool) -> None:
         super().__init__(tokenizer, max_length)
         self.answers_only, self.keep_end = answers_only, keep_end
+        self._tail: dict[tuple[str, str], list[int]] = {}
 
     def __call__(self, sample: Sample) -> Encoded:
         encoded = Encoded()
@@ -122,7 +123,10 @@ class SFTEncoder(Encoder):
             ids += prompt + answer
             learn += [False] * len(prompt) + [True] * len(answer)
             position, last_stop = end, stop
-        tail = self.vocabulary.encode_after(last_stop, text[position:]) if text[position:] else []
+        after_last = (last_stop, text[position:])
+        if after_last not in self._tail:  # Nearly always the same newline.
+            self._tail = {after_last: self.vocabulary.encode_after(*after_last)}
+        tail = self._tail[after_last]
         return Tokens(ids + tail, learn + [False] * len(tail))
 
     def _add(self, sequence: Tokens, encoded: Encoded) -> None:

@@ -7,7 +7,17 @@ from typing import Any, TextIO
 
 from chunk_trl.data.json_values import DECODER
 from chunk_trl.data.lines import numbered_lines
-from chunk_trl.data.records import MAX_NESTING, MAX_RECORD_CHARS, TOO_DEEP, TOO_LONG, Broken, Reading, Record, too_deep
+from chunk_trl.data.records import (
+    MAX_NESTING,
+    MAX_RECORD_CHARS,
+    TOO_DEEP,
+    TOO_LONG,
+    Broken,
+    Reading,
+    Record,
+    quoted,
+    too_deep,
+)
 from chunk_trl.errors import InputError
 
 _BLOCK = 1 << 18
@@ -20,8 +30,10 @@ def read_json(stream: TextIO, name: str, reading: Reading) -> Iterator[Record | 
     head = stream.read(_BLOCK)
     stream.seek(0)
     values = _per_line(stream, name) if _is_json_lines(head) else _free_form(_Window(stream), name)
-    first, second = next(values, None), next(values, None)
-    if second is None and isinstance(first, tuple) and (key := _wrapper_key(first[1])):
+    first = next(values, None)
+    key = _wrapper_key(first[1]) if isinstance(first, tuple) else None
+    second = next(values, None) if key else None
+    if key and second is None and isinstance(first, tuple):
         others = ", ".join(other for other in first[1] if other != key) or "nothing else"
         reading.notes.append(f'{name}: read the list under "{key}" (the file also has {others}).')
         for index, value in enumerate(first[1][key], 1):
@@ -83,7 +95,9 @@ def _skip_gap(text: str, start: int) -> int:
 
 
 def _invalid(error: json.JSONDecodeError) -> str:
-    return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    rest = error.doc[error.pos : error.pos + 40].partition("\n")[0]
+    found = quoted(rest, 30) if rest else "the end of the line"
+    return f"not valid JSON ({error.msg.removesuffix(' at')} at {found})"
 
 
 def _per_line(stream: TextIO, name: str) -> Iterator[tuple[str, Any] | Broken]:
@@ -98,7 +112,7 @@ def _per_line(stream: TextIO, name: str) -> Iterator[tuple[str, Any] | Broken]:
                 value, position = _decode(line, position)
                 values.append(value)
         except json.JSONDecodeError as error:
-            yield Broken(place, _invalid(error))
+            yield Broken(place, f"{_invalid(error)}, column {error.colno}")
         except RecursionError:
             yield Broken(place, TOO_DEEP)
         else:
@@ -178,7 +192,7 @@ def _free_form(window: _Window, name: str) -> Iterator[tuple[str, Any] | Broken]
             value = window.take()
         except json.JSONDecodeError as error:
             line += window.text.count("\n", window.position, error.pos)
-            problem = f"not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting')})"
+            problem = _invalid(error)
         except RecursionError:
             problem = TOO_DEEP
         except OverflowError:

@@ -102,6 +102,9 @@ def detect(columns: Iterable[str], *, task: str, forced: str, mapped: Iterable[s
         groups = [[forced]]
     else:
         groups = [[name for name in FORMATS if name not in _LAST_RESORTS], *([name] for name in _LAST_RESORTS)]
+    if len(groups) > 1 and _fits("preference", present):
+        # Beside a pair of answers, the conversation is their prompt.
+        groups[0] = [name for name in groups[0] if "chat" not in _SHAPES[name]]
     fits = [(rank, fit) for rank, group in enumerate(groups) for name in group for fit in _fits(name, present)]
     if not fits:
         return None

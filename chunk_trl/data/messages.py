@@ -97,9 +97,9 @@ def _read_message(members: dict[str, Any], where: str, role_map: Mapping[str, st
     calls = members.get("tool_calls") or members.get("function_call")
     if role == "function_call" and not calls:
         content, calls = None, content
-    if content is None and not calls and not members.keys() & {*_CONTENT_KEYS, "tool_calls"}:
-        if others := members.keys() - {*_ROLE_KEYS, *_REASONING_KEYS, "name", "weight", "tool_call_id"}:
-            raise BadRow(f'{where} has no "content" or "value"; it has {quoted(", ".join(sorted(others)))}')
+    others = members.keys() - {*_ROLE_KEYS, *_REASONING_KEYS, "name", "weight", "tool_call_id", "tool_calls"}
+    if others and not calls and members.keys().isdisjoint(_CONTENT_KEYS):
+        raise BadRow(f'{where} has no "content" or "value"; it has {quoted(", ".join(sorted(others)))}')
     if role == "tool":
         return [_tool_result(content, members.get("tool_call_id"), where)]
 

@@ -43,7 +43,7 @@ class SampleReader:
         if args.dataset_format not in ("auto", *FORMATS):
             raise InputError(f"--dataset_format {args.dataset_format}: choose from auto, {', '.join(FORMATS)}.")
         self.task, self.forced = task, args.dataset_format
-        self.renames = parse_map(args.column_map, "--column_map", COLUMNS)
+        self.renames = parse_map(args.column_map, "--column_map", COLUMNS | {"unused"})
         if text_column != "text":
             self.renames[fold(text_column)] = "text"
         self.roles = parse_map(args.role_map, "--role_map", ROLES)
@@ -61,6 +61,8 @@ class SampleReader:
                 head = [record, *islice(records, _ROWS_THAT_VOTE - 1)]
                 break
             yield record
+        else:
+            self.reading.notes.append(f"{part.name} holds no readable row.")
         layout = None
         for record in chain(head, records):
             if isinstance(record, Broken):
@@ -100,11 +102,11 @@ class SampleReader:
         refuse_repeats(record.fields)
         row = self._renamed(record.fields)
         if missing := [column for _, column in layout.required if column not in row]:
-            # Joined files mix layouts. But an extra such as `text` must not hide that an answer is missing.
+            # Joined files mix layouts. But neither an extra such as `text` nor what is left of this layout makes a row.
             own = self._detect(record)
-            if own is None or own.format == "text" or set(own.required) < set(layout.required):
-                has = listed([quoted(key, 30) for key in record.fields]) or "nothing"
-                raise BadRow(f"the row has no {' or '.join(map(quoted, missing))}; it has {has}")
+            if own is None or own.format == "text" or {*dict(own.required).values()} <= {*layout.parts(row).values()}:
+                has = listed([f"{quoted(key, 30)}: {quoted(value, 20)}" for key, value in record.fields.items()])
+                raise BadRow(f"the row has no {' or '.join(map(quoted, missing))}; it has {has or 'nothing'}")
             layout = own
         self.formats[layout.name] = None
         if len(self.unused) < 100:
@@ -120,6 +122,8 @@ class SampleReader:
             name, into = _fold_column(key), row
             if name in self.renames:
                 self.renames_unseen.discard(name)
+                if self.renames[name] == "unused":
+                    continue
                 name, into = self.renames[name], renamed
             # In Arrow, rows with "Output" and rows with "output" each get the other as a null.
             if value is not None and into.get(name) not in (None, value) and name in COLUMNS:

@@ -17,7 +17,8 @@ class Remark(Enum):
     SYSTEM_AS_TEXT = "the chat template has no system role, so the system message opens the user's message"
     LEFT_OUT = (
         "the chat template leaves out part of an answer (its reasoning, or the text beside a tool call), and that "
-        "part is not trained on. Another template can be given with --chat_template_path"
+        "part is not trained on. Turn thinking on in a chat_template_kwargs column, or give another template in "
+        "--chat_template_path"
     )
     SPECIAL_TOKEN = (
         "a message holds the text of one of the tokenizer's special tokens, and it is trained as that token. "

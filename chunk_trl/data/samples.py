@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from chunk_trl.data.json_values import embedded
 from chunk_trl.data.layouts import Layout
 from chunk_trl.data.messages import Message, as_text, is_chat, number_calls, read_messages, read_tools
 from chunk_trl.data.records import BadRow, Drop, quoted
+from chunk_trl.data.vocabulary import shared_length
 
 EMPTY_ANSWER = "empty answer"
 EQUAL_ANSWERS = "equal answers"
@@ -97,7 +97,7 @@ class _Builder:
         return self.chat([], self.question() + self.answer("answer"))
 
     def value(self, part: str) -> Any:
-        return self.row.get(self.columns.get(part, ""))
+        return self.row[self.columns[part]] if part in self.columns else None
 
     def text(self, part: str) -> str:
         return as_text(self.value(part), f'"{self.columns.get(part)}"')
@@ -173,8 +173,8 @@ class _Builder:
                 if texts[0] == texts[1]:
                     raise Drop(EQUAL_ANSWERS)
                 # Whole transcripts: the prompt is what they share, up to the space before the first differing word.
-                prompt = os.path.commonprefix(texts)
-                prompt = prompt[: len(prompt) - _LAST_WORD.match(prompt[::-1]).end()]  # type: ignore[union-attr]
+                prompt = texts[0][: shared_length(*texts)]
+                prompt = _LAST_WORD.sub("", prompt[::-1], count=1)[::-1]
                 texts = [text[len(prompt) :] for text in texts]
             answers = [_raw(prompt, text) for text in texts[: 2 if task == "dpo" else 1]]
         else:

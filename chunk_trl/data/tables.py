@@ -22,6 +22,7 @@ class _Dialect:
     header: list[str]
     header_line: int
     quotes: bool = True
+    padded: bool = False
 
 
 def read_table(stream: TextIO, name: str, reading: Reading, usual_delimiter: str) -> Iterator[Record | Broken]:
@@ -36,6 +37,9 @@ def read_table(stream: TextIO, name: str, reading: Reading, usual_delimiter: str
             raise InputError(f"{name}, line {dialect.header_line}: two columns are named {quoted(column)}; rename one.")
     if dialect.header_line > 1:
         reading.notes.append(f"{name}: the header is on line {dialect.header_line}; what is above it is not read.")
+    if _is_padded(stream, dialect):
+        dialect = replace(dialect, padded=True)
+        reading.notes.append(f"{name}: a space follows every separator, in the header too, so it is not read as text.")
     if dialect.delimiter == "\t" and _quotes_are_text(stream, dialect):
         dialect = replace(dialect, quotes=False)
 
@@ -91,6 +95,21 @@ def _header_cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True))
 
 
+def _is_padded(stream: TextIO, dialect: _Dialect) -> bool:
+    """Whether the file was typed as `a, b`. Stray spaces in the header alone say nothing about the cells."""
+    from_header = _rows(stream, replace(dialect, header_line=dialect.header_line - 1))
+    rows = (cells for _, cells in islice(from_header, _HEADER_WITHIN_LINES))
+    padded = 0
+    for cells in rows:
+        if isinstance(cells, str):
+            break
+        if len(cells) > 1:
+            if not cells[1].startswith(" "):
+                return False
+            padded += 1
+    return padded > 1
+
+
 def _quotes_are_text(stream: TextIO, dialect: _Dialect) -> bool:
     """Spreadsheets quote the cells of a TSV file and most programs do not: take the reading that fits the file."""
     stray, misfits = False, {True: 0, False: 0}
@@ -131,7 +150,9 @@ def _rows(stream: TextIO, dialect: _Dialect) -> Iterator[tuple[int, list[str] | 
     stream.seek(0)
     feed = _Feed(islice(numbered_lines(stream), dialect.header_line, None))
     quoting = csv.QUOTE_MINIMAL if dialect.quotes else csv.QUOTE_NONE
-    reader = csv.reader(feed, delimiter=dialect.delimiter, quoting=quoting, strict=True)
+    reader = csv.reader(
+        feed, delimiter=dialect.delimiter, quoting=quoting, skipinitialspace=dialect.padded, strict=True
+    )
     while True:
         feed.row, feed.size = [], 0
         try:

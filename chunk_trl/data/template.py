@@ -112,7 +112,9 @@ class Template:
         added_in, eos = self.vocabulary.added_in, self.vocabulary.eos
         # Phi-3 follows its end-of-turn token with EOS at the very end only; gpt-oss has another token there.
         if always := added_in(tail[: shared_length(tail, going_on)]):
-            return Ending(eos if eos in always else always[-1])
+            # Early Llama 3 templates open a new turn after every conversation, asked or not.
+            opens_unasked = self._try([_USER]) == self._try([_USER], prompt=True)
+            return Ending(eos if eos in always else always[0 if opens_unasked else -1])
         if at_the_end := added_in(tail):
             return Ending(at_the_end[0])
         # GLM writes nothing after an answer, and stops on the token that opens the next turn.
@@ -124,6 +126,8 @@ class Template:
     def _call_ending(self) -> Ending:
         tail = self._try([_USER, _CALL], _TOOLS).rpartition(MARK)[2]
         if not self.ending.written:
+            if self.ending.token == self.vocabulary.eos:
+                return self.ending
             going_on = self._try([_USER, _CALL, _RESULT], _TOOLS, prompt=True).rpartition(MARK)[2].removeprefix(tail)
             opener = self.vocabulary.added_in(going_on)[:1]
             return Ending(opener[0], written=False) if opener and going_on.startswith(opener[0]) else self.ending

@@ -85,14 +85,18 @@ class Conversation:
 
     def turn(self, at: int) -> Turn:
         message, prompt, through = self.messages[at], self.prompt(at), self._render(self.messages[: at + 1])
+        reasoning, thinks = message.get("reasoning_content", "").strip(), prompt.rstrip().endswith("<think>")
+        if reasoning and not thinks and not through.startswith(prompt):
+            # The prompt has already closed an empty think block, so the model is not to reason here.
+            bare = {key: value for key, value in message.items() if key != "reasoning_content"}
+            through = self._render([*self.messages[:at], bare])
         if through.startswith(prompt):
             written = through[len(prompt) :]
         else:
             # The template shows a finished turn otherwise than a turn to come: see where its text would begin.
             head = self._render([*self.messages[:at], {"role": "assistant", "content": MARK}]).rpartition(MARK)[0]
             written = through[shared_length(head, through) :]
-        reasoning = message.get("reasoning_content", "").strip()
-        if prompt.rstrip().endswith("<think>") and "</think>" not in written:  # DeepSeek-R1 erases what it prompts for.
+        if thinks and "</think>" not in written:  # DeepSeek-R1 erases what it prompts for.
             written = f"{reasoning}\n</think>\n\n{written}"
         ending = self.template.call_ending if "tool_calls" in message else self.template.ending
         answer, tail = ending.cut(written)

@@ -14,6 +14,7 @@ class Vocabulary:
         self.ids = {text: id_ for id_, text in self.added.items()}
         special = sorted((token.content for token in added.values() if token.special), key=len, reverse=True)
         self.special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self._lengths = {"": 0}
         self.bos: str = tokenizer.bos_token or ""
         bare, dressed = self.encode("a"), tokenizer.encode("a")
         # What the tokenizer puts before any text by itself: one BOS, or nothing.
@@ -36,7 +37,9 @@ class Vocabulary:
 
     def encode_after(self, token: str, text: str) -> list[int]:
         """The ids that `text` has when it follows this special token; SentencePiece treats a text's start apart."""
-        return self.encode(token + text)[len(self.encode(token)) :] if token else self.encode(text)
+        if token not in self._lengths:
+            self._lengths[token] = len(self.encode(token))
+        return self.encode(token + text)[self._lengths[token] :]
 
     def encode_continuation(self, text: str) -> list[int]:
         """Ids for `text` that merge with nothing before it, and that add no space and swallow none."""
