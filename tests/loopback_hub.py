@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import re
+import ssl
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -274,7 +275,9 @@ def hub(monkeypatch, tmp_path_factory):
 
     def confined_client():
         hooks = {"request": [only_loopback, _http.hf_request_event_hook]}
-        return huggingface_hub.utils.httpx.Client(event_hooks=hooks, follow_redirects=True, timeout=60)
+        # The server speaks plain HTTP, so no certificates are loaded: that would cost more than most tests.
+        no_certificates = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        return huggingface_hub.utils.httpx.Client(event_hooks=hooks, verify=no_certificates, timeout=60)
 
     huggingface_hub.set_client_factory(confined_client)
     thread = threading.Thread(target=server.serve_forever, args=(0.005,))

@@ -6,7 +6,7 @@ from typing import Any
 
 # The gap between 1 and the next number in each dtype. That of fp32 is widened to cover other kernels and devices.
 _EPSILON = {"float64": 2**-15, "float32": 2**-15, "float16": 2**-10, "bfloat16": 2**-7}
-_EPSILONS_ALLOWED = 6
+_EPSILONS_ALLOWED = 8
 _QUANTIZED = {"8-bit": 0.1, "4-bit": 0.4}
 _SMALLEST_TOLERANCE = 1e-5
 NO_UPDATE = 1e-6

@@ -103,14 +103,16 @@ def judge_ties(seen: Seen, fingerprint: Record) -> Finding:
 
 def _likely_cause(distance: Distance, fingerprint: dict[str, Any], merge: Record) -> str:
     adapter, share = fingerprint.get("adapter"), distance.share
-    if merge and merge["rounded_away"] > 0.25 and distance.to_trained <= distance.tolerance:
+    if merge and merge["rounded_away"] > 0.5 and distance.to_trained <= distance.tolerance:
         return f"{merge['dtype']} rounded away {merge['rounded_away']:.0%} of the update; use --dtype float32."
     if share is not None and distance.to_base is not None and distance.update is not None:
         # What is left once the part along the update is taken out: small if only the update's size is wrong.
         aside = math.sqrt(max(distance.to_base**2 - (share * distance.update) ** 2, 0.0))
-        if distance.to_base < 0.2 * distance.update:
+        if distance.to_base < 0.02 * distance.update:
             lost = "the adapter was not applied" if adapter else "the weights were saved before training"
             return f"This is the base model: {lost}, or the dtype rounded the update away."
+        if adapter and share < 0.2 and distance.to_base <= distance.tolerance:
+            return "None of the update is there: the adapter was not applied, or CURLoRA's U met other C and R."
         if share > 1.4 and aside < share * distance.update:
             return f"It carries {share:.1f} times the update: the adapter was applied twice, or at a wrong scale."
         if 0.2 < share < 0.9 and aside < 0.5 * share * distance.update:

@@ -1,9 +1,10 @@
 import json
+import shutil
 
 import pytest
 
 from chunk_trl.hub import check, retry, standalone
-from tests.hub.runs import adapter_run
+from tests.hub.runs import Run, adapter_run, edit_json
 from tests.loopback_hub import hub  # noqa: F401
 
 _IN_A_FRESH_PROCESS = check.observe_in_fresh_process
@@ -33,6 +34,14 @@ def waits(monkeypatch):
     return noted
 
 
+@pytest.fixture(scope="session")
+def first_run(tmp_path_factory):
+    return adapter_run(tmp_path_factory.mktemp("first_run"))
+
+
 @pytest.fixture
-def run(tmp_path):
-    return adapter_run(tmp_path)
+def run(first_run, tmp_path):
+    """A CURLoRA run and its base, in folders of this test's own."""
+    shutil.copytree(first_run.folder.parent, tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "run/adapter_config.json", base_model_name_or_path=str(tmp_path / "base"))
+    return Run(tmp_path / "run", str(tmp_path / "base"), first_run.model)

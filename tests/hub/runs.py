@@ -33,7 +33,8 @@ def chat_tokenizer():
     return tokenizer
 
 
-def save_base(folder, family="llama", dtype=torch.float32, seed=0, shard="5GB", **overrides):
+def save_base(folder, family="llama", dtype=torch.float32, seed=0, shard="5GB", layers=1, **overrides):
+    overrides = {"n_layer" if family == "gpt2" else "num_hidden_layers": layers, **overrides}
     tiny_model(family, seed, **overrides).to(dtype).save_pretrained(folder, max_shard_size=shard)
     chat_tokenizer().save_pretrained(folder)
     return str(folder)

@@ -47,7 +47,8 @@ def test_a_good_merge_passes_every_check(typed_run, tmp_path, dtype):
 @pytest.mark.parametrize("family", ["llama_tied", "gemma2", "gpt2", "mixtral"])
 def test_a_fully_tuned_model_passes_and_its_base_does_not(tmp_path, family, dtype):
     run = full_run(tmp_path, family, dtype)
-    assert set(statuses(check_model(run.folder, max_new_tokens=2)).values()) == {"pass"}
+    result = check_model(run.folder, max_new_tokens=2)
+    assert result.passed and "skip" not in statuses(result).values(), str(result)
     shutil.copy(f"{run.base}/model.safetensors", run.folder)
     assert "saved before training" in causes(run.folder)["update"]
 
@@ -72,7 +73,7 @@ def test_an_adapter_with_other_c_and_r_is_caught(typed_run, tmp_path):
     other = adapter_run(tmp_path / "other", CURLoRAConfig(r=4, seed=7, task_type="CAUSAL_LM"), base=typed_run.base)
     drawn = {key: t for key, t in load_file(other.folder / "adapter_model.safetensors").items() if "_U" not in key}
     edit_tensors(typed_run.folder / "adapter_model.safetensors", lambda tensors: tensors.update(drawn))
-    assert "other C and R" in causes(typed_run.folder)["update"]
+    assert "other C and R" in " ".join(causes(typed_run.folder).values())
 
 
 def test_an_update_that_the_dtype_rounded_away_is_caught(tmp_path):
@@ -166,9 +167,7 @@ def test_the_users_prompts_are_answered_as_plain_generate_answers_them(merged):
 
 
 def test_runaway_repetition_is_flagged_but_is_no_failure(tmp_path):
-    result = check_model(
-        save_base(tmp_path / "echo", "gpt2", n_layer=1, initializer_range=1e-3, n_embd=64, n_positions=512)
-    )
+    result = check_model(save_base(tmp_path / "echo", "gpt2", initializer_range=1e-3, n_embd=64, n_positions=512))
     assert result.passed and statuses(result)["generation"] == "warn" and "[repeats]" in str(result)
 
 

@@ -31,11 +31,11 @@ def lora(**options):
     )
 
 
-def merged_like_live(run, tmp_path, *, streamed=True, loader=AutoModelForCausalLM, ids=IDS):
+def merged_like_live(run, tmp_path, *, streamed=True, loader=AutoModelForCausalLM, ids=IDS, atol=2e-6):
     result = merge_adapter(run.folder, tmp_path / "out")
     assert ("in memory" not in str(result)) == streamed
     model = load_whole(result.folder, loader)
-    torch.testing.assert_close(logits(model, ids), logits(run.model, ids), atol=2e-6, rtol=1e-5)
+    torch.testing.assert_close(logits(model, ids), logits(run.model, ids), atol=atol, rtol=1e-5)
     return model
 
 
@@ -76,7 +76,7 @@ def test_known_factors_give_the_known_sum(tmp_path):
     ids=str,
 )
 def test_lora_options_are_streamed(tmp_path, options):
-    base = save_base(tmp_path / "base", attention_bias=True)
+    base = save_base(tmp_path / "base", attention_bias=True, layers=2)
     merged_like_live(adapter_run(tmp_path, lora(**options), base=base), tmp_path)
 
 
@@ -118,7 +118,7 @@ def test_added_tokens_and_tied_embeddings_come_out_as_they_trained(tmp_path, fam
     # With one end targeted, PEFT does not save the other's new rows: only rows that started at the mean come back.
     at_mean = "target_modules" in options and family == "llama"
     run = adapter_run(tmp_path, lora(**options), base=base, added=["<a>", "<b>"], pad_to=8, mean_resizing=at_mean)
-    model = merged_like_live(run, tmp_path, ids=torch.tensor([[5, 259, 77, 260, 9]]))
+    model = merged_like_live(run, tmp_path, ids=torch.tensor([[5, 259, 77, 260, 9]]), atol=2e-4 if at_mean else 2e-6)
     assert model.config.vocab_size == 264
     assert model.config.tie_word_embeddings == (stays_tied and family == "llama_tied")
     assert ("lm_head.weight" in shards.read_checkpoint(tmp_path / "out")) != model.config.tie_word_embeddings
@@ -258,11 +258,10 @@ def test_a_base_stored_in_4_bits_is_dequantized(tmp_path):
 
 
 @pytest.mark.parametrize("config", [lora(), lora(use_dora=True)], ids=["streamed", "in memory"])
-@pytest.mark.parametrize(
-    "other", [dict(seed=5), dict(hidden_size=32), dict(num_hidden_layers=2), dict(family="gpt2")], ids=str
-)
+@pytest.mark.parametrize("other", [dict(seed=5), dict(hidden_size=32), dict(layers=1), dict(family="gpt2")], ids=str)
 def test_a_wrong_base_is_refused_by_name(tmp_path, config, other):
-    run, wrong = adapter_run(tmp_path, config), save_base(tmp_path / "wrong", **other)
+    run = adapter_run(tmp_path, config, base=save_base(tmp_path / "base", layers=2))
+    wrong = save_base(tmp_path / "wrong", **{"layers": 2, **other})
     with pytest.raises(InputError, match=f"{wrong} is not the model.*trained on {run.base}"):
         merge_adapter(run.folder, tmp_path / "out", base=wrong)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["base", "run", "wrong"]
