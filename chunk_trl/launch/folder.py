@@ -137,7 +137,8 @@ class OutputFolder:
                 )
             return Start(checkpoint, notes=tuple(notes))
         # An unfinished run of ours leaves only TRL's draft card and broken checkpoints, and those may go.
-        ours = record.get("flags") == self._settings or all(map(self._is_remnant, self._contents()))
+        same_run = record.get("flags") == self._settings and not self._flags.training.save_only_model
+        ours = same_run or all(map(self._is_remnant, self._contents()))
         if not ours or find_weights_flaw(self.path) is None:
             self._require_free("It has no whole checkpoint to resume from. ")
         return Start(notes=(*notes, f"{self.path} has no checkpoint to resume from, so the run starts afresh."))

@@ -1,6 +1,7 @@
 """What a run prints: the banner at the start, the progress bar, and the summary at the end."""
 
 import sys
+import textwrap
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from chunk_trl.launch.device import describe_device
 from chunk_trl.trainers.report import describe_method
 
 _LINES_PER_RUN = 20
+_WIDTH = 100
 
 
 def banner(trainer: Any, model_name: str) -> str:
@@ -41,7 +43,8 @@ def banner(trainer: Any, model_name: str) -> str:
 
 def summary(report: dict[str, Any]) -> str:
     before, after = report["eval_loss_before"], report["eval_loss_after"]
-    held_out = ", ".join(f"{loss:.4f} {when}" for loss, when in ((before, "before"), (after, "after")) if loss)
+    known = [(loss, when) for loss, when in ((before, "before"), (after, "after")) if loss is not None]
+    held_out = ", ".join(f"{loss:.4f} {when}" for loss, when in known)
     speed = [f"{report['steps']:,} steps", f"peak memory {report['peak_memory_bytes'] / 2**30:.2f} GiB"]
     if report["tokens_per_second"]:
         speed += [f"{report['tokens_per_second']:,.0f} tokens/s", f"{report['data_wait_share']:.0%} waiting for data"]
@@ -49,8 +52,10 @@ def summary(report: dict[str, Any]) -> str:
         {
             "run": ", ".join(speed),
             "held-out": f"loss {held_out}" if held_out else "not measured",
-            "verdict": f"{report['verdict']}. {report['verdict_reason']}",
-            "next": report["verdict_advice"],
+            "verdict": textwrap.fill(
+                f"{report['verdict']}. {report['verdict_reason']}", _WIDTH, break_on_hyphens=False
+            ),
+            "next": textwrap.fill(report["verdict_advice"], _WIDTH, break_on_hyphens=False),
         }
     )
 

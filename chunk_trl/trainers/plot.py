@@ -5,7 +5,7 @@ from statistics import fmean
 
 # A bare Figure needs no screen, and leaves pyplot's global state to the user.
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from chunk_trl.trainers.verdict import Curve
 
@@ -42,6 +42,8 @@ def draw_losses(train: Curve, held_out: Curve, cycle_steps: int | None, title: s
     losses = [loss for _, loss in (*points, *held_out)]
     if losses and min(losses) > 0 and max(losses) > 30 * min(losses):
         axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(losses) < 1e4 * min(losses) else (1,)))
+        axes.yaxis.set_minor_formatter(NullFormatter())
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.set(xlabel="step", ylabel="loss", title=title)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

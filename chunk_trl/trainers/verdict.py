@@ -97,11 +97,11 @@ def judge(train: Curve, held_out: Curve, learning_rate: float, coverage: float =
         return Verdict("not learning", "No training loss was recorded.", "Run again with logging on.", {})
 
     figures = {"train_loss_start": run.start.mean, "train_loss_end": run.end.mean}
-    story = f"Training loss went from {run.start.mean:.3f} to {run.end.mean:.3f}"
+    story = f"Training loss averaged {run.start.mean:.3f} over the first steps and {run.end.mean:.3f} over the last"
     if run.held_out:
         first, last, (best_step, best) = run.held_out[0][1], run.held_out[-1][1], run.best
         figures |= {"eval_loss_start": first, "eval_loss_end": last, "eval_loss_best": best, "best_step": best_step}
-        story += f", and held-out loss from {first:.3f} to {last:.3f}"
+        story += f"; held-out loss went from {first:.3f} to {last:.3f}"
     outcome, evidence, advice = _diverged(run) or _overfitting(run) or _not_learning(run) or _learning(run)
     if coverage < 1:
         advice += f" Only {coverage:.0%} of the weights had a turn: leave --chunk_update_interval at auto."

@@ -166,3 +166,12 @@ def test_a_checkpoint_of_another_model_or_method_is_refused(unbroken, job, capsy
 def test_a_missing_checkpoint_is_named(job, capsys):
     assert job.run("--resume_from_checkpoint nowhere") == 2
     assert "--resume_from_checkpoint nowhere: there is no such folder" in capsys.readouterr().err
+
+
+def test_auto_keeps_weights_only_checkpoints_though_it_cannot_resume_them(job, capsys):
+    flags = "--save_steps 2 --save_only_model --resume_from_checkpoint auto"
+    assert job.run(flags) == 0
+    crash(job)
+    assert job.run(flags) == 2
+    assert "no whole checkpoint" in capsys.readouterr().err
+    assert "checkpoint-2/model.safetensors" in job.files()

@@ -1,3 +1,4 @@
 from tests.launch.runs import job
+from tests.loopback_hub import hub
 
-__all__ = ["job"]
+__all__ = ["hub", "job"]

@@ -1,5 +1,6 @@
 import json
 import os
+import runpy
 import socket
 import subprocess
 import sys
@@ -153,21 +154,35 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.parametrize("launcher", ["accelerate.commands.launch", "torch.distributed.run"])
-def test_launchers_run_the_script(job, launcher):
-    options = ["--master_addr", "127.0.0.1", "--master_port", str(free_port())] if "torch" in launcher else []
-    command = [sys.executable, "-m", launcher, *options, "recipes/sft.py", *job.argv()]
+def launch(launcher, job):
+    command = [sys.executable, "-m", *launcher.split(), "recipes/sft.py", *job.argv("--chunk_num 2")]
     env = {name: value for name, value in os.environ.items() if name not in ("OMP_NUM_THREADS", "MKL_NUM_THREADS")}
+    env["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert job.report["eval_loss_after"] < job.report["eval_loss_before"]
+    return done.stdout
 
 
-def test_the_script_exits_2_without_a_traceback():
-    done = subprocess.run([sys.executable, "recipes/sft.py", "--chunk_nun", "4"], cwd=ROOT, capture_output=True)
-    assert done.returncode == 2
-    assert done.stderr.decode().endswith("Error: --chunk_nun is not a flag. Did you mean --chunk_num?\n")
-    assert b"Traceback" not in done.stderr
+def test_accelerate_launch_runs_the_script(job):
+    assert "device     cpu" in launch("accelerate.commands.launch --num_processes 1", job)
+    assert job.report["engine"] == "single"
+
+
+def test_torchrun_runs_two_processes_and_one_of_them_speaks(job):
+    printed = launch(
+        f"torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {free_port()}", job
+    )
+    assert (job.report["engine"], job.report["world_size"]) == ("ddp", 2)
+    assert printed.count("4, of 4 rows each") == printed.count("verdict    ") == 1
+
+
+def test_the_script_exits_2_without_a_traceback(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["sft.py", "--chunk_nun", "4"])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_path(str(ROOT / "recipes/sft.py"), run_name="__main__")
+    assert stop.value.code == 2
+    assert capsys.readouterr().err == "Error: --chunk_nun is not a flag. Did you mean --chunk_num?\n"
 
 
 @pytest.mark.parametrize("name", ["demo.yaml", *(path.name for path in ROOT.glob("recipes/configs/sft_*.yaml"))])
@@ -181,3 +196,25 @@ def test_an_unfinished_cycle_is_warned_of_and_reported(job, capsys):
     assert job.report["coverage"] == pytest.approx(0.5, abs=0.01)
     assert "50.0% of the weights will be left untrained" in job.report["warnings"][-1]
     assert f"Warning: {job.report['warnings'][-1]}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--dataset_streaming", "--packing --max_length 128", "--dtype bfloat16", "--assistant_only_loss --disable_tqdm"],
+)
+def test_trls_flags_keep_working(job, flags):
+    assert job.run(f"--chunk_num 2 --chunk_assist_rank 0 {flags}") == 0
+    assert job.report["eval_loss_after"] < job.report["eval_loss_before"]
+    assert job.report["dtype"] == ("bfloat16" if "bfloat16" in flags else "float32")
+
+
+@pytest.mark.usefixtures("hub")
+def test_a_model_that_is_not_on_the_hub_is_named(job, capsys):
+    assert job.run("--model_name_or_path tester/absent") == 2
+    assert "tester/absent cannot be loaded: it is neither a folder nor a model on the Hub" in capsys.readouterr().err
+
+
+def test_a_diverged_run_is_saved_but_not_pushed(job, hub, capsys):
+    assert job.run("--learning_rate 5 --max_steps 6 --push_to_hub --hub_model_id tester/model") == 1
+    assert "the run diverged, so nothing was pushed" in capsys.readouterr().err
+    assert job.report["verdict"] == "diverged" and not hub.repos
