@@ -11,11 +11,12 @@ from chunk_trl.errors import InputError
 _CHAT = ("messages", "conversations", "conversation")
 _QUESTION = ("question", "prompt", "query", "problem", "input", "user")
 _ANSWER = ("answer", "response", "output", "completion", "solution", "assistant")
-_PAIR = {
+_Parts = dict[str, tuple[str, ...]]
+_PAIR: _Parts = {
     "chosen": ("chosen", "preferred_output", "chosen_response"),
     "rejected": ("rejected", "non_preferred_output", "rejected_response"),
 }
-_SHAPES: dict[str, dict[str, tuple[str, ...]]] = {
+_SHAPES: dict[str, _Parts] = {
     "messages": {"chat": _CHAT[:1]},
     "sharegpt": {"chat": _CHAT[1:]},
     "prompt_completion": {"prompt": ("prompt",), "answer": ("completion",)},
@@ -30,14 +31,14 @@ FORMATS = tuple(_SHAPES)
 _LAST_RESORTS = ("preference", "tokens", "text")
 _PAIR_PROMPTS = ("prompt", "instruction", *_CHAT, "question", "query", "input")
 
-_OF_A_CHAT = {
+_OF_A_CHAT: _Parts = {
     "system": ("system", "system_prompt", "system_message"),
     "tools": ("tools", "functions"),
     "options": ("chat_template_kwargs",),
 }
-_OF_A_QUESTION = _OF_A_CHAT | {"input": ("input",), "context": ("context",), "history": ("history",)}
-_OF_TOKENS = {name: (name,) for name in ("labels", "attention_mask", "completion_mask", "assistant_masks")}
-_EXTRAS = {
+_OF_A_QUESTION: _Parts = _OF_A_CHAT | {"input": ("input",), "context": ("context",), "history": ("history",)}
+_OF_TOKENS: _Parts = {name: (name,) for name in ("labels", "attention_mask", "completion_mask", "assistant_masks")}
+_EXTRAS: dict[str, _Parts] = {
     "messages": _OF_A_CHAT,
     "sharegpt": _OF_A_CHAT,
     "prompt_completion": _OF_A_CHAT,

@@ -137,7 +137,8 @@ class _Builder:
         system = self.text("system")
         if system.strip() and not any(message["role"] == "system" for message in prompt + rest):
             prompt = [{"role": "system", "content": system}, *prompt]
-        messages, answers = [], []
+        messages: list[Message] = []
+        answers: list[int] = []
         for at, message in enumerate(prompt + rest):
             if message["role"] == "system" and not message["content"].strip():
                 continue

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TextIO
+from typing import Literal, TextIO
 
 from chunk_trl.data.lines import numbered_lines
 from chunk_trl.data.records import MAX_RECORD_CHARS, TOO_LONG, Broken, Reading, Record, fold, quoted
@@ -149,7 +149,7 @@ def _rows(stream: TextIO, dialect: _Dialect) -> Iterator[tuple[int, list[str] | 
     """Yield the first line of each row that is not blank, with its cells or with what is wrong."""
     stream.seek(0)
     feed = _Feed(islice(numbered_lines(stream), dialect.header_line, None))
-    quoting = csv.QUOTE_MINIMAL if dialect.quotes else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if dialect.quotes else csv.QUOTE_NONE
     reader = csv.reader(
         feed, delimiter=dialect.delimiter, quoting=quoting, skipinitialspace=dialect.padded, strict=True
     )

@@ -115,3 +115,13 @@ def test_real_tokenizers_learn_each_answer_exactly_as_typed(model, stop, tmp_pat
     for row, text in zip(data.train, texts, strict=True):
         assert learned(tokenizer, row) == [text + stop] * 2
         assert row["input_ids"][: len(prompt)] == prompt
+
+
+@pytest.mark.parametrize("flags", ["--dataset_streaming", "--packing --assistant_only_loss"])
+def test_streamed_and_packed_rows_train_through_the_recipe(flags, tmp_path):
+    model, data = save_tiny(tmp_path / "model"), write_jsonl(tmp_path / "a.jsonl", numbered(20))
+    where = ["--model_name_or_path", model, "--dataset_name", str(data), "--output_dir", str(tmp_path / "out")]
+    settings = "--max_length 128 --max_steps 2 --chunk_num 1 --test_split_size 2 --learning_rate 1e-2"
+    assert main(["sft", *where, *flags.split(), *settings.split()]) == 0
+    run = json.loads((tmp_path / "out" / "report.json").read_text())
+    assert run["eval_loss_after"] < run["eval_loss_before"]
