@@ -15,6 +15,14 @@ Command = Callable[[list[str]], int | None]
 # Name -> (a file in recipes/ or "module:function", what it does). Nothing is imported until it is asked for.
 _COMMANDS = {
     "sft": ("sft.py", "fine-tune a model on conversations, prompts with answers, or text"),
+    "dpo": ("dpo.py", "tune a model on pairs of a preferred and a rejected answer"),
+    "pretrain": ("pretrain.py", "pretrain on raw text, from a model or from scratch"),
+    "glue": ("glue.py", "classify or score one or two texts"),
+    "qa": ("qa.py", "extractive question answering"),
+    "ner": ("ner.py", "tag named entities"),
+    "generation": ("generation.py", "generate a target from a source, such as a summary"),
+    "tasks": ("tasks.py", "tune a causal model on a prompted benchmark task"),
+    "plan": ("chunk_trl.launch.plan:main", "say what fits in memory, before any weights are downloaded"),
     "inspect": ("chunk_trl.launch.inspection:main", "show what the trainer would see, without loading weights"),
     "merge": ("chunk_trl.hub.commands:merge", "merge an adapter into a plain transformers model"),
     "check": ("chunk_trl.hub.commands:check", "prove by inference that a saved model works"),
@@ -70,5 +78,5 @@ def _recipes_folder() -> Path:
 
 
 def _usage() -> str:
-    lines = [f"  {name:<9}{summary}" for name, (_, summary) in _COMMANDS.items()]
+    lines = [f"  {name:<12}{summary}" for name, (_, summary) in _COMMANDS.items()]
     return "\n".join(["usage: chunk-trl COMMAND [flags]", "", *lines, "", "chunk-trl COMMAND --help lists its flags."])

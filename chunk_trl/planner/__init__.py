@@ -1,0 +1,1 @@
+"""Traces the memory of a training step, and settles what `auto` means."""

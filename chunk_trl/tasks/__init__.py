@@ -1,0 +1,1 @@
+"""Preprocessing and metrics of the task recipes."""
