@@ -1,12 +1,14 @@
 """From `--peft_type` and the `--lora_*` flags to a PEFT config."""
 
+import warnings
 from dataclasses import fields
 from typing import Any
 
-from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, PromptLearningConfig
 from trl import ModelConfig
 
 from chunk_trl.errors import InputError
+from chunk_trl.launch.adalora import adalora_settings
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.parser import suggestion
 
@@ -23,6 +25,9 @@ _FIELDS = {
 }
 # So that a command written for TRL trains the same adapter here.
 _LORA_DEFAULTS = {name: getattr(ModelConfig, name) for name in ("lora_r", "lora_alpha", "lora_dropout")}
+_VIRTUAL_TOKENS = 20
+# ChunkFT's commands give a rank to these too.
+_RANKLESS = ("ia3", "p_tuning", "prefix_tuning", "prompt_tuning")
 
 
 def method_name(flags: Flags) -> str | None:
@@ -52,6 +57,12 @@ def adapter_config(flags: Flags) -> PeftConfig | None:
     known = [field.name for field in fields(methods[method]) if field.init]
 
     settings: dict[str, Any] = {"task_type": flags.model.lora_task_type}
+    if method in _RANKLESS and chosen.pop("lora_r", None):
+        warnings.warn(f"{method} has no rank, so --lora_r is not used.", stacklevel=1)
+    if issubclass(methods[method], PromptLearningConfig):
+        settings["num_virtual_tokens"] = _VIRTUAL_TOKENS
+    if method == "adalora":
+        settings |= adalora_settings(chosen.pop("lora_r", None))
     for flag, value in {**(_LORA_DEFAULTS if method == "lora" else {}), **chosen}.items():
         name = next((name for name in (n.format(method=method) for n in _FIELDS[flag]) if name in known), None)
         if name is None:

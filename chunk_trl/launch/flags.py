@@ -27,18 +27,27 @@ class ModelArguments(ModelConfig):
         "The weights' type. Unset: float32 on a CPU, bfloat16 on a GPU that has it. auto: as stored.",
         choices=["auto", "bfloat16", "float16", "float32"],
     )
-    peft_type: str | None = _flag("Train an adapter instead of the whole model: curlora, lora or another PEFT method.")
+    peft_type: str | None = _flag(
+        "Train an adapter instead of the whole model: curlora, lora, adalora, ia3, p_tuning, prefix_tuning, "
+        "prompt_tuning or another PEFT method."
+    )
     peft_kwargs: dict[str, Any] | None = field(
         default=None, metadata={"help": "More fields of the method's PEFT config, as a JSON object."}
     )
     lora_r: int | None = _flag("The adapter's rank. Unset: the method's own default.")
     lora_alpha: float | None = _flag("The adapter's scale. Unset: the method's own default.")
     lora_dropout: float | None = _flag("Dropout on the adapter's input. Unset: the method's own default.")
+    freeze_layers: list[str] | None = field(
+        default=None,
+        metadata={"help": "Layers that do not train: numbers from 0, ranges such as 0-3, embeddings, or module names."},
+    )
 
 
 @dataclass
 class RunArguments:
     overwrite_output_dir: bool = _flag("Replace the run that output_dir already holds.", False)
+    gpu_memory: str | None = _flag("Plan for this much memory on each GPU, such as 24GiB. Unset: the card's own.")
+    host_memory: str | None = _flag("Plan for this much RAM, such as 32GiB. Unset: this machine's.")
 
 
 @dataclass(frozen=True)
@@ -68,10 +77,12 @@ class Flags:
 _POSITIVE = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "max_length"),
     *("learning_rate", "lora_r", "lora_alpha", "adam_epsilon", "dataset_num_proc"),
+    *("max_train_samples", "max_eval_samples", "max_predict_samples", "max_source_length", "max_target_length"),
+    *("max_answer_length", "n_best_size", "generation_num_beams", "generation_max_length"),
 )
 _NOT_NEGATIVE = (
     *("weight_decay", "max_grad_norm", "warmup_steps", "logging_steps", "eval_steps", "save_steps"),
-    *("save_total_limit", "dataloader_num_workers", "num_train_epochs", "seed", "data_seed"),
+    *("save_total_limit", "dataloader_num_workers", "num_train_epochs", "seed", "data_seed", "doc_stride"),
 )
 _FRACTIONS = ("adam_beta1", "adam_beta2", "lora_dropout", "label_smoothing_factor")
 
@@ -83,6 +94,7 @@ def parse_flags(
     classes = [ModelArguments, DataArguments, RunArguments, *filter(None, [extra]), config_class, DatasetMixtureConfig]
     given = StrictParser(classes, prog).read(argv)
     _check_ranges(given)
+    _check_stages(given)
     if not given.get("model_name_or_path"):
         raise InputError("--model_name_or_path is missing. Give a model's folder or its Hub id.")
 
@@ -120,6 +132,10 @@ def _defaults(given: dict[str, Any]) -> dict[str, Any]:
     }
     if not given.keys() & {"save_strategy", "save_steps"}:
         defaults["save_total_limit"] = 2
+    if str(given.get("peft_type")).lower() == "prefix_tuning" and "gradient_checkpointing" not in given:
+        defaults["activation_checkpointing"] = False  # the prefix is a key-value cache, which checkpointing drops
+    if given.get("do_eval") is False:
+        defaults["test_split_size"] = 0
     if given.get("eval_steps"):
         defaults["eval_strategy"] = "steps"
     elif given.get("eval_strategy") == "steps":
@@ -146,6 +162,19 @@ def _check_ranges(given: dict[str, Any]) -> None:
         raise InputError(f"--{name} 0 leaves nothing to train. Give a number above 0.")
     if given.get("output_dir") == "":
         raise InputError("--output_dir is empty. Name the folder that the model should be saved in.")
+
+
+def _check_stages(given: dict[str, Any]) -> None:
+    """A recipe trains and evaluates unless told not to. Refuse what needs a stage that is turned off."""
+    if given.get("do_eval") is False:
+        wants = [name for name in ("eval_dataset_name", "eval_steps", "load_best_model_at_end") if given.get(name)]
+        if wants := wants or ["eval_strategy"] * (given.get("eval_strategy", "no") != "no"):
+            raise InputError(f"--{wants[0]} needs evaluation, but --do_eval is false. Keep one.")
+    if given.get("do_train") is False:
+        if given.get("do_eval") is False and not given.get("do_predict"):
+            raise InputError("--do_train and --do_eval are false, and --do_predict is not set: nothing is left to do.")
+        if given.get("push_to_hub"):
+            raise InputError("--do_train false saves no model to push. To upload a folder, run `chunk-trl push`.")
 
 
 def _hub_target(values: dict[str, Any], token: str | None) -> HubTarget:

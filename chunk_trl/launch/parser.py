@@ -20,15 +20,26 @@ _RENAMED = {
     "model": "model_name_or_path",
     "dataset": "dataset_name",
     "data": "dataset_name",
-    "train_file": "dataset_name",
-    "validation_file": "eval_dataset_name",
     "lr": "learning_rate",
     "epochs": "num_train_epochs",
     "batch_size": "per_device_train_batch_size",
-    "max_seq_length": "max_length",
+    "model_max_length": "max_length",
+    "dataset_config_name": "dataset_config",
     "torch_dtype": "dtype",
-    "warmup_ratio": "warmup_steps",
     "resume": "resume_from_checkpoint",
+}
+# ChunkFT's spellings, which are accepted as they are.
+_ALIASES = {
+    "TaskType": "lora_task_type",
+    "lora_rank": "lora_r",
+    "max_seq_length": "max_length",
+    "block_size": "max_length",
+    "dataset_dir": "dataset_name",
+    "train_file": "dataset_name",
+    "validation_file": "eval_dataset_name",
+    "test_file": "predict_dataset_name",
+    "evaluation_strategy": "eval_strategy",
+    "warmup_ratio": "warmup_steps",  # which reads a number below 1 as a share of the run
 }
 
 
@@ -46,6 +57,7 @@ class StrictParser(TrlParser):
     def __init__(self, classes: Sequence[type], prog: str | None) -> None:
         self.hints = {name: hint for cls in classes for name, hint in get_type_hints(cls).items()}
         self.options: dict[str, argparse.Action] = {}
+        self.aliases = {alias: field for alias, field in _ALIASES.items() if alias not in self.hints}
         # An abbreviation would turn a typo into another flag, and break whenever a flag is added.
         super().__init__(classes, prog=prog, allow_abbrev=False, usage="%(prog)s [--config FILE.yaml] [flags]")
         self.add_argument("--config", action="append", help="A YAML file of these flags. Flags override it.")
@@ -61,7 +73,10 @@ class StrictParser(TrlParser):
             settings["type"] = _mapping
         elif kinds == {bool, type(None)}:
             settings.update(nargs="?", const=True)
-        self.options[field] = super().add_argument(*names, **settings)
+        elif field == "optim":
+            settings["type"] = _optimizer
+        aliases = [f"--{alias}" for alias, target in self.aliases.items() if target == field]
+        self.options[field] = super().add_argument(*names, *aliases, **settings)
         return self.options[field]
 
     def error(self, message: str) -> NoReturn:
@@ -105,9 +120,13 @@ class StrictParser(TrlParser):
             where = f"{path}, line {mark.line + 1}" if mark else str(path)
             raise InputError(f"{where} is not valid YAML: {getattr(error, 'problem', error)}.") from error
 
-        values = {}
+        values: dict[str, Any] = {}
+        spellings: dict[str, str] = {}
         for key, node, value in entries:
             where, field = f"{path}, line {key.start_mark.line + 1}", str(key.value).replace("-", "_")
+            field = self.aliases.get(field, field)
+            if spellings.setdefault(field, key.value) != key.value:
+                raise InputError(f"{where}: {key.value} is another spelling of {spellings[field]}, above. Keep one.")
             if field == "env":
                 if not isinstance(value, dict):
                     raise InputError(f"{where}: env must map variable names to values.")
@@ -161,6 +180,10 @@ def _convert(option: argparse.Action, text: str, where: str) -> Any:
 
 def _number_or_word(text: str) -> int | str:
     return int(text) if text.removeprefix("-").isdecimal() else text
+
+
+def _optimizer(text: str) -> str:
+    return "adamw_torch_fused" if text == "adamw_hf" else text  # transformers dropped its own AdamW
 
 
 def _mapping(text: str) -> dict[str, Any]:

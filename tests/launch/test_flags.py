@@ -24,7 +24,7 @@ def parse_yaml(tmp_path, text, flags=""):
         ("--learning_rat 1e-4", "--learning_rat is not a flag. Did you mean --learning_rate?"),
         ("--chunk-nums=4", "--chunk-nums is not a flag. Did you mean --chunk_num?"),
         ("--lr 1e-4", "Did you mean --learning_rate?"),
-        ("--max_seq_length 9", "Did you mean --max_length?"),
+        ("--model_max_length 9", "Did you mean --max_length?"),
         ("run.yaml", "write --config run.yaml"),
         ("--max_steps ten", "--max_steps"),
         ("--dtype half", "bfloat16"),
