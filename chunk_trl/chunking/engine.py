@@ -1,157 +1,197 @@
 """Trains a live model one chunk at a time: fills the slots, routes gradients into them, and writes them back."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection
+import time
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from chunk_trl.chunking import optimizer_state
-from chunk_trl.chunking.assist import Assist, assisted_layers
-from chunk_trl.chunking.fast_path import FAST_LAYERS, FastPath
-from chunk_trl.chunking.partition import Chunk, Piece, matrix_shape, partition
+from chunk_trl.chunking.assist import FOLD_STEPS, Assist, assisted_layers
+from chunk_trl.chunking.keeper import Keeper
+from chunk_trl.chunking.link import Link
+from chunk_trl.chunking.partition import Chunk, matrix_shape, partition
 from chunk_trl.chunking.rounding import round_stochastically
+from chunk_trl.chunking.routes import Routes
 from chunk_trl.chunking.schedule import ChunkPlan
+from chunk_trl.chunking.sharded import full_shape, whole
 from chunk_trl.chunking.shortening import Shortening
-from chunk_trl.chunking.sites import SITES, Site, Slice
-from chunk_trl.chunking.slots import ASSIST, DECAYED, MODULE_NAME, UNDECAYED, Slots
-from chunk_trl.chunking.stores import STORES, Resting
+from chunk_trl.chunking.sites import Slice
+from chunk_trl.chunking.slots import ASSIST, DECAYED, MODULE_NAME, STEADY_DECAYED, STEADY_UNDECAYED, UNDECAYED, Slots
+from chunk_trl.chunking.switches import Switches
+from chunk_trl.chunking.transfers import Transfers
 
 
 class ChunkEngine:
-    """Takes over a model's trainable weights until `close()`.
+    """Takes over a model's trainable weights until `close()`. The `steady` ones are in no chunk, and always train.
 
-    At first only the slots require gradients: build the optimizer, and wrap the model for DDP, at that point. Then
-    put `begin_step` before each step's first forward pass, and `end_step` after each update that was not skipped.
+    Once it is built, only the slots require gradients: build the optimizer from `parameter_groups`, wrap the model,
+    and call `start`. A step is then `begin_step`, forward passes inside `link.with_anchor`, backward passes,
+    `before_update`, the optimizer's step, and `end_step`.
     """
 
     def __init__(
-        self, model: nn.Module, plan: ChunkPlan, order: list[str], decayed: Collection[str], learning_rate: float
+        self,
+        model: nn.Module,
+        plan: ChunkPlan,
+        order: list[str],
+        decayed: Collection[str],
+        steady: Collection[str] = (),
     ) -> None:
         self.model, self.plan, self.order = model, plan, order
         named = dict(model.named_parameters())
-        self.weights = {name: named[name] for name in order if named[name].requires_grad}
-        self.chunks = partition({name: w.shape for name, w in self.weights.items()}, plan.chunk_num, plan.strategy)
-        self.store = STORES[plan.state]()
-        self.step = 0
+        self.shapes = {name: full_shape(named[name]) for name in order if named[name].requires_grad}
+        in_turn = {name: shape for name, shape in self.shapes.items() if name not in steady}
+        always = {name: shape for name, shape in self.shapes.items() if name in steady}
+        self.chunks = partition(in_turn, plan.chunk_num, plan.strategy)
+        self.steady = partition(always, 1)[0] if always else ()
+        self._slot_of = {name: DECAYED if name in decayed else UNDECAYED for name in in_turn}
+        self._slot_of |= {name: STEADY_DECAYED if name in decayed else STEADY_UNDECAYED for name in always}
+        self.step, self.wait_seconds = 0, 0.0
         self.active: int | None = None
-        self._slot_of = {name: DECAYED if name in decayed else UNDECAYED for name in self.weights}
-        self._narrow = any(weight.dtype.itemsize < 4 for weight in self.weights.values())
-        self._slices: list[Slice] = []
-        self._removable: list[Any] = []
+        self.started = False
 
-        layers = assisted_layers(model, self.weights, plan.assist_rank)
-        needs = [self._sizes(chunk) for chunk in self.chunks]
-        sizes = {slot: max(need[slot] for need in needs) for slot in (DECAYED, UNDECAYED)}
-        device = next(iter(self.weights.values())).device
-        self.slots = Slots(sizes | {ASSIST: sum(layer.size for layer in layers)}, device)
-
-        for weight in self.weights.values():
-            weight.data, weight.grad = weight.data.contiguous(), None
-            SITES[weight] = Site()
-            weight.requires_grad_(False)
-        self.assist = Assist(layers, self.slots, learning_rate, plan.seed)
-        self._always_fast = {layer.module: FastPath(layer.module, SITES[layer.weight]) for layer in layers}
-        self._fast_layers = defaultdict(list)
-        for module in model.modules():
-            if isinstance(module, FAST_LAYERS) and module not in self._always_fast:
-                self._fast_layers[id(module.weight)].append(module)
+        self.assist = Assist(assisted_layers(model, in_turn, plan.assist_rank))
+        needs = [self._sizes(chunk) for chunk in (*self.chunks, self.steady)]
+        kinds = (DECAYED, UNDECAYED, STEADY_DECAYED, STEADY_UNDECAYED)
+        sizes = {slot: max(need[slot] for need in needs) for slot in kinds}
+        sizes[ASSIST] = sum(layer.size for layer in self.assist.layers)
+        self.slots = Slots(sizes, named[next(iter(self.shapes))].device)
+        self.routes = Routes(model, list(self.shapes), [layer.module for layer in self.assist.layers])
         self._shortening = Shortening(model, order)
         model.add_module(MODULE_NAME, self.slots)
 
     @property
     def coverage(self) -> float:
-        visited = self.plan.visited(self.step)
-        return sum(piece.size for chunk in visited for piece in self.chunks[chunk]) / self.plan.weights
+        turns = [self.chunks[chunk] for chunk in self.plan.visited(self.step)] + [self.steady] * (self.step > 0)
+        return sum(piece.size for chunk in turns for piece in chunk) / self.plan.weights
 
-    def begin_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def parameter_groups(self, weight_decay: float, defaults: dict[str, Any]) -> list[dict[str, Any]]:
+        """One group for each slot, in the slots' order. `defaults` are the optimizer's."""
+        settings = {slot: {"weight_decay": weight_decay} for slot in (DECAYED, STEADY_DECAYED)}
+        settings[ASSIST] = self.assist.optimizer_settings(defaults)
+        slots = self.slots.values.items()
+        return [{"params": [value], **settings.get(slot, {"weight_decay": 0.0})} for slot, value in slots]
+
+    def start(self, link: Link, learning_rate: float, output_dir: Path, switches: Switches) -> None:
+        self.link = link
+        link.start(self.model, self.slots, self.routes.wake)
+        link.settle()
+        self.routes.start()
+        self.assist.start(self.slots, learning_rate, self.plan.seed, shown=not link.splits_weights)
+        self._transfers = Transfers(link.device, switches)
+        self.keeper = Keeper(self.plan.state, link, self._transfers, output_dir)
+        self._narrow = any(weight.dtype.itemsize < 4 for weight in self.routes.weights.values())
+        self._steady_slices = self._load(self.steady)
+        self._chunk_slices: list[Slice] = []
+        self.started = True
+
+    def begin_step(self) -> None:
+        self.link.settle()
         if self.plan.begins_visit(self.step):
-            self._switch(self.plan.chunk_at(self.step), optimizer)
+            began = time.perf_counter()
+            self._switch(self.plan.chunk_at(self.step))
+            self.wait_seconds += time.perf_counter() - began
         self.slots.zero_gradients()
+        self.link.push()
+        if self.link.sharding:
+            self.before_update()  # DeepSpeed updates inside its backward call
 
-    def end_step(self) -> None:
-        """Write the master weights back, so that the model is current."""
+    def before_update(self) -> None:
+        self._transfers.join()
+
+    def end_step(self, *, skipped: bool = False) -> None:
+        """Write the masters back, so that the model is current. A `skipped` step does not count towards the visit."""
+        self.routes.sleep()
+        if skipped:
+            return
+        self.link.settle()
+        self.link.pull()
         self.step += 1
-        generator = None
-        if self._narrow and not self.store.keeps and self.plan.begins_visit(self.step):
-            # The master is about to be dropped, and rounding to nearest would drop every small update with it.
-            generator = torch.Generator(self._slices[0].master.device).manual_seed(self.plan.seed * 2**20 + self.step)
-        for part in self._slices:
-            target = self._view(part.piece)
-            if generator is not None and target.dtype.itemsize < 4:
-                round_stochastically(target, part.master, generator)
-            else:
-                target.copy_(part.master)
+        self.assist.straighten()
+        if self.step % FOLD_STEPS == 0:
+            self.assist.fold(self._generator(1))
+        self._write_back()
+
+    def fold(self) -> None:
+        """Put the assist into the weights now, for code that reads them without `state_dict()`."""
+        self.link.settle()
+        if self.assist.layers:
+            self.assist.fold(self._generator(1))
+            self._write_back()
 
     def activate(self, chunk: int) -> None:
         """Copy a chunk's weights into the slots, and send their gradients there."""
-        self._rest()
+        self.routes.clear()
         self.active = chunk
-        used: Counter[str] = Counter()
-        for piece in self.chunks[chunk]:
-            slot, weight = self._slot_of[piece.name], self.weights[piece.name]
-            part = Slice(piece, *self.slots.views(slot, used[slot], piece.shape))
-            used[slot] += piece.size
-            part.master.copy_(self._view(piece))
-            self._slices.append(part)
-            site = SITES[weight]
-            if not site.slices:
-                weight.requires_grad_(True)
-                self._removable.append(weight.register_post_accumulate_grad_hook(site.take_gradient))
-                self._removable += [FastPath(layer, site) for layer in self._fast_layers[id(weight)]]
-            site.slices.append(part)
-        for slot, value in self._chunk_slots().items():
-            value.data[used[slot] :] = 0
+        used = self._sizes(self.chunks[chunk])
+        for slot in self.slots.sizes.keys() & {DECAYED, UNDECAYED}:
+            self.slots.masters[slot][used[slot] :] = 0
+        self._chunk_slices = self._load(self.chunks[chunk])
+        for part in (*self._chunk_slices, *self._steady_slices):
+            self.routes.add(part)
         self._shortening.start_at(self.chunks[chunk][0].name)
 
     def close(self) -> None:
-        """Leave an ordinary model, with the assist folded in and the `requires_grad` flags it came with."""
-        self._rest()
-        self.assist.fold()
-        for change in (*self._always_fast.values(), self._shortening):
-            change.remove()
+        """Leave an ordinary model, with the `requires_grad` flags it came with.
+
+        It waits for no other process, since it also runs when this one has failed. So split weights need a `fold` first.
+        """
+        if self.started:
+            self.assist.close()
+            self.keeper.store.close()
+        self.routes.close()
+        self._shortening.remove()
         delattr(self.model, MODULE_NAME)
-        for weight in self.weights.values():
-            del SITES[weight]
-            weight.requires_grad_(True)
 
-    def _switch(self, chunk: int, optimizer: torch.optim.Optimizer) -> None:
-        if self.active is not None and self.store.keeps:
-            self.store.put(self.active, self._resting(optimizer))
+    def _switch(self, chunk: int) -> None:
+        if self.keeper.keeps and chunk == self.active:
+            return
+        if self.keeper.keeps and self.active is not None:
+            for part, weights in self._places(self._chunk_slices if self._narrow else ()):
+                part.master.sub_(weights)
+            self.keeper.put(self.active, remainder=self._narrow)
         self.activate(chunk)
-        resting = self.store.take(chunk)
-        for slot, value in self._chunk_slots().items():
-            state = optimizer.state.get(value, {})
-            if resting is None:
-                optimizer_state.empty(state)
-                continue
-            optimizer_state.restore(state, resting[slot]["optimizer"])
-            if "master" in resting[slot]:
-                value.data.copy_(resting[slot]["master"])
+        self.keeper.take(chunk, remainder=self._narrow)
+        self.keeper.prefetch(self.plan.chunk_at(self.step + self.plan.interval))
+        self._transfers.after_switch(chunk)
 
-    def _resting(self, optimizer: torch.optim.Optimizer) -> Resting:
-        resting: Resting = {}
-        for slot, value in self._chunk_slots().items():
-            resting[slot] = {"optimizer": optimizer_state.copy_to_host(optimizer.state.get(value, {}))}
-            if self._narrow:
-                resting[slot]["master"] = value.data.to("cpu", copy=True)
-        return resting
+    def _load(self, chunk: Chunk) -> list[Slice]:
+        used: Counter[str] = Counter()
+        slices = []
+        for piece in chunk:
+            slot = self._slot_of[piece.name]
+            slices.append(Slice(piece, *self.slots.views(slot, used[slot], piece.shape)))
+            used[slot] += piece.size
+        for part, weights in self._places(slices):
+            part.master.copy_(weights)
+        return slices
 
-    def _rest(self) -> None:
-        while self._removable:
-            self._removable.pop().remove()
-        while self._slices:
-            weight = self.weights[self._slices.pop().piece.name]
-            weight.requires_grad_(False)
-            SITES[weight].slices = []
+    def _write_back(self) -> None:
+        # At the end of a visit `reset` drops the masters, and rounding to nearest would drop every small update too.
+        last_chance = self._narrow and not self.keeper.keeps and self.plan.begins_visit(self.step)
+        generator = self._generator(0) if last_chance else None
+        for part, weights in self._places(self._chunk_slices, write=True):
+            if generator is not None and weights.dtype.itemsize < 4:
+                round_stochastically(weights, part.master, generator)
+            else:
+                weights.copy_(part.master)
+        for part, weights in self._places(self._steady_slices, write=True):
+            weights.copy_(part.master)
 
-    def _chunk_slots(self) -> dict[str, nn.Parameter]:
-        return {slot: value for slot, value in self.slots.values.items() if slot != ASSIST}
+    def _places(self, slices: Iterable[Slice], *, write: bool = False) -> Iterator[tuple[Slice, Tensor]]:
+        """Each slice with its place in the model."""
+        for name, parts in groupby(slices, lambda part: part.piece.name):
+            with whole(self.routes.weights[name], write=write) as weight:
+                for part in parts:
+                    yield part, weight.view(matrix_shape(weight.shape))[part.piece.index]
 
-    def _view(self, piece: Piece) -> Tensor:
-        weight = self.weights[piece.name].data
-        return weight.view(matrix_shape(weight.shape))[piece.index]
+    def _generator(self, purpose: int) -> torch.Generator:
+        # A CPU generator uses only the low 32 bits of its seed.
+        return torch.Generator(self.link.device).manual_seed((self.plan.seed * 1_000_003 + self.step) * 2 + purpose)
 
     def _sizes(self, chunk: Chunk) -> Counter[str]:
         sizes: Counter[str] = Counter()

@@ -100,12 +100,17 @@ class FastPath(TorchFunctionMode):
         self.layer, self.site = layer, site
         self.own_forward = layer.__dict__.get("forward")
         self.inner = layer.forward
-        layer.forward = self._forward
+        plain = self.own_forward is None and type(layer).forward is nn.Linear.forward
+        layer.forward = self._plain_linear if plain else self._forward
 
     def remove(self) -> None:
         del self.layer.forward
         if self.own_forward is not None:
             self.layer.forward = self.own_forward
+
+    def _plain_linear(self, input: Tensor) -> Tensor:
+        # Quicker than the mode, and not misled when ZeRO-3 has replaced `functional.linear`.
+        return _Linear.apply(input, self.layer.weight, self.layer.bias, self.site, False)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         with self:

@@ -43,7 +43,10 @@ def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class ScoreTokens(torch.autograd.Function):
-    """(hidden [N, H], targets [N]) -> each target's log-probability, the entropy, and whether it is the top token."""
+    """(hidden [N, H], targets [N]) -> each target's log-probability, the entropy, and whether it is the top token.
+
+    With `statistics`, also the log of the summed squared probabilities and the mean logit, which have no gradient.
+    """
 
     @staticmethod
     def forward(
@@ -54,11 +57,12 @@ class ScoreTokens(torch.autograd.Function):
         targets: Tensor,
         transform: LogitTransform,
         slices: list[Slice],
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        statistics: bool = False,
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         h = hidden.to(compute_dtype(hidden))
         matrix = weight.to(h.dtype)
-        log_probs, entropy, log_z = (h.new_empty(len(h), dtype=torch.float32) for _ in range(3))
+        log_probs, entropy, log_z, log_squares, mean = (h.new_empty(len(h), dtype=torch.float32) for _ in range(5))
         is_top = h.new_empty(len(h), dtype=torch.bool)
         jacobian = torch.empty_like(h) if ctx.needs_input_grad[0] else None
         block_logits = CPU_BLOCK_LOGITS if h.device.type == "cpu" else TILE_LOGITS
@@ -72,6 +76,9 @@ class ScoreTokens(torch.autograd.Function):
                 odds = logits.sub_(top).exp()
                 total = odds.sum(-1, keepdim=True)
                 log_total = total.log()
+                if statistics:
+                    mean[block] = logits.mean(-1) + top.squeeze(1)
+                    log_squares[block] = 2 * (torch.linalg.vector_norm(odds, dim=-1).log() - log_total.squeeze(1))
                 log_z[block] = (top + log_total).squeeze(1)
                 log_probs[block] = (logits.gather(1, target) - log_total).squeeze(1)
                 is_top[block] = (top_token == target).squeeze(1)
@@ -83,11 +90,12 @@ class ScoreTokens(torch.autograd.Function):
                 torch.mm(raw, matrix, out=jacobian[tile])
         ctx.save_for_backward(h, targets, log_z, entropy, jacobian)
         ctx.weight, ctx.bias, ctx.transform, ctx.slices = weight, bias, transform, slices
-        ctx.mark_non_differentiable(is_top)
-        return log_probs, entropy, is_top
+        others = (is_top, log_squares, mean) if statistics else (is_top,)
+        ctx.mark_non_differentiable(*others)
+        return log_probs, entropy, *others
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor | None, entropy_g: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, g: Tensor | None, entropy_g: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         h, targets, log_z, entropy, jacobian = ctx.saved_tensors
         weight, bias = ctx.weight, ctx.bias
         g = torch.zeros_like(log_z) if g is None else g
@@ -117,4 +125,4 @@ class ScoreTokens(torch.autograd.Function):
         bias_gradient = None
         if ctx.needs_input_grad[2]:
             bias_gradient = torch.cat([part.sum(0, dtype=torch.float32) for _, part in logit_gradients(vocabulary, g)])
-        return hidden_gradient, None, bias_gradient, None, None, None
+        return hidden_gradient, None, bias_gradient, None, None, None, None

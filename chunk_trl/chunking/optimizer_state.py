@@ -1,9 +1,11 @@
-"""Empties, copies and restores an optimizer's state for a slot, in place, without naming Adam's keys."""
+"""Empties, reads and restores an optimizer's state for a slot, in place, without naming Adam's keys."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from chunk_trl.chunking.sharded import local_part
 
 State = dict[str, Any]
 
@@ -31,14 +33,15 @@ def empty(state: State) -> None:
             state[key] = 0
 
 
-def copy_to_host(state: State) -> State:
-    values = {key: state[key] for key in _changing(state)}
-    return {key: value.to("cpu", copy=True) if isinstance(value, Tensor) else value for key, value in values.items()}
+def tensors(state: State) -> dict[str, Tensor]:
+    """This process's part of the state, without a copy. A plain number becomes a tensor."""
+    values = {key: state[key] for key in _changing(state) if state[key] is not None}
+    return {key: local_part(v) if isinstance(v, Tensor) else torch.tensor(v) for key, v in values.items()}
 
 
-def restore(state: State, saved: State) -> None:
-    for key, value in saved.items():
-        if isinstance(value, Tensor):
-            state[key].copy_(value)
-        else:
-            state[key] = value
+def restore(state: State, key: str, value: Tensor) -> None:
+    if isinstance(state[key], Tensor):
+        live = local_part(state[key])
+        live.copy_(value, non_blocking=live.is_cuda)
+    else:
+        state[key] = value.item()

@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from chunk_trl.chunking.partition import Piece, matrix_shape
+from chunk_trl.errors import RunError
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,13 @@ class Site:
 
     def take_gradient(self, weight: Tensor) -> None:
         """The general path: cut the slices out of a whole gradient that autograd built, and free it at once."""
+        if isinstance(weight.grad, DTensor):
+            raise RunError(
+                "This model uses a weight outside the FSDP unit that holds it, so its gradient would be incomplete. "
+                "Use DDP or DeepSpeed, or set chunk_tuning=false."
+            )
         if weight.grad is not None:
-            whole = weight.grad.reshape(matrix_shape(weight.shape))
+            whole = weight.grad.reshape(matrix_shape(weight.grad.shape))
             for part in self.slices:
                 part.gradient.add_(whole[part.piece.index])
             weight.grad = None

@@ -1,7 +1,6 @@
 """The engine's part of a checkpoint, in its `chunk_state` folder. docs/chunks.md describes the format."""
 
 import json
-import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -27,7 +26,9 @@ class Snapshot:
     step: int
     active: int
     resting: list[int]
-    assist_scale: float
+    steady: list[str]
+    assist_scales: list[float]
+    sharding: str | None
 
     def restore(self, engine: ChunkEngine) -> None:
         """Bring a new engine, whose model holds this checkpoint's weights, to where the saved one was."""
@@ -35,28 +36,33 @@ class Snapshot:
         engine.step = self.step
         engine.activate(self.active)
         with _reading(self.checkpoint), safe_open(folder / "slots.safetensors", "pt") as slots:
-            engine.store.load(folder, self.resting)
+            engine.keeper.load(folder, self.resting)
             corrections = load_file(folder / "unfold.safetensors")
-            for name, value in engine.slots.values.items():
-                value.data.copy_(slots.get_tensor(name))
-        engine.assist.set_scale(self.assist_scale)
-        engine.assist.unfold(corrections)
+            for name, master in engine.slots.masters.items():
+                master.copy_(slots.get_tensor(name))
+        engine.assist.unfold(self.assist_scales, corrections)
 
 
-def save_snapshot(engine: ChunkEngine, checkpoint: Path) -> None:
+def save_snapshot(engine: ChunkEngine, checkpoint: Path, *, shared_parts: bool) -> None:
+    """Every process calls this, since each may hold a shard of the resting state. One writes the `shared_parts`."""
     folder = checkpoint / FOLDER
     folder.mkdir(parents=True, exist_ok=True)
-    save_file({name: value.data for name, value in engine.slots.values.items()}, folder / "slots.safetensors")
+    resting = engine.keeper.save(folder)
+    if not shared_parts:
+        return
+    save_file(engine.slots.masters, folder / "slots.safetensors")
     save_file(engine.assist.corrections(), folder / "unfold.safetensors")
     record = {
         "format_version": FORMAT_VERSION,
         "plan": asdict(engine.plan),
         "order": engine.order,
-        "shapes": {name: list(weight.shape) for name, weight in engine.weights.items()},
+        "shapes": {name: list(shape) for name, shape in engine.shapes.items()},
         "step": engine.step,
         "active": engine.active,
-        "resting": engine.store.save(folder),
-        "assist_scale": engine.assist.scale,
+        "resting": resting,
+        "steady": [piece.name for piece in engine.steady],
+        "assist_scales": [layer.factors.scale for layer in engine.assist.layers],
+        "sharding": engine.link.sharding,
     }
     (folder / "engine.json").write_text(json.dumps(record))
 
@@ -80,7 +86,7 @@ def read_snapshot(checkpoint: Path) -> Snapshot | None:
 def _reading(checkpoint: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError, pickle.PickleError) as error:
+    except (OSError, EOFError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         raise InputError(
             f"{checkpoint / FOLDER} is damaged or incomplete ({error}); resume from an earlier checkpoint."
         ) from error

@@ -13,9 +13,19 @@ import torch
 from torch import Tensor, nn
 from trl.kernels import ChunkedLogProbFunction
 from trl.kernels.chunked_logprob import _use_triton
+from trl.trainer.utils import maybe_gather_lm_head_ctx
 
 from chunk_trl.chunking.head import LogitTransform, ScoreTokens
 from chunk_trl.chunking.sites import SITES
+
+_OUTPUTS = ("log_probs", "entropy", "is_top1", "log_sum_sq_probs", "mean_logits")  # TRL's names, in our order
+
+
+class _ScoreGathered(ScoreTokens):
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        with maybe_gather_lm_head_ctx(ctx.weight, ctx.bias):  # ZeRO-3 has split the head again by now
+            return ScoreTokens.backward(ctx, *gradients)
 
 
 class _Scorer:
@@ -23,15 +33,16 @@ class _Scorer:
     def apply(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, *options: Any) -> Any:
         temperature, _, softcap, scale, outputs, *token_subsets = options
         slices = SITES[weight].slices if weight in SITES else []
-        covered = set(outputs) <= {"log_probs", "entropy", "is_top1"} and all(ids is None for ids in token_subsets)
+        covered = set(outputs) <= set(_OUTPUTS) and all(ids is None for ids in token_subsets)
         # TRL's Triton kernel is the faster one for a resting head, and only TRL's gives a whole weight gradient.
         wanted = slices or not (_use_triton(hidden.device) or (weight.requires_grad and torch.is_grad_enabled()))
         if not (covered and wanted):
             return ChunkedLogProbFunction.apply(hidden, weight, bias, targets, *options)
         transform = LogitTransform(scale, softcap, temperature)
-        log_probs, entropy, is_top = ScoreTokens.apply(hidden, weight, bias, targets, transform, slices)
-        entropy, is_top = (entropy if "entropy" in outputs else None), (is_top if "is_top1" in outputs else None)
-        return log_probs, entropy, None, None, is_top, None
+        statistics = not set(outputs).isdisjoint(_OUTPUTS[3:])
+        scores = _ScoreGathered.apply(hidden, weight, bias, targets, transform, slices, statistics)
+        asked = {name: score for name, score in zip(_OUTPUTS, scores, strict=False) if name in outputs}
+        return scores[0], *map(asked.get, ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")), None
 
 
 def _skip_masked_positions(device: torch.device) -> bool:

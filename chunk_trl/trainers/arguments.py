@@ -9,6 +9,7 @@ import torch
 from chunk_trl.chunking.schedule import ORDERS, STRATEGIES
 from chunk_trl.chunking.stores import STORES
 from chunk_trl.errors import InputError
+from chunk_trl.trainers.deepspeed_config import require_deepspeed
 
 AUTO = "auto"
 _CHOICES = {"chunk_strategy": STRATEGIES, "chunk_order": ORDERS, "chunk_state": (AUTO, *STORES)}
@@ -36,8 +37,9 @@ class ChunkArguments:
     chunk_update_interval: int | str | None = _field(AUTO, "Optimizer steps per visit. `auto` completes a cycle.")
     chunk_strategy: str = _field("row", "Which way a tensor is cut: `row` or `column`.")
     chunk_order: str = _field("random", "Order of visits in a cycle: `ascending`, `descending` or `random`.")
-    chunk_state: str = _field(AUTO, "A resting chunk's optimizer state: `reset` drops it, `cpu` keeps it in RAM.")
+    chunk_state: str = _field(AUTO, "A resting chunk's optimizer state: `reset` drops it, `cpu` and `disk` keep it.")
     chunk_assist_rank: int = _field(16, "Rank of the low-rank updates on resting weights. 0 is plain ChunkFT.")
+    enable_chunk_prefetch: bool = _field(True, "Move a kept state while the device computes, not while it waits.")
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
@@ -45,8 +47,10 @@ class ChunkArguments:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise InputError(f"{name} is {getattr(self, name)!r}; use one of {', '.join(choices)}.")
-        if not isinstance(self.chunk_tuning, bool):
-            raise InputError(f"chunk_tuning is {self.chunk_tuning!r}; use true or false.")
+        for name in ("chunk_tuning", "enable_chunk_prefetch"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name} is {getattr(self, name)!r}; use true or false.")
+        require_deepspeed(self)
         if self.learning_rate is not None:
             self.learning_rate = _rate(self.learning_rate)
         # TRL takes an unset `bf16` as true, which raises on a CPU, or crawls with `use_cpu`.

@@ -1,6 +1,7 @@
 """`ChunkUpdateMixin`: connects the chunk engine to any transformers `Trainer`, whose own loop runs unchanged."""
 
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +9,16 @@ import torch
 from transformers import TrainerCallback
 
 from chunk_trl.chunking import optimizer_state
-from chunk_trl.chunking.assist import assist_rate
 from chunk_trl.chunking.engine import ChunkEngine
 from chunk_trl.chunking.order import forward_order
 from chunk_trl.chunking.schedule import ChunkPlan
-from chunk_trl.chunking.slots import ASSIST, DECAYED, MODULE_NAME
+from chunk_trl.chunking.sharded import full_shape
 from chunk_trl.chunking.snapshot import Snapshot, read_snapshot, save_snapshot
+from chunk_trl.chunking.switches import Switches
 from chunk_trl.chunking.trl_head import use_sliced_head
+from chunk_trl.chunking.widening import fp32_products
 from chunk_trl.errors import InputError
-from chunk_trl.trainers import planning
+from chunk_trl.trainers import deepspeed_config, parallel, planning
 from chunk_trl.trainers.arguments import ChunkArguments
 from chunk_trl.trainers.rates import default_learning_rate
 from chunk_trl.trainers.stillness import StillnessWatch
@@ -32,12 +34,16 @@ class _EngineSteps(TrainerCallback):
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         if engine := self.trainer._engine:
-            engine.begin_step(self.trainer.optimizer)
+            engine.begin_step()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        if engine := self.trainer._engine:
+            engine.before_update()
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
         # A step that fp16 scaling skipped does not count towards the visit, as it does not towards the schedule.
-        if (engine := self.trainer._engine) and not self.trainer.accelerator.optimizer_step_was_skipped:
-            engine.end_step()
+        if engine := self.trainer._engine:
+            engine.end_step(skipped=self.trainer.accelerator.optimizer_step_was_skipped)
 
 
 class ChunkUpdateMixin(StockHooks, _Trainer):
@@ -50,8 +56,8 @@ class ChunkUpdateMixin(StockHooks, _Trainer):
     class MyChunkArguments(ChunkArguments, MyArguments): ...
     ```
 
-    Once training has begun, `chunk_plan` holds what the `auto` fields came to, and `chunk_coverage` the share of the
-    trainable weights that have had a turn.
+    Once training has begun, `chunk_plan` holds what the `auto` fields came to, `chunk_coverage` the share of the
+    trainable weights that have had a turn, and `chunk_wait_seconds` the time spent on switches.
     """
 
     chunk_plan: ChunkPlan | None = None
@@ -60,7 +66,8 @@ class ChunkUpdateMixin(StockHooks, _Trainer):
     _engine: ChunkEngine | None = None
     _snapshot: Snapshot | None = None
     _own_optimizer: Any = None
-    _coverage = 0.0
+    _coverage = _wait_seconds = 0.0
+    _rate_factor = 1.0  # this trainer's default learning rate, as a multiple of supervised fine-tuning's
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -75,7 +82,18 @@ class ChunkUpdateMixin(StockHooks, _Trainer):
         self.callback_handler.callbacks[1:1] = [_EngineSteps(self), self.loss_watch, self._stillness]
         if self.args.chunk_tuning:
             use_sliced_head(self.model)
+        self._switches = Switches.read(self.args.enable_chunk_prefetch)
+        deepspeed_config.adopt_learning_rate(self)
         self._derive_learning_rate()
+
+    @property
+    def parallel_engine(self) -> str:
+        """`single`, `ddp`, `zero1` to `zero3`, or `fsdp2`."""
+        return parallel.engine_name(self)
+
+    @property
+    def chunk_wait_seconds(self) -> float:
+        return self._engine.wait_seconds if self._engine else self._wait_seconds
 
     @property
     def chunk_coverage(self) -> float:
@@ -88,36 +106,46 @@ class ChunkUpdateMixin(StockHooks, _Trainer):
             self._close_engine()
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        loss = super().training_step(*args, **kwargs)
+        with fp32_products(self.model):
+            loss = super().training_step(*args, **kwargs)
         self.loss_watch.observe(loss)
         return loss
 
-    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        anchor = self._engine.slots.anchor() if self._engine and torch.is_grad_enabled() else None
-        result = super().compute_loss(model, inputs, *args, **kwargs)
-        if anchor is None:
-            return result
-        return (result[0] + anchor, *result[1:]) if isinstance(result, tuple) else result + anchor
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        with fp32_products(self.model):
+            return super().prediction_step(*args, **kwargs)
 
-    def get_decay_parameter_names(self, model: Any) -> list[str]:
-        return [f"{MODULE_NAME}.{DECAYED}"] if self._engine else super().get_decay_parameter_names(model)
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        compute = partial(super().compute_loss, model, inputs, *args, **kwargs)
+        if not (self._engine and torch.is_grad_enabled()):
+            return compute()
+        result, anchor = self._engine.link.with_anchor(compute)
+        return (result[0] + anchor, *result[1:]) if isinstance(result, tuple) else result + anchor
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is not None:
             return self.optimizer
-        assist = self._engine.slots.values.get(ASSIST) if self._engine else None
-        if assist is not None:
-            assist.requires_grad_(False)  # keeps it out of the stock groups
-        self._own_optimizer = super().create_optimizer(*args, **kwargs)
-        if self._engine and assist is not None:
-            rate = assist_rate(self._engine.assist.layers)
-            self.optimizer.add_param_group({"params": [assist.requires_grad_()], "lr": rate, "weight_decay": 0.0})
-        return self.optimizer
+        optimizer = self._own_optimizer = super().create_optimizer(*args, **kwargs)
+        if self._engine:
+            optimizer.param_groups.clear()
+            for group in self._engine.parameter_groups(self.args.weight_decay, optimizer.defaults):
+                optimizer.add_param_group(group)
+            deepspeed_config.schedule_each_group(self)
+        return optimizer
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        if self._engine and self._engine.link.sharding:
+            self._engine.fold()
+        super().save_model(*args, **kwargs)
+
+    def _steady_weights(self) -> list[str]:
+        """Names of the parameters that train at every step instead of in a chunk."""
+        return []
 
     def _before_optimizer(self, steps: int, checkpoint: Path | None) -> None:
         self._close_engine()  # `auto_find_batch_size` starts over without leaving `train()`
         weights = planning.trainable(self.model)
-        if not weights and not (self.is_deepspeed_enabled and any(w.requires_grad for w in self.model.parameters())):
+        if not weights:
             raise InputError("Nothing to train: every weight is frozen. Unfreeze some, or pass a peft_config.")
         self._snapshot = snapshot = read_snapshot(checkpoint) if checkpoint else None
         plan = None
@@ -128,14 +156,14 @@ class ChunkUpdateMixin(StockHooks, _Trainer):
         self.chunk_plan = plan
         # An fp32 adapter in one chunk is its own master copy, and the stock trainer already does all that is asked.
         whole = planning.is_adapter(self.model) and all(weight.dtype == torch.float32 for weight in weights.values())
-        chunked = plan is not None and not (whole and plan.chunk_num == 1)
+        sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled  # these keep fp32 masters of their own
+        chunked = plan is not None and not (plan.chunk_num == 1 and (whole or sharded))
         if checkpoint and chunked != (snapshot is not None):
             kind = "with chunk updates" if snapshot else "without chunk state (chunk_tuning=false or save_only_model)"
             raise InputError(
                 f"{checkpoint} was written {kind}, so this run cannot go on from it. Resume with the settings it was "
                 "trained with, or start a new run with the checkpoint as its model."
             )
-        sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
         self._stillness.watch([] if sharded else list(weights.values()), plan.cycle_steps if plan else 1)
         if not checkpoint:
             self._derive_learning_rate()
@@ -143,25 +171,40 @@ class ChunkUpdateMixin(StockHooks, _Trainer):
             self._open_engine(plan)
 
     def _open_engine(self, plan: ChunkPlan) -> None:
-        planning.refuse_unsupported(self)
+        parallel.refuse_unsupported(self)
+        deepspeed_config.hand_optimizer_to_trainer(self)
         self._check_optimizer()
         planning.warn_of_unfinished_cycle(plan)
         self.optimizer, self.model_wrapped = None, self.model  # an earlier `train()` built them on its own slots
         self.args.ddp_find_unused_parameters = False  # the slots are always used, in a way that DDP's search misses
-        order = self._snapshot.order if self._snapshot else forward_order(self.model)
-        decayed = set(self.get_decay_parameter_names(self.model))
-        self._engine = ChunkEngine(self.model, plan, order, decayed, self.args.learning_rate)
+        if self._snapshot:
+            parallel.require_same_sharding(self, self._snapshot)
+            order, steady = self._snapshot.order, self._snapshot.steady
+        else:
+            order, steady = parallel.from_first_process(self, partial(forward_order, self.model)), self._steady(plan)
+        self._engine = ChunkEngine(self.model, plan, order, set(self.get_decay_parameter_names(self.model)), steady)
+
+    def _steady(self, plan: ChunkPlan) -> list[str]:
+        names = set(self._steady_weights())
+        others = [weight for name, weight in planning.trainable(self.model).items() if name not in names]
+        return sorted(names) if 1 < plan.chunk_num <= sum(full_shape(weight).numel() for weight in others) else []
 
     def _after_optimizer(self) -> None:
-        if self._engine and self._snapshot:
-            self._snapshot.restore(self._engine)
+        if self._engine:
+            folder = Path(self.args.output_dir)
+            self._engine.start(parallel.make_link(self), self.args.learning_rate, folder, self._switches)
+            if self._snapshot:
+                self._snapshot.restore(self._engine)
 
     def _while_saving(self, checkpoint: Path) -> None:
-        if self._engine and self.args.should_save:
-            save_snapshot(self._engine, checkpoint)
+        if self._engine:
+            save_snapshot(self._engine, checkpoint, shared_parts=self.args.should_save)
+            self.accelerator.wait_for_everyone()
 
     def _after_last_step(self) -> None:
         engine, self._coverage = self._engine, 1.0
+        if engine and engine.link.sharding:
+            engine.fold()
         self._close_engine()
         if engine and len(engine.plan.visited(engine.step)) < len(engine.plan.visited(engine.plan.steps)):
             warnings.warn(
@@ -173,7 +216,7 @@ class ChunkUpdateMixin(StockHooks, _Trainer):
     def _close_engine(self) -> None:
         engine, self._engine = self._engine, None
         if engine:
-            self._coverage = engine.coverage
+            self._coverage, self._wait_seconds = engine.coverage, engine.wait_seconds
             engine.close()
 
     def _check_optimizer(self) -> None:
@@ -198,6 +241,8 @@ class ChunkUpdateMixin(StockHooks, _Trainer):
         args = self.args
         # Arguments that served another model before must not hand on that model's rate as if the user had given it.
         if args.learning_rate is None or args.learning_rate is getattr(args, "_derived_rate", None):
-            plain = args.chunk_tuning and not args.chunk_assist_rank
-            rate = default_learning_rate(self.model, planning.chunk_count(args, self.model) if plain else 1)
-            args.learning_rate = args._derived_rate = rate
+            chunk_num = planning.chunk_count(args, self.model) if args.chunk_tuning else 1
+            derive = partial(default_learning_rate, self.model, chunk_num, assisted=args.chunk_assist_rank > 0)
+            rate = parallel.from_first_process(self, derive) * self._rate_factor
+            args.learning_rate = args._derived_rate = float(f"{rate:.2g}")
+        deepspeed_config.fill_learning_rate(self)

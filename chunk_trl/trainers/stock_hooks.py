@@ -6,6 +6,8 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from chunk_trl.chunking.slots import MODULE_NAME
+
 
 class StockHooks:
     """Turns private methods into four plain events, which a subclass handles."""
@@ -23,6 +25,12 @@ class StockHooks:
 
     def _after_last_step(self) -> None:
         """Comes before the best model is loaded, and before callbacks hear that training has ended."""
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        # ZeRO-3 gathers the weights without `state_dict()`, whose hook leaves the slots out.
+        if state_dict:
+            state_dict = {name: value for name, value in state_dict.items() if MODULE_NAME not in name.split(".")}
+        super()._save(output_dir, state_dict)  # type: ignore[misc]
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         self._before_optimizer(max_steps, None if resume_from_checkpoint is None else Path(resume_from_checkpoint))

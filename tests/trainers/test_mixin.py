@@ -38,6 +38,7 @@ def test_the_private_trainer_methods_that_we_extend_are_as_we_expect():
     parameters = {
         "_prepare_for_training": ["self", "max_steps", "train_dataloader", "resume_from_checkpoint"],
         "_save_checkpoint": ["self", "model", "trial"],
+        "_save": ["self", "output_dir", "state_dict"],
         "_save_optimizer_and_scheduler": ["self", "output_dir"],
         "_finalize_training": ["self", "trial", "num_train_samples", "start_time"],
     }
@@ -79,7 +80,9 @@ def test_an_adapter_trains_as_in_the_stock_trainer_and_can_be_chunked(tmp_path):
 @pytest.mark.parametrize("crash", [False, True])
 def test_the_model_is_ordinary_again_after_training_or_a_crash(tmp_path, crash):
     def traits(model):
-        modules = [(name, "forward" in vars(module), len(module._forward_hooks)) for name, module in model.named_modules()]
+        modules = [
+            (name, "forward" in vars(module), len(module._forward_hooks)) for name, module in model.named_modules()
+        ]
         weights = [(name, w.requires_grad, w.grad, w.dtype) for name, w in model.named_parameters()]
         return modules, weights, sum(len(module._state_dict_hooks) for module in model.modules())
 

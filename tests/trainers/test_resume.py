@@ -91,7 +91,7 @@ def test_a_resume_that_cannot_be_right_is_refused_by_name(checkpoint):
     frozen = tiny_model()
     frozen.lm_head.requires_grad_(False)
     refused("other weights", frozen)
-    for name in ("resting-*.pt", "slots.safetensors", "engine.json"):
+    for name in ("resting-*.safetensors", "slots.safetensors", "engine.json"):
         file = next((checkpoint / "chunk_state").glob(name))
         whole = file.read_bytes()
         file.write_bytes(whole[: len(whole) // 2])

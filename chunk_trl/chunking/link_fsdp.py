@@ -1,0 +1,40 @@
+"""The slots under FSDP2, where they and their optimizer state are DTensors."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from chunk_trl.chunking.link import ShardingLink
+from chunk_trl.chunking.sharded import fill_local_part, whole
+from chunk_trl.chunking.slots import Slots
+
+
+class FSDPLink(ShardingLink):
+    splits_weights = True
+
+    def start(self, model: nn.Module, slots: Slots, wake: Callable[[], None]) -> None:
+        self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        super().start(model, slots, wake)
+
+    def with_anchor(self, compute: Callable[[], Any]) -> tuple[Any, Tensor]:
+        with ExitStack() as hooks:
+            for unit in self._units:
+                if unit is not self.model:  # each gathers its weights into tensors of their own
+                    hooks.enter_context(unit.register_forward_pre_hook(lambda *_: self._wake()))
+            return super().with_anchor(compute)
+
+    def settle(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def push(self) -> None:
+        for name, value in self.slots.values.items():
+            fill_local_part(value, self.slots.masters[name])  # type: ignore[arg-type]
+
+    def pull(self) -> None:
+        for name, value in self.slots.values.items():
+            with whole(value) as values:
+                self.slots.masters[name].copy_(values)

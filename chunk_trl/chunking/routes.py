@@ -1,0 +1,86 @@
+"""Sends the gradients of the active weights to their slices, and asks autograd for no others."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor, nn
+
+from chunk_trl.chunking.fast_path import FAST_LAYERS, FastPath
+from chunk_trl.chunking.sites import SITES, Site, Slice
+
+
+class Routes:
+    """Weights are found through their modules, because FSDP2 puts other tensors there: its shards when it wraps the
+    model, and the gathered weights during a pass."""
+
+    def __init__(self, model: nn.Module, names: list[str], assisted: Collection[nn.Module]) -> None:
+        self._homes = {name: model.get_submodule(name.rpartition(".")[0]) for name in names}
+        self._sites = {name: Site() for name in names}
+        self._assisted: list[tuple[nn.Module, str]] = []
+        self._fast_layers = defaultdict(list)
+        by_id, assisted = {id(self._current(name)): name for name in names}, set(assisted)
+        for module in model.modules():
+            if isinstance(module, FAST_LAYERS) and (name := by_id.get(id(module.weight))):
+                if module in assisted:
+                    self._assisted.append((module, name))
+                else:
+                    self._fast_layers[name].append(module)
+        self.weights = {name: self._current(name) for name in names}
+        self.slices: list[Slice] = []
+        self._lasting: list[FastPath] = []
+        self._passing: list[FastPath] = []
+        self._awake: dict[int, tuple[Tensor, Any]] = {}
+        for weight in self.weights.values():
+            weight.data, weight.grad = weight.data.contiguous(), None
+            weight.requires_grad_(False)
+
+    def start(self) -> None:
+        """Call once the model is wrapped."""
+        self.weights = {name: self._current(name) for name in self.weights}
+        for name, weight in self.weights.items():
+            SITES[weight] = self._sites[name]
+        self._lasting = [FastPath(module, self._sites[name]) for module, name in self._assisted]
+
+    def add(self, part: Slice) -> None:
+        site = self._sites[part.piece.name]
+        if not site.slices:
+            self._passing += [FastPath(layer, site) for layer in self._fast_layers[part.piece.name]]
+        site.slices.append(part)
+        self.slices.append(part)
+
+    def wake(self) -> None:
+        """Make the active weights require gradients. Calling it again picks up weights that were swapped in since."""
+        for part in self.slices:
+            name = part.piece.name
+            for weight in (self.weights[name], self._current(name)):
+                if id(weight) not in self._awake:
+                    site = SITES[weight] = self._sites[name]
+                    hook = weight.requires_grad_(True).register_post_accumulate_grad_hook(site.take_gradient)
+                    self._awake[id(weight)] = weight, hook
+
+    def sleep(self) -> None:
+        """Between steps all weights count as frozen, which is what makes DeepSpeed's checkpoints hold them."""
+        while self._awake:
+            weight, hook = self._awake.popitem()[1]
+            hook.remove()
+            weight.requires_grad_(False)
+
+    def clear(self) -> None:
+        self.sleep()
+        while self._passing:
+            self._passing.pop().remove()
+        while self.slices:
+            self._sites[self.slices.pop().piece.name].slices = []
+
+    def close(self) -> None:
+        self.clear()
+        for path in self._lasting:
+            path.remove()
+        for name, weight in self.weights.items():
+            self._sites[name].factors = None
+            SITES.pop(weight, None)
+            weight.requires_grad_(True)
+
+    def _current(self, name: str) -> Tensor:
+        return getattr(self._homes[name], name.rpartition(".")[2])

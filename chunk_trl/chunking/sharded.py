@@ -1,0 +1,40 @@
+"""Reads and writes a weight in the same way, whether it is whole or split over processes by ZeRO-3 or FSDP2."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+
+def full_shape(weight: Tensor) -> torch.Size:
+    return getattr(weight, "ds_shape", weight.shape)
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """The values that this process holds, without a copy."""
+    return tensor.data.to_local() if isinstance(tensor, DTensor) else getattr(tensor, "ds_tensor", tensor).data
+
+
+def fill_local_part(tensor: DTensor, values: Tensor) -> None:
+    """Every process has the same `values`, so nothing is sent."""
+    split = distribute_tensor(values, tensor.device_mesh, tensor.placements, src_data_rank=None)
+    local_part(tensor).copy_(split.to_local())
+
+
+@contextmanager
+def whole(weight: Tensor, *, write: bool = False) -> Iterator[Tensor]:
+    """All of a weight's values. For a split weight, every process must make the same call and the same change."""
+    if isinstance(weight, DTensor):
+        values = weight.data.to(weight.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
+        yield values
+        if write:
+            fill_local_part(weight, values)
+    elif hasattr(weight, "ds_id"):
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters([weight], modifier_rank=0 if write else None):
+            yield weight.data
+    else:
+        yield weight.data

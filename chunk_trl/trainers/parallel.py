@@ -1,0 +1,90 @@
+"""Which engine spreads a run over its processes, how the chunk engine joins it, and what it cannot join."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import distributed
+
+from chunk_trl.chunking.link import Link
+from chunk_trl.chunking.snapshot import Snapshot
+from chunk_trl.errors import InputError
+
+T = TypeVar("T")
+
+
+def engine_name(trainer: Any) -> str:
+    state = trainer.accelerator.state
+    if trainer.is_deepspeed_enabled:
+        return f"zero{state.deepspeed_plugin.zero_stage}"
+    if trainer.is_fsdp_enabled:
+        return f"fsdp{state.fsdp_plugin.fsdp_version}"
+    return "ddp" if trainer.args.world_size > 1 else "single"
+
+
+def make_link(trainer: Any) -> Link:
+    """Call once the model is wrapped."""
+    args = trainer.args
+    place = args.device, args.process_index, args.world_size
+    if trainer.is_deepspeed_enabled:
+        from chunk_trl.chunking.link_zero import ZeroLink
+
+        return ZeroLink(trainer.model_wrapped, *place, _sharding(trainer))
+    if trainer.is_fsdp_enabled:
+        from chunk_trl.chunking.link_fsdp import FSDPLink
+
+        return FSDPLink(trainer.optimizer, *place, _sharding(trainer))
+    return Link(trainer.optimizer, *place)
+
+
+def from_first_process(trainer: Any, compute: Callable[[], T]) -> T:
+    """For what all must agree on. The other processes may hold other shards of the weights, or none yet."""
+    if trainer.args.world_size == 1:
+        return compute()
+    box = [compute() if trainer.args.process_index == 0 else None]
+    distributed.broadcast_object_list(box)
+    return box[0]  # type: ignore[return-value]
+
+
+def require_same_sharding(trainer: Any, snapshot: Snapshot) -> None:
+    if snapshot.sharding != _sharding(trainer):
+        then, now = (text or "one process or DDP" for text in (snapshot.sharding, _sharding(trainer)))
+        raise InputError(
+            f"{snapshot.checkpoint} was written under {then}, and cannot be resumed under {now}. Launch as before, or "
+            "start a new run with the checkpoint as its model."
+        )
+
+
+def refuse_unsupported(trainer: Any) -> None:
+    args, engine = trainer.args, engine_name(trainer)
+    sharded = _sharding(trainer) is not None
+    devices = {str(weight.device) for weight in trainer.model.parameters() if weight.requires_grad}
+    split = not sharded and (len(devices) > 1 or "meta" in devices)
+    layout = trainer.accelerator.parallelism_config
+    zero = trainer.accelerator.state.deepspeed_plugin.hf_ds_config if trainer.is_deepspeed_enabled else None
+    places = [zero.get_value(f"zero_optimization.offload_{part}.device") for part in ("optimizer", "param") if zero]
+    tensor_parallel = zero is not None and zero.get_value("tensor_parallel.autotp_size", 1) > 1
+    if args.n_gpu > 1:
+        raise InputError(
+            f"This process sees {args.n_gpu} GPUs, and nn.DataParallel would leave them mostly idle. To use all, start "
+            f"it with `torchrun --nproc_per_node {args.n_gpu} SCRIPT`; to use one, set CUDA_VISIBLE_DEVICES=0."
+        )
+    obstacles = {
+        "DeepSpeed without ZeRO (stage 0 is what DDP does)": engine == "zero0",
+        "DeepSpeed's NVMe offload (chunk_state=disk does that job)": "nvme" in places,
+        "FSDP version 1 (version 2 works)": engine == "fsdp1",
+        "tensor or context parallelism": tensor_parallel or getattr(layout, "non_data_parallel_size", 1) > 1,
+        "a model that was sharded while loading": getattr(trainer, "is_distributed_loading_by_transformers", False),
+        "torch_compile": args.torch_compile,
+        f"a model split by device_map over {', '.join(sorted(devices))}": split,
+        f"load_best_model_at_end under {engine}": sharded and args.load_best_model_at_end,
+        f"a bitsandbytes optimizer under {engine}": sharded and any(tag in args.optim for tag in ("bit", "paged")),
+        f"a second train() of one model under {engine}": sharded and trainer._own_optimizer is not None,
+    }
+    for name, present in obstacles.items():
+        if present:
+            raise InputError(f"Chunk updates do not work with {name}. Run without it, or set chunk_tuning=false.")
+
+
+def _sharding(trainer: Any) -> str | None:
+    engine = engine_name(trainer)
+    return None if engine in ("single", "ddp") else f"{engine} on {trainer.args.world_size} processes"
