@@ -4,7 +4,18 @@ sources → records → layouts → samples → encoding → store, with an insp
 """
 
 from chunk_trl.data.arguments import DataArguments
+from chunk_trl.data.corpus import prepare_pretrain, pretrain_settings
 from chunk_trl.data.inspection import Inspection
 from chunk_trl.data.prepare import PreparedData, dpo_settings, prepare_dpo, prepare_sft, sft_settings
 
-__all__ = ["DataArguments", "Inspection", "PreparedData", "dpo_settings", "prepare_dpo", "prepare_sft", "sft_settings"]
+__all__ = [
+    "DataArguments",
+    "Inspection",
+    "PreparedData",
+    "dpo_settings",
+    "prepare_dpo",
+    "prepare_pretrain",
+    "prepare_sft",
+    "pretrain_settings",
+    "sft_settings",
+]

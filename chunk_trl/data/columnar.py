@@ -6,6 +6,8 @@ from typing import IO, Any
 from chunk_trl.data.records import MAX_RECORD_CHARS, TOO_DEEP, TOO_LONG, Broken, Reading, Record, fold, too_deep
 from chunk_trl.errors import InputError
 
+_DATASET_BATCH = 64
+
 
 def read_parquet(stream: IO[bytes], name: str, reading: Reading) -> Iterator[Record | Broken]:
     import pyarrow.parquet
@@ -23,7 +25,13 @@ def read_dataset(dataset: Any, name: str, reading: Reading) -> Iterator[Record |
     columns = dataset.column_names or []  # A stream may not know its columns.
     if columns:
         dataset = dataset.select_columns(_wanted(columns, reading))
-    yield from _records(dataset.with_format(None), columns, name)
+    yield from _records(every_row(dataset), columns, name)
+
+
+def every_row(dataset: Any) -> Iterator[dict[str, Any]]:
+    """Plain iteration over a stream, inside a DataLoader's worker, would give only that worker's shards."""
+    for batch in dataset.with_format(None).iter(_DATASET_BATCH):
+        yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
 
 
 def _wanted(columns: list[str], reading: Reading) -> list[str]:

@@ -6,14 +6,15 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TextIO
 
 from chunk_trl.data.columnar import read_parquet
 from chunk_trl.data.json_files import read_json
-from chunk_trl.data.lines import numbered_lines
-from chunk_trl.data.records import TOO_LONG, Broken, Reading, Record
+from chunk_trl.data.records import Broken, Reading, Record
 from chunk_trl.data.tables import read_table
+from chunk_trl.data.text_files import read_lines, read_whole
 from chunk_trl.errors import InputError
 
 KINDS = {
@@ -27,6 +28,7 @@ KINDS = {
     ".txt": "text",
     ".text": "text",
 }
+CORPUS_KINDS = KINDS | dict.fromkeys((".md", ".rst", ".tex", ".raw", ".tokens"), "text")
 _OPENS_LIKE_JSON = re.compile(r'\s*(\[\s*)*\{\s*"[^"\n]*"\s*:')
 _OTHER_FILES = {
     b"PK\x03\x04": "is a workbook or a zip archive; save the sheet as CSV, or unpack the archive",
@@ -37,15 +39,32 @@ _OTHER_FILES = {
 }
 
 
-def kind_by_name(path: Path) -> str | None:
-    return KINDS.get(Path(path.name.lower().removesuffix(".gz").removesuffix(".gzip")).suffix)
+def kind_by_name(path: Path, kinds: dict[str, str] = KINDS) -> str | None:
+    return kinds.get(Path(path.name.lower().removesuffix(".gz").removesuffix(".gzip")).suffix)
 
 
 def read_file(path: Path, reading: Reading) -> Iterator[Record | Broken]:
+    with _open(path) as stream:
+        yield from _read(stream, path, reading)
+
+
+@contextmanager
+def open_text(path: Path, reading: Reading) -> Iterator[TextIO]:
+    """A file's text, unpacked and decoded as `read_file` does it, for a format that has a reader of its own."""
+    with _open(path) as stream:
+        yield _decoded(stream, reading)
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[IO[bytes]]:
     try:
         with path.open("rb") as raw:
             stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            yield from _read(stream, path, reading)
+            magic = _magic(stream)
+            for signature, problem in _OTHER_FILES.items():
+                if magic.startswith(signature):
+                    raise InputError(f"{path} {problem}.")
+            yield stream
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path} is a damaged gzip file ({error}); fetch or write it again.") from error
     except UnicodeError as error:
@@ -54,18 +73,24 @@ def read_file(path: Path, reading: Reading) -> Iterator[Record | Broken]:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from error
 
 
-def _read(stream: IO[bytes], path: Path, reading: Reading) -> Iterator[Record | Broken]:
-    name, kind, magic = str(path), kind_by_name(path), stream.read(32)
+def _magic(stream: IO[bytes]) -> bytes:
+    magic = stream.read(32)
     stream.seek(0)
-    for signature, problem in _OTHER_FILES.items():
-        if magic.startswith(signature):
-            raise InputError(f"{name} {problem}.")
-    if magic.startswith(b"PAR1") or kind == "parquet":
+    return magic
+
+
+def _decoded(stream: IO[bytes], reading: Reading) -> TextIO:
+    """Undecodable bytes are kept as surrogates, so that the row which holds them can be named, or skipped."""
+    encoding = reading.encoding or json.detect_encoding(_magic(stream))
+    return io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
+
+
+def _read(stream: IO[bytes], path: Path, reading: Reading) -> Iterator[Record | Broken]:
+    name, kind = str(path), kind_by_name(path)
+    if _magic(stream).startswith(b"PAR1") or kind == "parquet":
         return read_parquet(stream, name, reading)
 
-    # Undecodable bytes are kept as surrogates, so that the row which holds them can be named, or skipped.
-    encoding = reading.encoding or json.detect_encoding(magic)
-    text = io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
+    text = _decoded(stream, reading)
     head = text.read(4096)
     text.seek(0)
     if kind == "json" or _OPENS_LIKE_JSON.match(head):
@@ -74,14 +99,12 @@ def _read(stream: IO[bytes], path: Path, reading: Reading) -> Iterator[Record | 
     named_columns = reading.columns.intersection(map(str.strip, head.partition("\n")[0].casefold().split("\t")))
     if kind in ("csv", "tsv") or len(named_columns) > 1:
         return read_table(text, name, reading, "," if kind == "csv" else "\t")
+    if reading.corpus and "\0" not in head:
+        return read_whole(text, name, reading)
+    if reading.corpus:
+        raise InputError(
+            f"{name} is not text. If it is UTF-16 without a byte order mark, say so in --dataset_encoding."
+        )
     if kind == "text":
-        return _read_text(text, name, reading)
+        return read_lines(text, name, reading)
     raise InputError(f"{name}: cannot tell its format. Give it one of these endings: {', '.join(KINDS)}.")
-
-
-def _read_text(stream: TextIO, name: str, reading: Reading) -> Iterator[Record | Broken]:
-    for number, line in numbered_lines(stream):
-        if line is None:
-            yield Broken(f"{name}, line {number}", TOO_LONG)
-        elif (text := line.strip("\n\ufeff\x1a")).strip():
-            yield Record(f"{name}, line {number}", {reading.text_column: text})

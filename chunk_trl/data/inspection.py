@@ -11,8 +11,12 @@ BAD_ROW = "bad row"
 _BAD_ROWS_NAMED = 5
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def rows(count: int) -> str:
-    return f"{count:,} row{'' if count == 1 else 's'}"
+    return counted(count, "row")
 
 
 @dataclass
@@ -49,6 +53,17 @@ class Tally:
         for remark in encoded.remarks:
             self.remarks[remark] += 1
             self.first_place.setdefault(remark, place)
+
+    def keep_document(self, length: int) -> None:
+        self.kept += 1
+        self.lengths[length] += 1
+
+    def keep_block(self, place: str, ids: list[int]) -> None:
+        if self.sequences < self.show:
+            self.examples.append((place, {"input_ids": ids, "labels": ids}))
+        self.sequences += 1
+        self.tokens += len(ids)
+        self.supervised_tokens += len(ids)
 
     def drop(self, reason: str, place: str) -> None:
         self.dropped[reason] += 1
@@ -91,7 +106,8 @@ class Tally:
         bins: Counter[int] = Counter()
         for length, count in self.lengths.items():
             bins[(length - 1).bit_length()] += count
-        return [{"from": 2**at // 2 + 1, "to": 2**at, "rows": bins[at]} for at in range(min(bins), max(bins) + 1)]
+        powers = range(min(bins, default=1), max(bins, default=0) + 1)
+        return [{"from": 2**at // 2 + 1, "to": 2**at, "rows": bins[at]} for at in powers]
 
 
 @dataclass(frozen=True)
@@ -110,6 +126,10 @@ class Inspection:
     warnings: list[str]
 
     def summary(self) -> str:
+        remarks = [*(f"Note: {note}" for note in self.notes), *(f"Warning: {warning}" for warning in self.warnings)]
+        return "\n".join([*self._counts(), *remarks])
+
+    def _counts(self) -> list[str]:
         tally = self.tally
         training = "a stream" if self.train_rows is None else rows(self.train_rows)
         lines = [
@@ -123,7 +143,7 @@ class Inspection:
         ]
         if self.stop_tokens:
             lines.append(f"Stop token: {', '.join(f'{token} (id {id_})' for token, id_ in self.stop_tokens.items())}.")
-        return "\n".join([*lines, *(f"Note: {n}" for n in self.notes), *(f"Warning: {w}" for w in self.warnings)])
+        return lines
 
     def to_json(self) -> dict[str, Any]:
         tally = self.tally
@@ -143,8 +163,31 @@ class Inspection:
             "eval_rows": self.eval_rows,
             "overlap": self.overlap,
             "stop_token_ids": list(self.stop_tokens.values()),
-            "lengths": {"median": tally.length_at(0.5), "max": max(tally.lengths), "histogram": tally.histogram()},
+            "lengths": {"median": tally.length_at(0.5), "max": tally.length_at(1), "histogram": tally.histogram()},
             "notes": self.notes,
             "warnings": self.warnings,
             "examples": [sequence for _, sequence in tally.examples],
         }
+
+
+@dataclass(frozen=True)
+class CorpusInspection(Inspection):
+    """The tally's rows are documents and its sequences are blocks; `train_rows` and `eval_rows` count blocks."""
+
+    document_unit: str
+
+    def _counts(self) -> list[str]:
+        tally, size = self.tally, self.max_length or 1
+        unit = "a whole file or row" if self.document_unit == "file" else f"a {self.document_unit}"
+        training = "a stream" if self.train_rows is None else counted(self.train_rows, "block")
+        rest = tally.tokens % size
+        (eos, eos_id), *_ = self.stop_tokens.items()
+        return [
+            f"Data: {counted(tally.kept, 'document')}, each {unit} (--document_unit), ended by {eos} (id {eos_id}).",
+            f"Tokens: {tally.tokens:,}, in {counted(tally.sequences, 'block')} of {size:,}"
+            + (f"; the last has {rest:,}." if rest else "."),
+            f"Training on {training}, with {self.eval_rows or 'none':{',' if self.eval_rows else ''}} held out.",
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"document_unit": self.document_unit}

@@ -50,14 +50,8 @@ class Pipeline:
                 yield outcome
             elif isinstance(outcome, TooLong):
                 tally.drop_too_long(outcome.place, outcome.length, outcome.prompt_length)
-            elif isinstance(outcome, Dropped):
-                tally.drop(outcome.reason, outcome.place)
-            elif self.skip_bad_rows:
-                tally.skip(f"{outcome.place}: {outcome.problem}")
             else:
-                raise InputError(
-                    f"{outcome.place}: {outcome.problem}.\nTo skip and count such rows, add --skip_bad_rows."
-                )
+                count_lost(outcome, tally, self.skip_bad_rows)
 
     def _read(self, parts: list[Part]) -> Iterator[Row | Dropped | Broken]:
         for part in parts:
@@ -73,6 +67,15 @@ class Pipeline:
         with multiprocessing.Pool(processes, _adopt, (self.encoder,)) as pool:
             while window := list(islice(rows, 4 * processes * _ROWS_PER_TASK)):
                 yield from pool.map(_encode_in_worker, window, _ROWS_PER_TASK)
+
+
+def count_lost(row: Dropped | Broken, tally: Tally, skip_bad_rows: bool) -> None:
+    if isinstance(row, Dropped):
+        tally.drop(row.reason, row.place)
+    elif skip_bad_rows:
+        tally.skip(f"{row.place}: {row.problem}")
+    else:
+        raise InputError(f"{row.place}: {row.problem}.\nTo skip and count such rows, add --skip_bad_rows.")
 
 
 def _encode(encoder: Encoder, row: Row | Dropped | Broken) -> Outcome:

@@ -5,13 +5,13 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from chunk_trl.data.columnar import read_dataset
-from chunk_trl.data.files import KINDS, kind_by_name, read_file
+from chunk_trl.data.files import CORPUS_KINDS, KINDS, kind_by_name, read_file
 from chunk_trl.data.records import Broken, Reading, Record
 from chunk_trl.errors import InputError
 
@@ -31,6 +31,7 @@ class Part:
 
     name: str
     read: Callable[[Reading], Iterator[Record | Broken]]
+    dataset: Any = field(default=None, compare=False)  # the `datasets` object, if the rows come from one
 
 
 def file_part(path: Path) -> Part:
@@ -42,7 +43,13 @@ def usual_name(split: str) -> str:
 
 
 def open_place(
-    name: str, *, wanted: tuple[str, ...], notes: list[str], config: str | None = None, **hub_options: Any
+    name: str,
+    *,
+    wanted: tuple[str, ...],
+    notes: list[str],
+    config: str | None = None,
+    corpus: bool = False,
+    **hub_options: Any,
 ) -> dict[str, list[Part]]:
     """The splits of `name`. In a folder, a file is in a split if its path has a usual or a `wanted` split name."""
     path = Path(os.path.expanduser(name))
@@ -50,7 +57,7 @@ def open_place(
         if (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow"))):
             return _parts(_load_saved(path), name)
         if config is None or (path / config).is_dir():
-            return _folder_splits(path / (config or ""), wanted, notes)
+            return _folder_splits(path / (config or ""), wanted, notes, corpus)
         # The configurations are in its README. A stream is read from the files, never from a cache.
         return _parts(_load_hub(str(path), config, **hub_options | {"streaming": True}), name)
     if os.path.exists(path):
@@ -59,7 +66,7 @@ def open_place(
         return {UNSPLIT: [file_part(path)]}
     if re.search(r"[*?\[]", name) and "://" not in name:
         return {UNSPLIT: [file_part(match) for match in matching_files(name)]}
-    if kind_by_name(path) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    if kind_by_name(path, CORPUS_KINDS) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise InputError(f"{name} does not exist{_nearest(path)}.")
     return _parts(_load_hub(name, config, **hub_options), name)
 
@@ -84,32 +91,42 @@ def _nearest(path: Path) -> str:
     return f" (did you mean {path.parent / close[0]}?)" if close else ""
 
 
-def _folder_splits(folder: Path, wanted: tuple[str, ...], notes: list[str]) -> dict[str, list[Part]]:
+def _folder_splits(folder: Path, wanted: tuple[str, ...], notes: list[str], corpus: bool) -> dict[str, list[Part]]:
     files = [
         file
         for file in sorted(folder.rglob("*"))
         if file.is_file() and not any(_NOT_DATA.fullmatch(part) for part in file.relative_to(folder).parts)
     ]
-    readable = [file for file in files if kind_by_name(file)]
-    # Beside tables of rows, a text file is somebody's notes.
-    readable = [file for file in readable if kind_by_name(file) != "text"] or readable
+    kinds = CORPUS_KINDS if corpus else KINDS
+    readable = [file for file in files if kind_by_name(file, kinds)]
+    if not corpus:  # Beside tables of rows, a text file is somebody's notes.
+        readable = [file for file in readable if kind_by_name(file) != "text"] or readable
     if not readable:
-        raise InputError(f"{folder} holds no data file. Endings that are read, also with .gz: {', '.join(KINDS)}.")
+        raise InputError(f"{folder} holds no data file. Endings that are read, also with .gz: {', '.join(kinds)}.")
+    named = {file: split_of(file.relative_to(folder), wanted) for file in readable}
+    if corpus and UNSPLIT in named.values():
+        named = {file: _split_among_documents(file.relative_to(folder), wanted) for file in readable}
     splits: dict[str, list[Part]] = {}
-    for file in readable:
-        splits.setdefault(_split_of(file.relative_to(folder), wanted), []).append(file_part(file))
+    for file, split in named.items():
+        splits.setdefault(split, []).append(file_part(file))
     if left := sorted(set(files) - set(readable)):
         notes.append(f"Not read: {listed([str(file) for file in left])}.")
     return splits
 
 
-def _split_of(path: Path, wanted: tuple[str, ...]) -> str:
+def split_of(path: Path, wanted: tuple[str, ...]) -> str:
     for split in sorted(set(wanted) - _SPLIT_WORDS.keys(), key=len, reverse=True):
         if re.search(rf"(?<![a-z]){re.escape(split)}(?![a-z])", str(path), re.IGNORECASE):
             return split
     found = {_SPLIT_WORDS[word] for word in re.findall(r"[a-z]+", str(path).lower()) if word in _SPLIT_WORDS}
     # training_data/test.jsonl and training_set_val.jsonl are held out.
     return next((split for split in ("test", "validation", "train") if split in found), UNSPLIT)
+
+
+def _split_among_documents(path: Path, wanted: tuple[str, ...]) -> str:
+    """Among documents with titles, the_night_train.txt and test_plan.md are not splits, as test.txt and val/ are."""
+    names = [usual_name(name) for part in path.parts for name in part.split(".")]
+    return next((name for name in names if name in (*wanted, "test", "validation")), "train")
 
 
 def listed(names: list[str], most: int = 5) -> str:
@@ -141,4 +158,6 @@ def _load_hub(name: str, config: str | None, **options: Any) -> Any:
 def _parts(loaded: Any, name: str) -> dict[str, list[Part]]:
     splits = loaded if isinstance(loaded, dict) else {UNSPLIT: loaded}
     labels = {split: f"{name} ({split})" if split else name for split in splits}
-    return {str(key): [Part(labels[key], partial(read_dataset, rows, labels[key]))] for key, rows in splits.items()}
+    return {
+        str(key): [Part(labels[key], partial(read_dataset, rows, labels[key]), rows)] for key, rows in splits.items()
+    }

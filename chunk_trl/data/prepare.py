@@ -17,7 +17,6 @@ from chunk_trl.data.pairs import PairEncoder
 from chunk_trl.data.pipeline import Kept, Pipeline
 from chunk_trl.data.places import Part, listed
 from chunk_trl.data.reader import SampleReader
-from chunk_trl.data.records import quoted
 from chunk_trl.data.sources import find_sources
 from chunk_trl.data.store import Stored, features, store
 from chunk_trl.errors import InputError
@@ -116,9 +115,7 @@ def _prepare(
     args: DataArguments, mixture: Any, reader: SampleReader, encoder: Encoder, seed: int, processes: int, show: int
 ) -> PreparedData:
     size = mixture.test_split_size if mixture else None
-    check_size(size)
-    if size and args.eval_dataset_name:
-        raise InputError("Both --eval_dataset_name and --test_split_size name held-out data; remove one.")
+    check_size(size, args.eval_dataset_name)
     sources = find_sources(args, mixture, reader.reading)
     pipeline = Pipeline(reader, encoder, args.skip_bad_rows)
     limit = STREAM_ROWS_INSPECTED if sources.streaming else None
@@ -198,9 +195,7 @@ def _nothing_left(parts: list[Part], tally: Tally, max_length: int | None) -> st
 
 
 def _notes(reader: SampleReader, encoder: Encoder) -> Iterator[str]:
-    yield from reader.reading.notes
-    if reader.unused:
-        yield f"Columns not used: {listed([quoted(name, 30) for name in reader.unused], 10)}."
+    yield from reader.notes()
     if reader.task == "sft" and any(name.startswith("preference") for name in reader.formats):
         yield "These are preference pairs. SFT trains on the chosen answers; `inspect --task dpo` shows both."
     if encoder.gave_template:
@@ -208,7 +203,7 @@ def _notes(reader: SampleReader, encoder: Encoder) -> Iterator[str]:
 
 
 def _warnings(reader: SampleReader, encoder: Encoder, tally: Tally) -> list[str]:
-    found = [f"No row has the column {quoted(name)}, which a flag names." for name in sorted(reader.renames_unseen)]
+    found = reader.warnings()
     longest, context = max(tally.lengths), encoder.vocabulary.tokenizer.model_max_length
     if encoder.max_length is not None and min(longest, encoder.max_length) > context:
         found.append(f"The model is made for {context:,} tokens and some rows are longer. Use --max_length {context}.")

@@ -30,6 +30,7 @@ class Row:
     place: str
     sample: Sample
     identity: int
+    continues: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +48,8 @@ class SampleReader:
         if text_column != "text":
             self.renames[fold(text_column)] = "text"
         self.roles = parse_map(args.role_map, "--role_map", ROLES)
-        self.reading = Reading(COLUMNS.union(self.renames), _encoding(args.dataset_encoding), text_column)
+        encoding = _encoding(args.dataset_encoding)
+        self.reading = Reading(COLUMNS.union(self.renames), encoding, text_column, corpus=task == "pretrain")
         self.formats: dict[str, None] = {}
         self.unused: dict[str, None] = {}
         self.renames_unseen = set(self.renames)
@@ -75,6 +77,13 @@ class SampleReader:
                 yield Dropped(record.place, str(reason))
             except BadRow as problem:
                 yield Broken(record.place, str(problem))
+
+    def notes(self) -> list[str]:
+        unused = f"Columns not used: {listed([quoted(name, 30) for name in self.unused], 10)}."
+        return self.reading.notes + [unused] * bool(self.unused)
+
+    def warnings(self) -> list[str]:
+        return [f"No row has the column {quoted(name)}, which a flag names." for name in sorted(self.renames_unseen)]
 
     def _detect(self, record: Record) -> Layout | None:
         names = [_fold_column(key) for key in record.fields]
@@ -113,7 +122,7 @@ class SampleReader:
             used = layout.parts(row).values()
             self.unused.update(dict.fromkeys(name for name in row if name and name not in used))
         sample = build(layout, row, task=self.task, from_table=record.from_table, roles=self.roles)
-        return Row(record.place, sample, identity(sample))
+        return Row(record.place, sample, identity(sample), record.continues)
 
     def _renamed(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         row: dict[str, Any] = {}

@@ -26,6 +26,8 @@ class Record:
     fields: Mapping[str, Any]
     # A table holds only strings, so a list of messages in it is still to be decoded.
     from_table: bool = False
+    # A long text comes in several records.
+    continues: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +43,8 @@ class Reading:
     columns: frozenset[str]
     encoding: str | None = None
     text_column: str = "text"
+    numbered_columns: bool = False  # a table has no header, and its columns are named 1, 2, ...
+    corpus: bool = False  # for pretraining: a text file is one text, not a row a line
     notes: list[str] = field(default_factory=list)
 
 

@@ -28,7 +28,8 @@ class Sources:
 def find_sources(args: "DataArguments", mixture: Any, reading: Reading) -> Sources:
     streaming = bool(args.dataset_streaming or (mixture and mixture.streaming))
     train_split, test_split = args.dataset_train_split, args.dataset_test_split
-    open_named = partial(open_place, wanted=(train_split, test_split), notes=reading.notes, streaming=streaming)
+    wanted = (train_split.partition("[")[0], test_split.partition("[")[0])
+    open_named = partial(open_place, wanted=wanted, notes=reading.notes, corpus=reading.corpus, streaming=streaming)
     held_out: list[Part] = []
     if mixture and mixture.datasets:
         if args.dataset_name:
@@ -37,14 +38,25 @@ def find_sources(args: "DataArguments", mixture: Any, reading: Reading) -> Sourc
     elif args.dataset_name:
         name = str(args.dataset_name)
         splits = open_named(name, config=args.dataset_config)
-        train = _choose(splits, name, train_split, "train", "--dataset_train_split")
-        others = {split: parts for split, parts in splits.items() if parts is not train}
+        train = choose_split(splits, name, train_split, "train", "--dataset_train_split")
+        trained = choose_split(splits, name, wanted[0], "train", "--dataset_train_split")
+        others = {split: parts for split, parts in splits.items() if parts is not trained}
+        tested: list[Part] = []
         if not args.eval_dataset_name and not (mixture and mixture.test_split_size is not None):
-            held_out = _find(others, test_split) or (_find(others, "validation") if test_split == "test" else [])
+            if test_split != wanted[1]:  # A slice may also be of the training split.
+                held_out, tested = (
+                    choose_split(splits, name, split, "train", "--dataset_test_split")
+                    for split in (test_split, wanted[1])
+                )
+            else:
+                tested = find_split(others, test_split) or (
+                    find_split(others, "validation") if test_split == "test" else []
+                )
+                held_out = tested
             if not held_out and test_split != "test":
                 raise _no_such_split(others, name, test_split, "--dataset_test_split")
         if not args.eval_dataset_name:
-            unread = [part.name for parts in others.values() if parts is not held_out for part in parts]
+            unread = [part.name for parts in others.values() if parts is not tested for part in parts]
             reading.notes.extend([f"In neither split, so not read: {listed(unread)}."] if unread else [])
     else:
         raise InputError("No data: give --dataset_name a file, a folder, a glob or a Hub id.")
@@ -52,22 +64,22 @@ def find_sources(args: "DataArguments", mixture: Any, reading: Reading) -> Sourc
     if args.eval_dataset_name:
         name = str(args.eval_dataset_name)
         splits = open_named(name, config=args.dataset_config if name == args.dataset_name else None)
-        held_out = (test_split == "test" and (_find(splits, "test") or _find(splits, "validation"))) or _choose(
-            splits, name, test_split, "test", "--dataset_test_split"
-        )
+        held_out = (
+            test_split == "test" and (find_split(splits, "test") or find_split(splits, "validation"))
+        ) or choose_split(splits, name, test_split, "test", "--dataset_test_split")
     return Sources(train, held_out, streaming)
 
 
-def _find(splits: dict[str, list[Part]], split: str) -> list[Part]:
+def find_split(splits: dict[str, list[Part]], split: str) -> list[Part]:
     alike = (parts for name, parts in splits.items() if usual_name(name) == usual_name(split))
     return splits.get(split) or next(alike, [])
 
 
-def _choose(splits: dict[str, list[Part]], name: str, split: str, default: str, flag: str) -> list[Part]:
+def choose_split(splits: dict[str, list[Part]], name: str, split: str, default: str, flag: str) -> list[Part]:
     if sliced := re.fullmatch(r"(\w+)\[(\d*%?):(\d*%?)\]", split):
-        whole = _choose(splits, name, sliced[1], default, flag)
+        whole = choose_split(splits, name, sliced[1], default, flag)
         return [Part(f"{name} ({split})", partial(_read_slice, whole, sliced[2], sliced[3]))]
-    if parts := _find(splits, split):
+    if parts := find_split(splits, split):
         return parts
     if split == default and (UNSPLIT in splits or len(splits) == 1):
         return splits.get(UNSPLIT) or next(iter(splits.values()))
@@ -128,11 +140,12 @@ def _entry_parts(entry: Any, streaming: bool, reading: Reading) -> list[Part]:
             wanted=(entry.split.partition("[")[0],),
             notes=reading.notes,
             config=entry.name,
+            corpus=reading.corpus,
             streaming=streaming,
             data_files=files,
             data_dir=None if local else entry.data_dir,
         )
-    parts = _choose(splits, str(entry.path), entry.split, "train", "`split`")
+    parts = choose_split(splits, str(entry.path), entry.split, "train", "`split`")
     if entry.columns is None:
         return parts
     return [Part(part.name, partial(_read_columns, part, frozenset(entry.columns))) for part in parts]

@@ -31,13 +31,16 @@ def read_table(stream: TextIO, name: str, reading: Reading, usual_delimiter: str
     dialect = _find_header(stream, reading, usual_delimiter)
     if dialect is None:
         return
+    headed = not reading.numbered_columns
+    if not headed:
+        dialect = replace(dialect, header=[str(at + 1) for at in range(len(dialect.header))], header_line=0)
     names = [fold(cell) for cell in dialect.header]
     for column in reading.columns:
         if names.count(column) > 1:
             raise InputError(f"{name}, line {dialect.header_line}: two columns are named {quoted(column)}; rename one.")
     if dialect.header_line > 1:
         reading.notes.append(f"{name}: the header is on line {dialect.header_line}; what is above it is not read.")
-    if _is_padded(stream, dialect):
+    if headed and _is_padded(stream, dialect):
         dialect = replace(dialect, padded=True)
         reading.notes.append(f"{name}: a space follows every separator, in the header too, so it is not read as text.")
     if dialect.delimiter == "\t" and _quotes_are_text(stream, dialect):
@@ -54,7 +57,7 @@ def read_table(stream: TextIO, name: str, reading: Reading, usual_delimiter: str
                 f"{len(cells)} cells under a header of {width}; "
                 f"put a cell that holds {quoted(dialect.delimiter)} in double quotes",
             )
-        elif width == 1 or [fold(cell[:100]) for cell in cells] != names:  # Joined files repeat their header.
+        elif width == 1 or not headed or [fold(cell[:100]) for cell in cells] != names:  # Joined files repeat theirs.
             yield Record(place, dict(zip(header, cells, strict=False)), from_table=True)
 
 

@@ -32,6 +32,10 @@ class Vocabulary:
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False, verbose=False)
 
+    def encode_many(self, texts: list[str]) -> list[list[int]]:
+        options = dict.fromkeys(("add_special_tokens", "split_special_tokens", "return_attention_mask"), False)
+        return self.tokenizer(texts, verbose=False, **options)["input_ids"]
+
     def added_in(self, text: str) -> list[str]:
         return [self.added[id_] for id_ in self.encode(text) if id_ in self.added]
 

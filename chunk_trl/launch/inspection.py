@@ -9,29 +9,44 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from chunk_trl.data import Inspection, dpo_settings, prepare_dpo, prepare_sft, sft_settings
+import chunk_trl
+from chunk_trl.data import (
+    Inspection,
+    dpo_settings,
+    prepare_dpo,
+    prepare_pretrain,
+    prepare_sft,
+    pretrain_settings,
+    sft_settings,
+)
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import parse_flags
 from chunk_trl.launch.tokenizer import load_tokenizer
 
 _BAR_WIDTH = 40
+_TASKS: dict[str, tuple[str, Any, Any]] = {
+    "sft": ("ChunkSFTConfig", prepare_sft, sft_settings),
+    "dpo": ("ChunkDPOConfig", prepare_dpo, dpo_settings),
+    "pretrain": ("ChunkPretrainConfig", prepare_pretrain, pretrain_settings),
+}
 
 
 @dataclass
 class InspectArguments:
-    task: str = field(default="sft", metadata={"help": "The recipe whose data to show.", "choices": ["sft", "dpo"]})
-    show: int = field(default=3, metadata={"help": "How many rows to show, from the first."})
+    task: str = field(default="sft", metadata={"help": "The recipe whose data to show.", "choices": list(_TASKS)})
+    show: int = field(default=3, metadata={"help": "How many rows or blocks to show, from the first."})
     json: bool = field(default=False, metadata={"help": "Print one JSON object and nothing else."})
 
 
 def main(argv: list[str]) -> int:
-    flags = parse_flags(_config_class(argv), argv, prog="chunk-trl inspect", extra=InspectArguments)
+    task = _task(argv)
+    config, prepare, settings = _TASKS[task]
+    flags = parse_flags(getattr(chunk_trl, config), argv, prog="chunk-trl inspect", extra=InspectArguments)
     options = flags.extra
     if options.show < 0:
         raise InputError(f"--show must be 0 or more, not {options.show}.")
-    if options.task == "dpo" and not hasattr(flags.training, "beta"):
-        raise InputError("Give --task dpo on the command line: it decides which keys a YAML file may have.")
-    prepare, settings = (prepare_dpo, dpo_settings) if options.task == "dpo" else (prepare_sft, sft_settings)
+    if options.task != task:
+        raise InputError(f"Give --task {options.task} on the command line: it decides which keys a YAML file may have.")
     with redirect_stdout(sys.stderr):  # Whatever a library prints must not end up in the JSON.
         tokenizer = load_tokenizer(flags)
         data = prepare(flags.data, tokenizer, mixture=flags.mixture, show=options.show, **settings(flags.training))
@@ -47,23 +62,20 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _config_class(argv: list[str]) -> Any:
+def _task(argv: list[str]) -> str:
     """The task decides which flags exist, so it is read before them."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--task", nargs="?")
-    if parser.parse_known_args(argv)[0].task == "dpo":
-        from trl import DPOConfig
-
-        return DPOConfig
-    from chunk_trl.trainers.sft import ChunkSFTConfig
-
-    return ChunkSFTConfig
+    task = parser.parse_known_args(argv)[0].task
+    return task if task in _TASKS else "sft"
 
 
 def _histogram(inspection: Inspection) -> str:
     bins, limit = inspection.tally.histogram(), inspection.max_length
-    tallest = max(entry["rows"] for entry in bins)
+    tallest = max((entry["rows"] for entry in bins), default=1)
     lines = ["Rows by length in tokens, before truncation:"]
+    if inspection.task == "pretrain":
+        lines, limit = ["Documents by length in tokens:"], None
     for entry in bins:
         bar = "#" * -(-_BAR_WIDTH * entry["rows"] // tallest)
         over = ""

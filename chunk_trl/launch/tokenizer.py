@@ -14,15 +14,26 @@ def load_tokenizer(flags: Flags) -> PreTrainedTokenizerBase:
 
     TRL would apply them inside the trainer, which is after our data has been tokenized.
     """
-    name, options = locate(str(flags.model.model_name_or_path)), hub_options(flags)
-    adapter = read_adapter_config(name, options["revision"])
-    if adapter and not (Path(name) / "tokenizer_config.json").is_file():
-        name, options["revision"] = adapter["base_model_name_or_path"], adapter.get("revision")
-    with loading(name):
+    flag, name, options = "--model_name_or_path", str(flags.model.model_name_or_path), hub_options(flags)
+    advice = "Save the model's tokenizer into that folder."
+    if getattr(flags.training, "from_scratch", False):
+        advice = "Name one with --tokenizer_name_or_path."
+        bare = Path(name).is_file() or [path.name for path in Path(name).glob("*")] == ["config.json"]
+        if bare and not flags.training.tokenizer_name_or_path:
+            raise InputError(f"{flag} {name} has no tokenizer. {advice}")
+    if other := getattr(flags.training, "tokenizer_name_or_path", None):
+        flag, options["revision"] = "--tokenizer_name_or_path", None
+        name = locate(other, flag)
+    else:
+        name = locate(name)
+        adapter = read_adapter_config(name, options["revision"])
+        if adapter and not (Path(name) / "tokenizer_config.json").is_file():
+            name, options["revision"] = adapter["base_model_name_or_path"], adapter.get("revision")
+    with loading(name, flag):
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
     # Given a folder with no tokenizer files, transformers builds an empty tokenizer that maps all text to nothing.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise InputError(f"--model_name_or_path {name} has no tokenizer. Save the model's tokenizer into that folder.")
+        raise InputError(f"{flag} {name} has no tokenizer. {advice}")
 
     if template := flags.given.get("chat_template_path"):
         _borrow_template(tokenizer, template)

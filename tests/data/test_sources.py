@@ -128,3 +128,12 @@ def test_several_processes_give_the_same_rows_and_the_template(tmp_path):
     path, tokenizer = write_jsonl(tmp_path / "a.jsonl", numbered(300)), tiny_tokenizer()
     assert prepare(path, tokenizer, dataset_num_proc=2).train.to_list() == prepare(path).train.to_list()
     assert tokenizer.chat_template
+
+
+def test_the_held_out_split_takes_a_slice_also_of_the_training_split(tmp_path):
+    write_jsonl(tmp_path / "train.jsonl", numbered(4))
+    write_jsonl(tmp_path / "valid.jsonl", numbered(4, start=10))
+    sliced = prepare(tmp_path, dataset_test_split="validation[:50%]")
+    assert answers(sliced.eval) == ["a10", "a11"] and "not read" not in said(sliced)
+    cut = prepare(tmp_path / "train.jsonl", dataset_train_split="train[:3]", dataset_test_split="train[3:]")
+    assert (answers(cut.train), answers(cut.eval)) == (["a0", "a1", "a2"], ["a3"])

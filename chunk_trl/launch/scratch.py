@@ -1,0 +1,32 @@
+"""`--from_scratch`: the config of `--model_name_or_path`, and a model with random weights."""
+
+from pathlib import Path
+from typing import Any
+
+from chunk_trl.errors import InputError
+from chunk_trl.launch.adapter import method_name
+from chunk_trl.launch.flags import Flags
+from chunk_trl.launch.source import hub_options, loading, locate
+from chunk_trl.trainers.scratch import random_model, require_context, scratch_config
+
+
+def load_config(flags: Flags, tokenizer: Any) -> Any:
+    """From a Hub id, a folder or a config's own file."""
+    if method_name(flags) or flags.model.load_in_4bit or flags.model.load_in_8bit:
+        raise InputError(
+            "--from_scratch gives random weights, which an adapter or quantization would freeze. Keep one."
+        )
+    name = str(flags.model.model_name_or_path)
+    name = str(Path(name).expanduser()) if Path(name).expanduser().is_file() else locate(name)
+    with loading(name):
+        config = scratch_config(name, tokenizer, flags.training, **hub_options(flags))
+    flags.training.model_init_kwargs = None  # or TRL warns that it ignored them
+    require_context(config, flags.training.max_length)
+    return config
+
+
+def new_model(flags: Flags, config: Any) -> Any:
+    options = {"dtype": "float32" if flags.model.dtype == "auto" else flags.model.dtype}
+    if flags.model.attn_implementation:
+        options["attn_implementation"] = flags.model.attn_implementation
+    return random_model(config, flags.training, **options)

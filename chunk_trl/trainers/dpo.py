@@ -1,0 +1,75 @@
+"""Direct preference optimization with chunk updates, and with one copy of the model."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainingArguments
+from trl import DPOConfig
+
+from chunk_trl.errors import InputError
+from chunk_trl.trainers.arguments import ChunkArguments
+from chunk_trl.trainers.mixin import ChunkUpdateMixin
+from chunk_trl.trainers.one_model_dpo import OneModelDPOTrainer
+
+LOSS_TYPES = (
+    *("sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot", "aot_unpaired"),
+    *("apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "udpo"),
+)
+
+
+@dataclass
+class ChunkDPOConfig(ChunkArguments, DPOConfig):
+    """TRL's `DPOConfig` with the fields of `ChunkArguments`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # TRL would refuse these only at the first step, after the reference pass, or not at all.
+        if unknown := [name for name in self.loss_type if name not in LOSS_TYPES]:
+            raise InputError(f"loss_type is {unknown[0]!r}; use one or more of {', '.join(LOSS_TYPES)}.")
+        divergences = ("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence")
+        if self.f_divergence_type not in divergences:
+            raise InputError(f"f_divergence_type is {self.f_divergence_type!r}; use one of {', '.join(divergences)}.")
+        if not self.beta > 0 and self.loss_type != ["sft"]:
+            raise InputError(f"beta is {self.beta:g}, with which the chosen answers are not learned; try 0.1.")
+        if self.precompute_ref_batch_size is not None and self.precompute_ref_batch_size < 1:
+            raise InputError(f"precompute_ref_batch_size is {self.precompute_ref_batch_size}; use 1 or more.")
+        if self.sync_ref_model and self.chunk_tuning:
+            raise InputError(
+                "sync_ref_model moves the reference during the run, so it needs a live second copy of the model, and "
+                "here the reference is scored once. Drop it, or set chunk_tuning=false for TRL's own DPO, at the cost "
+                "of that copy and of optimizer state for every weight."
+            )
+
+
+class ChunkDPOTrainer(ChunkUpdateMixin, OneModelDPOTrainer):
+    """TRL's `DPOTrainer`, training every weight one chunk at a time, with no second model in memory.
+
+    The constructor scores the pairs with the model as it is given, or with `ref_model`. Those scores are the reference
+    from then on, and every checkpoint carries them.
+
+    ```python
+    trainer = ChunkDPOTrainer("outputs/sft", args=ChunkDPOConfig("outputs/dpo", chunk_num=8), train_dataset=pairs)
+    trainer.train()
+    trainer.save_model()
+    ```
+    """
+
+    _rate_factor = 0.1  # docs/dpo.md gives the reason
+
+    def __init__(
+        self, model: Any, ref_model: Any = None, args: TrainingArguments | None = None, *others: Any, **kwargs: Any
+    ) -> None:
+        if isinstance(ref_model, TrainingArguments):
+            raise InputError("The second parameter is ref_model, as in TRL's DPOTrainer. Pass the config as args=.")
+        if args is None:
+            name = model if isinstance(model, str) else model.config.name_or_path
+            args = ChunkDPOConfig(f"{name.split('/')[-1]}-DPO")
+        elif not (isinstance(args, ChunkArguments) and isinstance(args, DPOConfig)):
+            shared = (field.name for field in fields(ChunkDPOConfig) if field.init and hasattr(args, field.name))
+            args = ChunkDPOConfig(**{name: getattr(args, name) for name in shared})
+        super().__init__(model, ref_model, args, *others, **kwargs)
+
+    def _while_saving(self, checkpoint: Path) -> None:
+        self._save_reference(checkpoint)
+        super()._while_saving(checkpoint)
