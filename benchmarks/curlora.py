@@ -73,7 +73,8 @@ def measure_layer(rank: int, repeats: int) -> dict[str, float]:
         "formed": lambda: torch.autograd.grad(x @ (layer.weight + columns @ core @ rows).T, (x, core), upstream),
     }
     torch.testing.assert_close(sides["ours"](), sides["formed"](), rtol=1e-3, atol=1e-2)
-    return median_seconds(sides, repeats)
+    # No adapter can beat the frozen layer alone, so it bounds the ratio.
+    return median_seconds({**sides, "frozen": lambda: torch.autograd.grad(layer.base_layer(x), x, upstream)}, repeats)
 
 
 def measure_step(name: str, rank: int, batch: list[Row], repeats: int) -> dict[str, dict[str, float]]:
@@ -115,6 +116,7 @@ def main() -> int:
     for rank in args.ranks:
         settings = {"model": args.model, "r": rank, "repeats": args.repeats}
         layer = remembered(args.results, {**settings, "of": "layer"}, partial(measure_layer, rank, 3 * args.repeats))
+        print(f"r={rank} frozen layer alone: {layer.pop('frozen') * 1e3:.0f} ms")
         met.append(report(f"r={rank} layer, forward and backward", layer, "ms", 1e3, target=2))
         measure = partial(measure_step, args.model, rank, batch, args.repeats)
         step = remembered(args.results, {**settings, "of": "step"}, measure)

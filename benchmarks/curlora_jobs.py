@@ -10,6 +10,8 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from chunk_trl.curlora.repacking import prevent_repacking
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 Row = tuple[list[int], list[int]]  # the prompt's tokens, and the completion's, which are scored
 
@@ -39,7 +41,9 @@ def load_base(name: str, four_bit: bool = False) -> Any:
     if not four_bit:
         return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, quantization_config=nf4, device_map="cpu")
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, quantization_config=nf4, device_map="cpu")
+    prevent_repacking(model)  # so that the untrained model is scored by the same kernel as the trained one
+    return model
 
 
 def tokenize(tokenizer: Any, pairs: Iterable[tuple[str, str]]) -> list[Row]:

@@ -10,6 +10,9 @@ from chunk_trl.curlora.config import CURLoRAConfig
 from chunk_trl.curlora.layer import weight_shape
 from chunk_trl.errors import InputError
 
+# PEFT trains these in full, but says so only after its "all-linear" has claimed them.
+_TASK_HEADS = {"TOKEN_CLS": ("classifier", "score"), "QUESTION_ANS": ("qa_outputs",)}
+
 
 def resolve_targets(config: CURLoRAConfig, model: nn.Module) -> dict[str, nn.Module]:
     """The base layers to adapt, by name. Like PEFT, this writes out "all-linear" in the config."""
@@ -17,8 +20,11 @@ def resolve_targets(config: CURLoRAConfig, model: nn.Module) -> dict[str, nn.Mod
     asked = config.target_modules
     _maybe_include_all_linear_layers(config, model)
     if isinstance(asked, str) and not isinstance(config.target_modules, str):
+        heads = set(_TASK_HEADS.get(getattr(config.task_type, "value", config.task_type) or "", ()))
         config.target_modules = {
-            name for name in config.target_modules or () if name in layers and not _is_bypassed(name, model)
+            name
+            for name in config.target_modules or ()
+            if name in layers and not _is_bypassed(name, model) and heads.isdisjoint(name.split("."))
         }
     elif not isinstance(asked, str):
         # PEFT is content when one name of several matches; a mistyped one would go untrained.

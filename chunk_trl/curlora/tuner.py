@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from chunk_trl.curlora.config import CURLoRAConfig
 from chunk_trl.curlora.export import split_factors
 from chunk_trl.curlora.layer import CURLoRALinear
+from chunk_trl.curlora.repacking import prevent_repacking
 from chunk_trl.curlora.targets import resolve_targets
 
 
@@ -20,6 +21,7 @@ class CURLoRAModel(BaseTuner):
 
     def _prepare_model(self, peft_config: CURLoRAConfig, model: nn.Module) -> None:
         layers = resolve_targets(peft_config, model).values()
+        prevent_repacking(model)
         # bitsandbytes replaces a Conv1D by a Linear, but a later merge goes into the Conv1D's weight.
         peft_config.fan_in_fan_out = any(getattr(layer, "source_cls", type(layer)) is Conv1D for layer in layers)
 

@@ -11,7 +11,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from chunk_trl import CURLoRAConfig
 from chunk_trl.curlora.precision import Float32Parameter
-from tests.curlora.adapted import adapted, differ, export, logits, named
+from tests.curlora.adapted import IDS, adapted, differ, export, logits, named
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 
 TEXTS = Dataset.from_dict({"text": ["one two three", "four five six"]})
@@ -109,6 +109,25 @@ def test_a_merge_into_a_quantized_base_warns_and_stays_quantized(bits, tmp_path)
         merged = model.merge_and_unload()
     assert not merged.model.layers[0].mlp.up_proj.weight.is_floating_point()
     assert (logits(merged) - unmerged).norm() < 0.35 * (base - unmerged).norm()
+
+
+@pytest.mark.parametrize("before_wrapping", [False, True])
+def test_an_evaluation_does_not_cut_the_gradient_through_a_4bit_base(before_wrapping, tmp_path):
+    def gradients(model):
+        model.train()(input_ids=IDS, labels=IDS).loss.backward()
+        return torch.stack([core.grad for core in named(model, "curlora_U").values()])
+
+    base = load_base(tmp_path, 4)
+    assert isinstance(base.model.layers[0].mlp.up_proj.support_avx512bf16_for_cpu, bool | int)
+    if before_wrapping:
+        logits(base)
+    untouched = adapted(base=load_base(tmp_path, 4), target_modules=["v_proj"])
+    untouched.save_pretrained(tmp_path / "adapter")
+    model = PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True)
+    logits(model)
+    expected = gradients(untouched)
+    # Repacking rounds the blocks' scales to bf16, which undoing it cannot take back.
+    assert (gradients(model) - expected).norm() <= (0.02 if before_wrapping else 0) * expected.norm()
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

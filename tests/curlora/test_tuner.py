@@ -5,7 +5,11 @@ import pytest
 import torch
 from peft import LoraConfig, PeftType, get_peft_model
 from torch.testing import assert_close
-from transformers import AutoModelForSequenceClassification
+from transformers import (
+    AutoModelForQuestionAnswering,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+)
 
 from chunk_trl import CURLoRAConfig
 from tests.curlora.adapted import IDS, adapted, differ, logits, move, named
@@ -93,10 +97,17 @@ def test_several_adapters_switch_add_up_and_are_deleted(targets):
     assert torch.equal(logits(model), first)
 
 
-def test_a_new_classification_head_trains_in_full():
-    base = AutoModelForSequenceClassification.from_config(tiny_model().config)
-    model = get_peft_model(base, CURLoRAConfig(r=4, task_type="SEQ_CLS"))
-    assert trainable(model) == {*named(model, "curlora_U"), *named(model, "score.modules_to_save")}
+@pytest.mark.parametrize(
+    ("task", "auto", "head"),
+    [
+        ("SEQ_CLS", AutoModelForSequenceClassification, "score"),
+        ("TOKEN_CLS", AutoModelForTokenClassification, "score"),
+        ("QUESTION_ANS", AutoModelForQuestionAnswering, "qa_outputs"),
+    ],
+)
+def test_a_new_task_head_trains_in_full(task, auto, head):
+    model = get_peft_model(auto.from_config(tiny_model().config), CURLoRAConfig(r=4, task_type=task))
+    assert trainable(model) == {*named(model, "curlora_U"), *named(model, f"{head}.modules_to_save")}
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
