@@ -254,7 +254,8 @@ def hub(monkeypatch, tmp_path_factory):
 
     The client of this process refuses any other host. The cache and the stored login are temporary ones.
     """
-    server, home = LoopbackHub(), tmp_path_factory.mktemp("hf_home")
+    server = LoopbackHub()
+    server.home = home = tmp_path_factory.mktemp("hf_home")
     for name in ("HF_HUB_OFFLINE", "HUGGINGFACE_CO_STAGING", "HUGGING_FACE_HUB_TOKEN", "HF_OIDC_RESOURCE"):
         monkeypatch.delenv(name, raising=False)
     paths = {"HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN_PATH": str(home / "token")}

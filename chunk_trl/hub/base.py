@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RepositoryNotFoundError
 from transformers import AutoConfig
 from transformers.utils import cached_file
 
@@ -31,27 +32,31 @@ def cached_commit(name: str, revision: str | None) -> str | None:
     return Path(config).parent.name if isinstance(config, str) else None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Base:
     name: str
     folder: Path
     commit: str | None
     """None for a local folder."""
+    unreachable: bool = False
 
     def __str__(self) -> str:
         return f"{self.name} at revision {self.commit[:12]}" if self.commit else self.name
 
     def file(self, name: str) -> Path | None:
-        if self.commit is None:
-            return self.folder / name if (self.folder / name).is_file() else None
-        found = cached_file(
-            self.name,
-            name,
-            revision=self.commit,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-        return Path(found) if found else None
+        """None if the base has no such file, or if it is not cached and the Hub does not give it."""
+        if (self.folder / name).is_file():
+            return self.folder / name
+        if self.commit is None or self.unreachable or try_to_load_from_cache(self.name, name, revision=self.commit):
+            return None  # The cache also remembers which files a commit lacks.
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self.commit))
+        except (LocalEntryNotFoundError, RepositoryNotFoundError):
+            # Most files asked for are optional, and each would wait through the client's retries.
+            self.unreachable = True
+        except HfHubHTTPError:
+            pass
+        return None
 
     def config(self) -> Any:
         try:
@@ -66,7 +71,8 @@ class Base:
         if self.file(files.WEIGHTS) is None and (index := self.file(files.INDEX)):
             for name in shards.shard_names(index):
                 if self.file(name) is None:
-                    raise InputError(f"The base {self} lacks its shard {name}; download or copy it again.")
+                    fault = "cannot be downloaded" if self.commit else "is missing"
+                    raise InputError(f"The shard {name} of the base {self} {fault}; fetch the base again.")
         return shards.read_checkpoint(self.folder)
 
 
@@ -74,7 +80,7 @@ def find_base(name: str, revision: str | None) -> Base:
     folder = Path(name).expanduser()
     if (folder / files.CONFIG).is_file():
         return Base(name, folder, None)
-    advice = "name the folder or Hub id of the model that the adapter was trained on with --base"
+    advice = "name the folder or Hub id of the model that the adapter was trained on with `chunk-trl merge --base`"
     if not is_hub_id(name):
         raise InputError(f"The base {name} is not a folder with a {files.CONFIG}; {advice}.")
     try:
@@ -106,5 +112,5 @@ def differing(marks: dict[str, str], sample: Callable[[str], torch.Tensor | None
 def wrong_base(base: Base, trained_on: str, reason: str) -> InputError:
     return InputError(
         f"{base} is not the model that this adapter was trained on: {reason}. The adapter was trained on "
-        f"{trained_on}; give that model, as it was then, with --base and --revision."
+        f"{trained_on}; give that model, as it was then, to `chunk-trl merge` with --base and --revision."
     )

@@ -12,6 +12,7 @@ from chunk_trl.hub.access import check_access, validate_id
 from chunk_trl.hub.check import MAX_NEW_TOKENS, Sampling
 from chunk_trl.hub.fingerprint import Baseline, record_fingerprint, take_baseline
 from chunk_trl.hub.merge import parse_dtype
+from chunk_trl.hub.mergeable import require_mergeable
 from chunk_trl.hub.publish import PublishResult, publish
 
 
@@ -73,6 +74,7 @@ class MergeAndPushCallback(TrainerCallback):
             raise InputError("MergeAndPushCallback needs the tokenizer; give it to the trainer as processing_class.")
         if self._dtype and not hasattr(model, "peft_config"):
             raise InputError("MergeAndPushCallback's dtype is for merging an adapter, and there is none; leave it out.")
+        require_mergeable(model)
         if state.is_world_process_zero and self._baseline is None:
             check_access(**self._destination(args))
             revision = (getattr(args, "model_init_kwargs", None) or {}).get("revision")

@@ -35,6 +35,24 @@ inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, ret
 _TEXT = """inputs = tokenizer("The capital of France is", return_tensors="pt")"""
 _GENERATE = """output = model.generate(**inputs, max_new_tokens=64)
 print(tokenizer.decode(output[0{answer}], skip_special_tokens=True))"""
+_SENTENCE = """inputs = tokenizer("Marie Curie left Warsaw for Paris.", return_tensors="pt")"""
+_PREDICT = {
+    "text-classification": (
+        _SENTENCE,
+        """logits = model(**inputs).logits[0].tolist()
+print({model.config.id2label[index]: logit for index, logit in enumerate(logits)})""",
+    ),
+    "token-classification": (
+        _SENTENCE,
+        """tags = model(**inputs).logits[0].argmax(-1).tolist()
+print([(token, model.config.id2label[tag]) for token, tag in zip(inputs.tokens(), tags)])""",
+    ),
+    "question-answering": (
+        """inputs = tokenizer("Where did she go?", "Marie Curie left Warsaw for Paris.", return_tensors="pt")""",
+        """output = model(**inputs)
+print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : output.end_logits.argmax() + 1]))""",
+    ),
+}
 
 
 def inline(value: Any) -> str:
@@ -66,6 +84,10 @@ class Facts:
     has_template: bool
     has_plot: bool
 
+    @property
+    def lacks_licence(self) -> bool:
+        return not (self.base["licence"] or self.base.get("from_scratch"))
+
 
 def _base_licence(base: dict[str, Any]) -> dict[str, Any]:
     try:
@@ -85,9 +107,11 @@ def gather(folder: Path) -> Facts:
         licence = provenance.licence_in(folder / files.CARD)
         bases = [{"name": named if is_hub_id(named) else None, "revision": None, "licence": licence}]
     base = next((base for base in bases if base["name"]), bases[-1])
+    if base.get("ancestor"):
+        base = {**base, **base["ancestor"]}
     if base["name"] and not base["licence"]:
         base = {**base, "licence": _base_licence(base)}
-    unknown = {"method": None, "settings": {}, "datasets": provenance.public_datasets(datasets)}
+    unknown: dict[str, Any] = {"method": None, "settings": {}, "datasets": provenance.public_datasets(datasets)}
     tokenizer = files.read_json(path) if (path := folder / "tokenizer_config.json").is_file() else {}
     return Facts(
         base=base,
@@ -114,13 +138,12 @@ def _usage(facts: Facts, repo_id: str, revision: str | None) -> str:
     loader, pipeline = _task(facts.config)
     generates = pipeline in ("text-generation", "image-text-to-text")
     answer = "" if facts.config.get("is_encoder_decoder") else ', inputs["input_ids"].shape[1] :'
-    return _SNIPPET.format(
-        loader=loader,
-        repo_id=repo_id,
-        revision=f", revision={revision!r}" if revision else "",
-        inputs=_CHAT if facts.has_template and generates else _TEXT,
-        outputs=_GENERATE.format(answer=answer) if generates else "print(model(**inputs))",
-    )
+    if generates:
+        inputs, outputs = _CHAT if facts.has_template else _TEXT, _GENERATE.format(answer=answer)
+    else:
+        inputs, outputs = _PREDICT.get(pipeline, (_SENTENCE, "print(model(**inputs))"))
+    at = f", revision={revision!r}" if revision else ""
+    return _SNIPPET.format(loader=loader, repo_id=repo_id, revision=at, inputs=inputs, outputs=outputs)
 
 
 def _numbers(values: Any) -> dict[str, float]:
@@ -151,16 +174,18 @@ def _metadata(facts: Facts) -> str:
 def _introduction(facts: Facts) -> str:
     name, revision = facts.base["name"], facts.base["revision"]
     base = f"[{inline(name)}](https://huggingface.co/{name})" if name else "a model that is not named here"
-    sentences = [f"A fine-tune of {base}{f' at revision {inline(revision[:12])}' if revision else ''}."]
+    at = f" at revision {inline(revision[:12])}" if revision else ""
+    through = ", by way of an earlier run" if facts.base.get("ancestor") else ""
+    sentences = ["Trained from scratch." if facts.base.get("from_scratch") else f"A fine-tune of {base}{at}{through}."]
     if facts.run["method"]:
-        on = f", on a {inline(facts.quantization)} base" if facts.quantization else ""
+        on = f", with the base in {inline(facts.quantization)} precision" if facts.quantization else ""
         sentences.append(f"Method: {inline(facts.run['method'])}{on}.")
     if facts.merge:
         dtype, lost = inline(facts.merge["dtype"]), facts.merge["rounded_away"]
         sentences.append(f"The adapter is merged into {dtype} weights, which round away {lost:.1%} of its update.")
     if facts.run["datasets"]:
         sentences.append(f"Data: {', '.join(map(inline, facts.run['datasets']))}.")
-    if not facts.base["licence"]:
+    if facts.lacks_licence:
         sentences.append("The base's licence could not be read; it applies to this model all the same.")
     return " ".join(sentences)
 
@@ -192,7 +217,8 @@ def write_card(facts: Facts, check: CheckResult, repo_id: str, revision: str | N
     how = "Before the upload, `chunk-trl check` loaded these files in a fresh process with plain transformers."
     parts += ["## Check", how, _table(("Check", "Result", "Detail"), rows)]
     if check.samples:
-        parts += ["## Samples", "Decoded greedily; a long answer is cut off."]
+        parts.append("## Samples")
+        parts += [] if _task(facts.config)[1] in _PREDICT else ["Decoded greedily; a long answer is cut off."]
         parts += ["System prompt:", block(check.system)] if check.system else []
         for sample in check.samples:
             parts += ["Prompt:", block(sample["prompt"]), "Answer:", block(sample["answer"])]

@@ -20,6 +20,8 @@ from chunk_trl.hub.scratch import scratch_beside
 MAX_NEW_TOKENS = 64
 _CHAT_PROMPTS = ["What is the capital of France?", "What is 7 times 8?", "Describe the sea in one sentence."]
 _TEXT_PROMPTS = ["The capital of France is", "Question: What is 7 times 8?\nAnswer:", "Once upon a time"]
+_SENTENCES = ["What a bright and lovely morning!", "Marie Curie left Warsaw for Paris in 1891."]
+_QUESTIONS = ["Where did Marie Curie go?\nMarie Curie left Warsaw for Paris in 1891."]
 
 
 def printable(text: str) -> str:
@@ -120,6 +122,8 @@ def examine(folder: Path, sampling: Sampling, notes: Sequence[str] = ()) -> Chec
             "prompts": list(sampling.prompts),
             "chat_prompts": _CHAT_PROMPTS,
             "text_prompts": _TEXT_PROMPTS,
+            "sentences": _SENTENCES,
+            "questions": _QUESTIONS,
             "system": sampling.system,
             "max_new_tokens": sampling.max_new_tokens,
         }
@@ -131,9 +135,7 @@ def examine(folder: Path, sampling: Sampling, notes: Sequence[str] = ()) -> Chec
         findings.judge_ties(seen, fingerprint),
         *findings.judge_fingerprint(seen, fingerprint, merge),
         findings.judge_tokenizer(seen, fingerprint, present=files.has_tokenizer(folder)),
-        findings.judge_template(seen, fingerprint),
-        findings.judge_stop(seen, fingerprint),
-        findings.judge_samples(seen),
+        *findings.judge_answers(seen, fingerprint),
     ]
     samples = seen.get("samples", [])
     for sample in samples:

@@ -26,7 +26,7 @@ class _Parser(argparse.ArgumentParser):
         self.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), help=help, **options)  # type: ignore[arg-type]
 
     def sampling_flags(self) -> None:
-        self.flag("prompt", "generate from this, not the sample prompts; may be repeated", action="append", default=[])
+        self.flag("prompt", "answer this, not the sample prompts; may be repeated", action="append", default=[])
         self.flag("system", "the system prompt to generate with")
         self.flag("max_new_tokens", "the longest answer (default: %(default)s)", type=int, default=MAX_NEW_TOKENS)
 

@@ -50,7 +50,7 @@ def compare(values: list[float], fingerprint: dict[str, Any], dtype: str, *, qua
     dtypes = [dtype, fingerprint["dtype"], *(["float16"] if fingerprint.get("tf32") else [])]
     live, floats = fingerprint["live"], fingerprint["unquantized"]
     if floats is None or quantized:
-        bits = fingerprint["quantization"] or ("4-bit" if quantized else None)
+        bits = fingerprint["quantization"] or ("4-bit" if quantized else "")
         return _measure(values, live, tolerance(*dtypes, floor=_QUANTIZED.get(bits, 0.0)))
     # A merge may have used the float base, as ours does, or the dequantized one, which is the live model again.
     candidates = [_measure(values, floats, tolerance(*dtypes)), _measure(values, live, tolerance("bfloat16"))]

@@ -143,7 +143,7 @@ def judge_fingerprint(seen: Seen, fingerprint: Record, merge: Record) -> list[Fi
     detail = f"{distance.to_trained:.2g} nats from the trained model; {distance.tolerance:.2g} allowed"
     rows = [row("fingerprint", distance.to_trained <= distance.tolerance, detail, cause)]
     if distance.update is None or distance.share is None:
-        rows.append(Finding("update", "skip", "the run was resumed, so its base was never probed"))
+        rows.append(Finding("update", "skip", "the base was never probed, as in a run that was resumed"))
     elif distance.update < NO_UPDATE:
         cause = "Training changed nothing: the learning rate was 0, or no gradient reached the weights."
         rows.append(Finding("update", "fail", "the trained model answers exactly as its base", cause))
@@ -206,8 +206,6 @@ def judge_template(seen: Seen, fingerprint: Record) -> Finding:
 def judge_stop(seen: Seen, fingerprint: Record) -> Finding:
     if "weights" not in seen or "template" not in seen:
         return Finding("stop token", "skip", "the model, tokenizer or template did not load")
-    if not seen["weights"]["generates"]:
-        return Finding("stop token", "skip", "the model does not generate")
     taught, source = fingerprint and fingerprint["tokenizer"]["stop_token_ids"], "training taught"
     if not taught:
         if (end := seen["template"]["end_of_turn"]) is None:
@@ -234,8 +232,7 @@ def judge_samples(seen: Seen) -> Finding:
         cause = "The generation config is broken, or the template or the model cannot take this prompt."
         return Finding("generation", "fail", seen["errors"]["samples"], cause)
     if "samples" not in seen:
-        loaded = "weights" in seen and "template" in seen
-        return Finding("generation", "skip", "the model does not generate" if loaded else "not everything loaded")
+        return Finding("generation", "skip", "not everything loaded")
     samples = seen["samples"]
     if looping := sum(not sample["stopped"] and loops(sample["tokens"]) for sample in samples):
         cause = "Small models do this under greedy decoding; otherwise the rate was too high, or no stop was learnt."
@@ -244,3 +241,36 @@ def judge_samples(seen: Seen) -> Finding:
         return Finding("generation", "warn", "every answer is empty", "Training may have supervised only stop tokens.")
     stopped = sum(sample["stopped"] for sample in samples)
     return Finding("generation", "pass", f"no repetition; {stopped} of {len(samples)} answers ended within the limit")
+
+
+def judge_labels(labels: list[str], fingerprint: Record) -> Finding:
+    if fingerprint is None:
+        return Finding("labels", "skip", f"{_some(labels)}; without a fingerprint, those of training are unknown")
+    trained = fingerprint["config"].get("id2label", {})
+    if labels != [trained.get(str(index)) for index in range(len(trained))]:
+        cause = "The config is the base's or an edited one, so predictions get wrong names; restore its id2label."
+        return Finding("labels", "fail", f"{_some(labels)}; training had {_some(list(trained.values()))}", cause)
+    return Finding("labels", "pass", f"{_some(labels)}; the same as in training")
+
+
+def judge_predictions(seen: Seen) -> Finding:
+    if "samples" in seen["errors"]:
+        cause = "The model cannot take this prompt, or the tokenizer gives inputs that it does not know."
+        return Finding("prediction", "fail", seen["errors"]["samples"], cause)
+    if "samples" not in seen:
+        return Finding("prediction", "skip", "the tokenizer did not load, or the model has no known task head")
+    return Finding("prediction", "pass", "the model answers text given through its tokenizer")
+
+
+def judge_answers(seen: Seen, fingerprint: Record) -> list[Finding]:
+    """The rows that depend on how the model answers: by generating, or through a task head."""
+    if "weights" not in seen or seen["weights"]["generates"]:
+        return [judge_template(seen, fingerprint), judge_stop(seen, fingerprint), judge_samples(seen)]
+    labels = seen["weights"]["labels"]
+    # A reward model is a classifier that reads chats.
+    chats = (fingerprint and fingerprint["tokenizer"]["template"]) or seen.get("tokenizer", {}).get("template")
+    return [
+        *([judge_template(seen, fingerprint)] if chats else []),
+        *([judge_labels(labels, fingerprint)] if labels else []),
+        judge_predictions(seen),
+    ]

@@ -5,6 +5,7 @@ nothing about the training data and can go into a public repo.
 """
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,8 +17,9 @@ from peft import PeftModel
 from torch import nn
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub import files, provenance, unquantized
+from chunk_trl.hub import files, provenance, sharded, unquantized
 from chunk_trl.hub.base import SAMPLE, cached_commit, is_hub_id, mark
+from chunk_trl.hub.mergeable import why_unmergeable
 from chunk_trl.hub.standalone import chat_ids, digest, dtype_name, embeddings_are_equal, main_dtype, pick, score
 
 TEXTS = [
@@ -86,13 +88,22 @@ def _probing(model: nn.Module) -> Iterator[None]:
             weight.requires_grad_(flag)
 
 
+def _score(model: Any, probes: list[list[int]]) -> list[torch.Tensor]:
+    inner = model.get_base_model() if isinstance(model, PeftModel) else model
+    return sharded.score(model, inner, probes) if sharded.is_sharded(model) else score(inner, probes)
+
+
 def _probes(model: Any, tokenizer: Any) -> list[list[int]]:
-    rows = min(len(tokenizer), model.get_input_embeddings().weight.shape[0])
+    rows = min(len(tokenizer), sharded.whole_shape(model.get_input_embeddings().weight)[0])
     longest = min(_LONGEST_PROBE, getattr(model.config, "max_position_embeddings", None) or _LONGEST_PROBE)
     probes = [tokenizer(text, truncation=True, max_length=longest - 4)["input_ids"] for text in TEXTS]
     if model.get_output_embeddings() is not None:
         # Added tokens come last, and are the likeliest to be lost in a merge.
         probes[-1] += range(rows - 4, rows)
+    else:
+        # A classifier gives one row of logits for a whole probe, and two rows are too few to judge by.
+        phrases = (phrase for text in TEXTS for phrase in re.split(r"(?<=[.,?:])\s+", text))
+        probes += [tokenizer(phrase, truncation=True, max_length=longest)["input_ids"] for phrase in phrases]
     if tokenizer.chat_template:
         with suppress(Exception):  # A template that rejects a plain chat is for the check to report.
             probes.append(chat_ids(tokenizer, _CHAT, prompt=False)[-longest:])
@@ -122,6 +133,7 @@ def _marks(model: nn.Module, adapter_config: Any) -> dict[str, str]:
         unquantized.plain_name(name): mark(weight)
         for name, weight in model.named_parameters()
         if type(weight) is nn.Parameter and weight.is_floating_point() and not weight.requires_grad
+        if not sharded.is_partitioned(weight)
         if not (rewritten and ".base_layer." in name) and not (weight in resizable and weight.numel() < 2 * SAMPLE)
         if ".original_module." not in name and not {"default", "ref"} & set(name.split("."))
     }
@@ -132,17 +144,20 @@ def take_baseline(model: Any, tokenizer: Any, *, revision: str | None = None, un
 
     `untrained=False` says that the weights have already moved, as after a resume. An adapter's base is still there
     to be probed; of a fully tuned model, the check can then not say that it differs from its base.
+    Under ZeRO-3 or FSDP2 every process must call this, once the engine is set up.
     """
     inner, adapter_config, tokenizer = _parts(model, tokenizer)
+    if adapter_config is not None and why_unmergeable(adapter_config):
+        return Baseline([], [], None, None, {})
     probes = _probes(inner, tokenizer)
     with _probing(model):
         if adapter_config is None:
-            scores = score(inner, probes)
+            scores = _score(model, probes)
         else:
             with model.disable_adapter():
-                scores = score(inner, probes)
+                scores = _score(model, probes)
             try:
-                score(inner, [probes[0][-4:]])
+                _score(model, [probes[0][-4:]])
             except ValueError as error:
                 # TRL's loss never calls the head, so such a model trains without a complaint.
                 raise InputError(
@@ -163,6 +178,15 @@ def _quantization(model: Any) -> str | None:
     return "8-bit" if getattr(config, "load_in_8bit", False) else "4-bit"
 
 
+def _tied_by_identity(model: Any) -> bool | None:
+    """For weights whose values are not at hand. None if that does not settle it."""
+    if (head := model.get_output_embeddings()) is None or not hasattr(head, "weight"):
+        return None
+    return head.weight is model.get_input_embeddings().weight or (
+        None if getattr(model.config, "tie_word_embeddings", False) else False
+    )
+
+
 def _without_quantization(model: Any, baseline: Baseline) -> dict[str, list[float]] | None:
     inner = model.get_base_model()
     weights = unquantized.float_weights(inner, baseline.revision, baseline.marks)
@@ -178,21 +202,41 @@ def record_fingerprint(
     model: Any,
     tokenizer: Any,
     output_dir: str | os.PathLike[str],
-    baseline: Baseline,
+    baseline: Baseline | None,
     *,
     args: Any = None,
     stop_token_ids: Iterable[int] = (),
     datasets: Iterable[str | None] = (),
+    revision: str | None = None,
+    write: bool = True,
 ) -> None:
-    """Probe the trained model and write fingerprint.json; beside an adapter, also the generation config."""
+    """Probe the trained model and write fingerprint.json; beside an adapter, also the generation config.
+
+    An adapter that cannot be merged gets no fingerprint, since no plain model could reproduce it.
+    Without a `baseline`, one is taken now, of the base at `revision`. Under ZeRO-3 or FSDP2 every process must call
+    this, and only one with `write`.
+    """
     inner, adapter_config, tokenizer = _parts(model, tokenizer)
-    quantization = _quantization(inner)
+    folder = Path(output_dir)
+    if write:
+        folder.mkdir(parents=True, exist_ok=True)
+        if adapter_config is not None and inner.can_generate() and not (folder / files.GENERATION_CONFIG).exists():
+            inner.generation_config.to_json_file(folder / files.GENERATION_CONFIG)
+    if adapter_config is not None and why_unmergeable(adapter_config):
+        return
+    baseline = baseline or take_baseline(model, tokenizer, revision=revision, untrained=False)
+    quantization, in_shards = _quantization(inner), sharded.is_sharded(model)
     with _probing(model):
-        scores = score(inner, baseline.probes)
-        floats = _without_quantization(model, baseline) if quantization and adapter_config is not None else None
+        scores = _score(model, baseline.probes)
+        on_floats = quantization and adapter_config is not None and not in_shards
+        floats = _without_quantization(model, baseline) if on_floats else None
+    if not write:
+        return
     joined = torch.cat(scores)
     spread = joined.std(-1).mean() if inner.get_output_embeddings() is not None else joined.square().mean().sqrt()
     dtype = main_dtype(inner)
+    if in_shards and (getattr(args, "bf16", False) or getattr(args, "fp16", False)):
+        dtype = torch.bfloat16 if args.bf16 else torch.float16  # FSDP2 keeps fp32 weights and computes in this
     config = inner.config.get_text_config().to_dict()
     record = {
         "format_version": files.FORMAT_VERSION,
@@ -204,7 +248,7 @@ def record_fingerprint(
         "base": {**provenance.describe_base(inner.name_or_path, baseline.revision), "marks": baseline.marks},
         "run": provenance.describe_run(adapter_config, args, datasets),
         "config": {name: config[name] for name in _CONFIG_FIELDS if config.get(name) is not None},
-        "tied": embeddings_are_equal(inner),
+        "tied": _tied_by_identity(inner) if in_shards else embeddings_are_equal(inner),
         "tokenizer": {
             "vocabulary": digest(tokenizer.get_vocab()),
             "texts": TEXTS,
@@ -218,11 +262,7 @@ def record_fingerprint(
         "live": {"trained": pick(scores, baseline.columns), "base": baseline.values},
         "unquantized": floats,
     }
-    folder = Path(output_dir)
-    folder.mkdir(parents=True, exist_ok=True)
     files.write_json(folder / files.FINGERPRINT, record, indent=None)
-    if adapter_config is not None and inner.can_generate() and not (folder / files.GENERATION_CONFIG).exists():
-        inner.generation_config.to_json_file(folder / files.GENERATION_CONFIG)
 
 
 def read_fingerprint(folder: Path) -> dict[str, Any] | None:

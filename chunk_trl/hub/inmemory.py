@@ -25,12 +25,11 @@ _SAMPLE = 2**16
 
 def load_base(base: Base, skeleton: Any, adapter: Adapter) -> Any:
     """The base in fp32, dequantized if it is stored quantized, in the shape that the adapter expects."""
-    source = dict(pretrained_model_name_or_path=base.name, revision=base.commit) if base.commit else {}
-    source = source or dict(pretrained_model_name_or_path=base.folder)
+    source = base.name if base.commit else base.folder
     quantized = getattr(skeleton.config, "quantization_config", None) is not None
     options = dict(dtype=torch.float32, device_map="cpu", ignore_mismatched_sizes=True, output_loading_info=True)
     try:
-        model, loading = type(skeleton).from_pretrained(**source, config=skeleton.config, **options)
+        model, loading = type(skeleton).from_pretrained(source, revision=base.commit, config=skeleton.config, **options)
         if quantized:
             model = model.dequantize(torch.float32)
     except (OSError, ImportError, NotImplementedError) as error:
@@ -44,7 +43,7 @@ def load_base(base: Base, skeleton: Any, adapter: Adapter) -> Any:
     return model
 
 
-def _attach(model: Any, adapter: Adapter) -> PeftModel:
+def _attach(model: Any, adapter: Adapter) -> Any:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         adapter.save(Path(folder))
         warnings.filterwarnings("error", message=".*missing adapter keys")

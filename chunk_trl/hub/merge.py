@@ -16,6 +16,7 @@ from chunk_trl.hub.companions import copy_companions, copy_from_adapter
 from chunk_trl.hub.distance import quantization_gap
 from chunk_trl.hub.edits import DoesNotFit, needs_peft, plan_edits
 from chunk_trl.hub.inmemory import load_base, merge_in_memory
+from chunk_trl.hub.mergeable import why_unmergeable
 from chunk_trl.hub.rounding import Rounding
 from chunk_trl.hub.scratch import refuse_taken, whole_or_absent
 from chunk_trl.hub.skeleton import build_skeleton, weight_name
@@ -105,7 +106,9 @@ def _quantization_notes(adapter: Adapter, *, dequantized: bool) -> tuple[list[st
         return ["The base is stored quantized. Its dequantized weights, which training saw, were used: no gap."], []
     if not bits:
         return [], []
-    used = f"The adapter was trained on a {bits} base and is merged into that base's original float weights."
+    used = (
+        f"The adapter was trained on a base in {bits} precision and is merged into that base's original float weights."
+    )
     if (measured := quantization_gap(adapter.fingerprint)) is None:
         return [f"{used} `chunk-trl check` measures the gap that this leaves."], []
     gap, update = measured
@@ -152,10 +155,8 @@ def merge_adapter(
         if wanted or base or revision:
             raise InputError("--as_lora is exact and reads no base; leave out --dtype, --base and --revision.")
         return _export_lora(adapter, target)
-    if adapter.config.is_prompt_learning:
-        raise InputError(
-            f"A {adapter.method} adapter adds inputs, not weights, and cannot be merged; share it as it is."
-        )
+    if reason := why_unmergeable(adapter.config):
+        raise InputError(f"{reason}, checked or pushed. Load it with PEFT, and share it as it is with `hf upload`.")
 
     found = _choose_base(adapter, os.fspath(base) if base else None, revision)
     skeleton = build_skeleton(adapter, found.config())

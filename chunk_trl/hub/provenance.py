@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub.repocard import metadata_load
 
+from chunk_trl.errors import InputError
 from chunk_trl.hub import files
 from chunk_trl.hub.base import is_hub_id
 
@@ -29,6 +31,8 @@ _SETTINGS = (
 _CHUNK_SETTINGS = ("chunk_num", "chunk_update_interval", "chunk_order", "chunk_state", "chunk_assist_rank")
 _ADAPTER_SETTINGS = ("r", "alpha", "lora_alpha", "use_dora", "use_rslora")
 _DATA_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", ".gz", ".arrow")
+# By the name of the training arguments' class or of a parent, the most specific first.
+_OBJECTIVES = {"ChunkPretrainConfig": "pretraining", "DPOConfig": "DPO", "SFTConfig": "supervised fine-tuning"}
 _METHODS = {"CURLORA": "CURLoRA", "LORA": "LoRA"}
 
 
@@ -48,6 +52,9 @@ def public_datasets(names: Iterable[Any]) -> list[str]:
 def describe_run(adapter_config: Any, args: Any, datasets: Iterable[str | None]) -> dict[str, Any]:
     chunked = adapter_config is None and getattr(args, "chunk_tuning", False)
     settings = {} if adapter_config is None else adapter_settings(vars(adapter_config))
+    classes = {cls.__name__ for cls in type(args).__mro__}
+    if objective := next((words for name, words in _OBJECTIVES.items() if name in classes), None):
+        settings = {"objective": objective, **settings}
     for name in _SETTINGS + (_CHUNK_SETTINGS if chunked else ()):
         value = getattr(args, name, None)
         if isinstance(value, Enum):
@@ -78,8 +85,24 @@ def licence_in(card: str | os.PathLike[str] | None) -> dict[str, Any]:
     return licence
 
 
+def _ancestor(folder: Path) -> dict[str, Any] | None:
+    """The Hub model that an earlier run's output was tuned from."""
+    for name in (files.FINGERPRINT, files.MERGE_RECORD):
+        with suppress(InputError, KeyError):  # A damaged record costs the card a name, and must not stop a run.
+            base = (files.read_record(folder / name) or {})["base"]
+            if found := ({key: base[key] for key in ("name", "revision")} if base["name"] else base["ancestor"]):
+                return found
+    return None
+
+
 def describe_base(name: str, commit: str | None) -> dict[str, Any]:
-    """A base from the Hub is named. Of a local one, only the licence is kept."""
+    """A base from the Hub is named. Of a local one, only its licence and its ancestor on the Hub are kept.
+
+    A model built from a config has no name.
+    """
     if commit is not None:
         return {"name": name, "revision": commit, "licence": {}}
-    return {"name": None, "revision": None, "licence": licence_in(Path(name) / files.CARD) if name else {}}
+    if not name:
+        return {"name": None, "revision": None, "licence": {}, "from_scratch": True}
+    folder = Path(name)
+    return {"name": None, "revision": None, "licence": licence_in(folder / files.CARD), "ancestor": _ancestor(folder)}

@@ -102,7 +102,7 @@ def publish(
                 f"{first.cause} Once that is put right, run `{command}`; with --force it pushes the model as it is."
             )
         facts = card.gather(folder)
-        if not facts.base["licence"]:
+        if facts.lacks_licence:
             print("Warning: the base's licence could not be read, so the card names none.")
 
         upload = None

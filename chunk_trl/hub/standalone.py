@@ -7,7 +7,7 @@ taken with the same `score`, so that both sides of the comparison are computed a
 import hashlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ from torch import nn
 
 HALF = (torch.float16, torch.bfloat16)
 _ANSWER = "The kettle is on the stove"
+_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
+_LONGEST_SPAN = 30
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -69,13 +71,13 @@ def _float32(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _outputs(model: Any, ids: list[int]) -> torch.Tensor:
+def outputs(model: Any, ids: list[int], forward: Callable[..., Any] | None = None) -> torch.Tensor:
     tokens = torch.tensor([ids], device=next(model.get_input_embeddings().parameters()).device)
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     if model.config.is_encoder_decoder and model.can_generate():
         inputs["decoder_input_ids"] = tokens
     # The class's forward: a trainer wraps the instance's in autocast, and leaves it so.
-    output = type(model).forward(model, **inputs)
+    output = forward(**inputs) if forward else type(model).forward(model, **inputs)
     if getattr(output, "start_logits", None) is not None:
         return torch.stack([output.start_logits[0], output.end_logits[0]], dim=-1).float().cpu()
     values = output.logits if getattr(output, "logits", None) is not None else output[0]
@@ -88,10 +90,10 @@ def score(model: Any, probes: list[list[int]]) -> list[torch.Tensor]:
     """For each probe, [positions, classes]: log-probabilities of a language model, or a task head's logits."""
     try:
         with _float32(model):
-            return [_outputs(model, ids) for ids in probes]
+            return [outputs(model, ids) for ids in probes]
     except (RuntimeError, ValueError):
         # Out of memory, or a kernel that takes only 16 bits. The tolerance of a 16-bit model allows for this.
-        return [_outputs(model, ids) for ids in probes]
+        return [outputs(model, ids) for ids in probes]
 
 
 def pick(scores: list[torch.Tensor], columns: list[list[list[int]]]) -> list[float]:
@@ -122,9 +124,13 @@ def as_list(ids: int | list[int] | None) -> list[int]:
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
+def _head(model: Any) -> str | None:
+    return next((head for head in _HEADS if type(model).__name__.endswith(head)), None)
+
+
 def _load(folder: Path) -> tuple[Any, dict[str, Any]]:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    loader = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModelForCausalLM)
+    loader: Any = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModelForCausalLM)
     size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     # The process that trained may still hold most of the card.
     on_gpu = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > 1.3 * size + 2**32
@@ -148,6 +154,9 @@ def _weights(model: Any, loading: dict[str, Any]) -> dict[str, Any]:
         "embedding_rows": model.get_input_embeddings().weight.shape[0],
         "config_ties": bool(getattr(model.config, "tie_word_embeddings", False)),
         "embeddings_equal": embeddings_are_equal(model),
+        "labels": list(map(model.config.id2label.get, range(model.config.num_labels)))
+        if "Classification" in (_head(model) or "")
+        else None,
         "generates": model.can_generate(),
         "stops_on": as_list(model.generation_config.eos_token_id) if model.can_generate() else [],
     }
@@ -204,6 +213,41 @@ def _samples(model: Any, tokenizer: Any, request: dict[str, Any]) -> list[dict[s
     return samples
 
 
+@torch.no_grad()
+def _predict(model: Any, tokenizer: Any, prompt: str) -> str:
+    """A task head's answer. After the prompt's first line comes the second text of a pair, or a question's passage."""
+    first, _, second = prompt.partition("\n")
+    if _head(model) == "ForQuestionAnswering" and not second.strip():
+        raise ValueError("this model takes a question and, from the prompt's second line on, a passage")
+    texts = [first, second] if second.strip() and _head(model) != "ForTokenClassification" else [prompt]
+    inputs = tokenizer(*texts, truncation=True, return_tensors="pt")
+    output, ids = model(**{name: values.to(model.device) for name, values in inputs.items()}), inputs["input_ids"][0]
+    if _head(model) == "ForQuestionAnswering":
+        outside = torch.tensor([text != 1 for text in inputs.sequence_ids()])
+        starts, ends = (x[0].float().cpu().masked_fill(outside, -1e9) for x in (output.start_logits, output.end_logits))
+        allowed = torch.ones(len(ids), len(ids), dtype=torch.bool).triu().tril(_LONGEST_SPAN - 1)
+        start, end = divmod(int((starts[:, None] + ends).masked_fill(~allowed, -torch.inf).argmax()), len(ids))
+        return second[inputs.token_to_chars(start).start : inputs.token_to_chars(end).end]
+    logits, names = output.logits[0].float().cpu(), model.config.id2label
+    if _head(model) == "ForTokenClassification":
+        words = [word for word in dict.fromkeys(inputs.word_ids()) if word is not None]
+        tags = (names[int(logits[inputs.word_to_tokens(word).start].argmax())] for word in words)
+        spelt = (prompt[slice(*inputs.word_to_chars(word))].strip() for word in words)
+        return " ".join(f"{word}/{tag}" for word, tag in zip(spelt, tags, strict=True))
+    if model.config.problem_type == "regression" or len(logits) == 1:
+        return ", ".join(f"{value:.3f}" for value in logits.tolist())
+    shares = logits.sigmoid() if model.config.problem_type == "multi_label_classification" else logits.softmax(-1)
+    return ", ".join(f"{names[int(i)]} {shares[i]:.0%}" for i in shares.argsort(descending=True)[:3])
+
+
+def _predictions(model: Any, tokenizer: Any, request: dict[str, Any]) -> list[dict[str, Any]]:
+    usual = request["questions" if _head(model) == "ForQuestionAnswering" else "sentences"]
+    return [
+        {"prompt": prompt, "answer": _predict(model, tokenizer, prompt), "tokens": [], "stopped": True}
+        for prompt in request["prompts"] or usual
+    ]
+
+
 def observe(request: dict[str, Any]) -> dict[str, Any]:
     """Each part of the result is either there, or has its error under "errors", or lacked what it needs."""
     folder = Path(request["folder"])
@@ -232,6 +276,9 @@ def observe(request: dict[str, Any]) -> dict[str, Any]:
     if "weights" in seen and "template" in seen and model.can_generate():
         with part("samples"):
             seen["samples"] = _samples(model, tokenizer, request)
+    elif "weights" in seen and "tokenizer" in seen and _head(model):
+        with part("samples"):
+            seen["samples"] = _predictions(model, tokenizer, request)
     return seen
 
 

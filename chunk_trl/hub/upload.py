@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import RevisionNotFoundError
 from huggingface_hub.hf_api import RepoFile
 
@@ -85,7 +85,10 @@ class Upload:
         self.deleted = stale
         self.api.preupload_lfs_files(self.repo_id, additions, revision=self.revision, free_memory=False)
         self.committing = True
-        operations = [*additions, *(CommitOperationDelete(path, is_folder=False) for path in stale)]
+        operations: list[CommitOperation] = [
+            *additions,
+            *(CommitOperationDelete(path, is_folder=False) for path in stale),
+        ]
         return self.api.create_commit(
             self.repo_id, operations, commit_message=message, revision=self.revision, parent_commit=head
         ).oid

@@ -5,6 +5,9 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from chunk_trl import CURLoRAConfig, check_model, merge_adapter
@@ -176,13 +179,36 @@ def test_a_loop_is_a_long_enough_repeated_ending():
     assert not loops([1] * 23) and not loops([*range(20), *range(20)]) and not loops([*[1] * 40, 2]) and not loops([])
 
 
-def test_a_resumed_full_run_without_a_baseline_still_checks_the_fingerprint(tmp_path):
+def test_a_full_run_without_a_baseline_still_checks_the_fingerprint(tmp_path):
     model, tokenizer = tiny_model(), chat_tokenizer()
-    baseline = take_baseline(model, tokenizer, untrained=False)
     finish(model, tokenizer, tmp_path, 0.01, fingerprint=False)
-    record_fingerprint(model, tokenizer, tmp_path, baseline)
+    record_fingerprint(model, tokenizer, tmp_path, None, write=False)
+    assert not (tmp_path / "fingerprint.json").exists()
+    record_fingerprint(model, tokenizer, tmp_path, None)
     found = statuses(check_model(tmp_path, max_new_tokens=1))
     assert (found["fingerprint"], found["update"]) == ("pass", "skip")
+
+
+@pytest.fixture
+def mesh(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("kind", ["adapter", "whole"])
+def test_a_model_under_fsdp2_gives_the_fingerprint_of_the_plain_one(tmp_path, mesh, kind):
+    base = save_base(tmp_path / "base", "llama_tied")
+    run = adapter_run(tmp_path, base=base) if kind == "adapter" else full_run(tmp_path, "llama_tied")
+    record_fingerprint(run.model, chat_tokenizer(), tmp_path / "plain", None)
+    for module in [*(m for m in run.model.modules() if type(m).__name__ == "LlamaDecoderLayer"), run.model]:
+        fully_shard(module, mesh=mesh)
+    record_fingerprint(run.model, chat_tokenizer(), run.folder, None)
+    assert all(isinstance(weight, DTensor) for weight in run.model.parameters())
+    plain, sharded = read_fingerprint(tmp_path / "plain"), read_fingerprint(run.folder)
+    assert (sharded["live"], sharded["tied"]) == (plain["live"], True)
+    assert check_model(run.folder, max_new_tokens=1).passed
 
 
 def test_the_fingerprint_is_the_live_models_log_probabilities_and_names_no_path(tmp_path):
@@ -214,7 +240,7 @@ def test_the_check_loads_in_a_process_that_cannot_import_this_package(
     merged, tmp_path, fresh_process, monkeypatch, capfd
 ):
     (tmp_path / "site").mkdir()
-    ours = "repr([(name, module) for name, module in sys.modules.items() if 'chunk_trl' in name])"
+    ours = "repr([(name, module) for name, module in sys.modules.items() if name.startswith('chunk_trl')])"
     report = f"open({str(tmp_path / 'imported')!r}, 'w').write({ours})"
     (tmp_path / "site/sitecustomize.py").write_text(f"import atexit, sys\natexit.register(lambda: {report})")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))

@@ -291,6 +291,22 @@ def test_the_revision_of_training_is_used_after_the_base_has_moved_on(tmp_path, 
         merge_adapter(run.folder, tmp_path / "again", revision="main")
 
 
+def test_a_cached_base_is_enough_when_the_hub_no_longer_has_it(tmp_path, hub):
+    hub.add_repo("maker/base", save_base(tmp_path / "first"))
+    run = adapter_run(tmp_path, base="maker/base")
+    del hub.repos["maker/base"]
+    hub.requests.clear()
+    merged_like_live(run, tmp_path)
+    assert len(hub.requests) == 1
+
+
+def test_an_8_bit_run_merges_and_passes(tmp_path):
+    load = {"quantization_config": BitsAndBytesConfig(load_in_8bit=True), "device_map": "cpu"}
+    run = adapter_run(tmp_path, base=save_base(tmp_path / "base", hidden_size=64, intermediate_size=64), load=load)
+    result = check_model(run.folder, max_new_tokens=1)
+    assert result.passed and "8-bit model" in str(result)
+
+
 def test_companions_travel_and_the_inputs_stay_as_they_were(run, tmp_path):
     edit_json(run.folder / "generation_config.json", eos_token_id=[2, 7])
     (run.folder / "chat_template.jinja").write_text("{{ messages }}")

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -147,6 +148,8 @@ def test_smollm_loads_by_repo_id_without_this_package_and_gives_the_live_logits(
 ):
     if "curlora" in flags:
         request.getfixturevalue("fresh_process")
+    for folder in (tmp_path, hub.home):  # Gigabytes, which pytest would keep for three runs.
+        request.addfinalizer(partial(shutil.rmtree, folder))
     hub.add_repo(SMOLLM, {name: path.read_bytes() for name, path in smollm.items()})
     assert recipe(SMOLLM, *flags) == 0
     subprocess.run([sys.executable, "-c", LOAD_BY_ID, tmp_path / "logits"], cwd=tmp_path, check=True)
