@@ -14,6 +14,7 @@ from chunk_trl.data import prepare_sft, sft_settings
 from chunk_trl.launch.flags import Flags, parse_flags
 from chunk_trl.launch.model import load_model
 from chunk_trl.launch.run import Run
+from chunk_trl.launch.scoring import open_run
 from chunk_trl.launch.tokenizer import load_tokenizer
 
 
@@ -22,6 +23,7 @@ def train(run: Run, flags: Flags) -> None:
     tokenizer = load_tokenizer(flags)
     data = prepare_sft(flags.data, tokenizer, mixture=flags.mixture, **sft_settings(flags.training))
     run.say(data.inspection.summary())
+    run.plan(data.train, data.eval)
 
     model = load_model(flags, tokenizer)
     data.configure(model, flags.training)
@@ -40,7 +42,7 @@ def train(run: Run, flags: Flags) -> None:
 
 def main(argv: list[str]) -> None:
     flags = parse_flags(ChunkSFTConfig, argv, prog="chunk-trl sft")
-    with Run(flags) as run:
+    with open_run(flags) as run:
         if not run.finished:
             train(run, flags)
         run.push()

@@ -10,6 +10,7 @@ from peft import PeftModel
 from safetensors import SafetensorError, safe_open
 
 from chunk_trl.errors import InputError
+from chunk_trl.trainers.checkpoint_files import find_damage
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
@@ -22,6 +23,8 @@ def find_flaw(checkpoint: Path) -> str | None:
     """Why a run cannot resume from this folder, or None if it can."""
     if "global_step" not in read_json(checkpoint / "trainer_state.json"):
         return "its trainer_state.json is missing or cut short"
+    if damage := find_damage(checkpoint):
+        return damage
     if any(checkpoint.glob("global_step*")) or any(checkpoint.glob("pytorch_model_fsdp*")):
         return None  # DeepSpeed and FSDP keep layouts of their own, and check them when they load
     if flaw := find_weights_flaw(checkpoint):

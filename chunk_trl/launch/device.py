@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 import torch
 
+from chunk_trl.chunking.widening import cpu_has_bf16
 from chunk_trl.errors import InputError
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -97,13 +98,8 @@ def device_warnings(args: Any, dtype: str | None) -> list[str]:
     if args.device.type != "cpu":
         return []
     warnings = [unused] if (unused := _unused_gpu()) else []
-    features = torch.cpu.get_capabilities()
-    native_bf16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    if (dtype == "bfloat16" or args.bf16) and not native_bf16:
-        warnings.append(
-            "This CPU has no native bf16, so bf16 runs many times slower than fp32. "
-            "Unless memory is short, leave --dtype and --bf16 unset."
-        )
+    if args.bf16 and dtype != "bfloat16" and not cpu_has_bf16():  # bf16 weights are computed on in fp32
+        warnings.append("This CPU has no native bf16, so --bf16 runs many times slower than fp32. Leave it unset.")
     return warnings
 
 

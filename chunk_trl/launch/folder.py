@@ -14,19 +14,21 @@ from filelock import FileLock, Timeout
 from chunk_trl.errors import InputError
 from chunk_trl.launch.checkpoints import find_flaw, find_weights_flaw, list_checkpoints, read_json
 from chunk_trl.launch.flags import Flags
+from chunk_trl.trainers.checkpoint_files import discard, sweep
 
 FORMAT_VERSION = 1
 _RECORD, _LOCK, _STAGING = ".run.json", ".run.lock", ".saving"
 # What a run writes, or what would shadow it when the folder is loaded. Other files are never touched.
 _RUN_FILES = (
     *("report.json", "trainer_state.json", "training_loss.png", "training_args.bin", "fingerprint.json", "check.json"),
+    "predictions.jsonl",
     *("config.json", "generation_config.json", "adapter_config.json", "README.md", "ref/adapter_*"),
     *("model.safetensors*", "model-*-of-*.safetensors", "adapter_model.*", "pytorch_model*.bin*"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
 _IDENTITY = ("model_name_or_path", "dataset_name", "datasets", "peft_type")
-_NOT_TRAINING = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "hub_")
+_NOT_TRAINING = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "hub_", "gpu_memory", "host_memory")
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,8 @@ class OutputFolder:
         """Called once everything has loaded. An older run's checkpoints go now, or a resume could pick them."""
         if start.checkpoint is None or not self._owns(start.checkpoint):
             for checkpoint in list_checkpoints(self.path):
-                shutil.rmtree(checkpoint)
+                discard(checkpoint)
+        sweep(self.path)
         self.record(finished=False)
 
     @contextmanager
@@ -121,7 +124,12 @@ class OutputFolder:
     def record(self, finished: bool, pushed: bool = False) -> None:
         shutil.rmtree(self.path / _STAGING, ignore_errors=True)  # left by a run that was killed while saving
         record = {"format_version": FORMAT_VERSION, "flags": self._settings, "finished": finished, "pushed": pushed}
-        (self.path / _RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+        draft = self.path / f"{_RECORD}.new"
+        draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+        draft.replace(self.path / _RECORD)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self._nearest()).free
 
     def _newest_checkpoint(self, record: dict[str, Any]) -> Start:
         notes = []
@@ -139,7 +147,9 @@ class OutputFolder:
         # An unfinished run of ours leaves only TRL's draft card and broken checkpoints, and those may go.
         same_run = record.get("flags") == self._settings and not self._flags.training.save_only_model
         ours = same_run or all(map(self._is_remnant, self._contents()))
-        if not ours or find_weights_flaw(self.path) is None:
+        # So may a model that this run was killed while moving into place, which its report.json would have followed.
+        half_moved = same_run and not record.get("finished") and (self.path / _STAGING / "report.json").is_file()
+        if not ours or (find_weights_flaw(self.path) is None and not half_moved):
             self._require_free("It has no whole checkpoint to resume from. ")
         return Start(notes=(*notes, f"{self.path} has no checkpoint to resume from, so the run starts afresh."))
 
@@ -171,8 +181,11 @@ class OutputFolder:
                 f"{resume}pass --overwrite_output_dir to replace it."
             )
 
+    def _nearest(self) -> Path:
+        return next(path for path in (self.path, *self.path.resolve().parents) if os.path.exists(path))
+
     def _require_usable(self) -> None:
-        nearest = next(path for path in (self.path, *self.path.resolve().parents) if os.path.exists(path))
+        nearest = self._nearest()
         if not nearest.is_dir():
             raise InputError(f"--output_dir {self.path} cannot be a folder, since {nearest} is a file.")
         if not os.access(nearest, os.W_OK | os.X_OK):

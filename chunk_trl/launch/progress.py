@@ -9,6 +9,7 @@ from peft import PeftModel
 from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerControl, TrainerState, TrainingArguments
 
+from chunk_trl.chunking.widening import cpu_has_bf16
 from chunk_trl.launch.device import describe_device
 from chunk_trl.trainers.report import describe_method
 
@@ -22,6 +23,8 @@ def banner(trainer: Any, model_name: str) -> str:
     mixed = "bf16" if args.bf16 else "fp16" if args.fp16 else None
     bits = 4 if getattr(model, "is_loaded_in_4bit", False) else 8 if getattr(model, "is_loaded_in_8bit", False) else 0
     precision = _short(model.dtype) + " weights" + (f", linear layers in {bits} bits" if bits else "")
+    if args.device.type == "cpu" and model.dtype == torch.bfloat16 and not cpu_has_bf16():
+        precision += ", computed in fp32"
     method = describe_method(trainer)
     if isinstance(model, PeftModel) and (rank := getattr(model.active_peft_config, "r", None)):
         method += f", rank {rank}"

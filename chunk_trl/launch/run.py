@@ -1,6 +1,5 @@
 """One run of a recipe, from the checks before anything loads to the push."""
 
-import errno
 import sys
 import warnings
 from collections.abc import Callable, Sequence, Sized
@@ -12,17 +11,24 @@ import torch
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.integrations import get_available_reporting_integrations
 
+from chunk_trl.chunking.widening import fp32_products
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.hub.access import check_access
 from chunk_trl.hub.fingerprint import record_fingerprint, take_baseline
+from chunk_trl.hub.mergeable import require_mergeable
 from chunk_trl.hub.publish import publish
 from chunk_trl.launch.adapter import adapter_config
+from chunk_trl.launch.adjust import adjust_trainer
 from chunk_trl.launch.checkpoints import find_flaw, list_checkpoints, read_json, require_same_model
 from chunk_trl.launch.device import claim_device, device_warnings
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.folder import OutputFolder
 from chunk_trl.launch.heldout import HeldOutChecks
 from chunk_trl.launch.progress import Progress, banner, summary
+from chunk_trl.launch.sizing import keep_plan, settle
+from chunk_trl.planner.job import gib
+from chunk_trl.planner.trace import TraceError
+from chunk_trl.trainers.crashes import is_disk_full
 from chunk_trl.trainers.meter import Meter
 from chunk_trl.trainers.report import write_report
 
@@ -58,6 +64,8 @@ class Run:
         if flags.hub:
             check_access(flags.hub.repo_id, token=flags.hub.token, private=flags.hub.private)
         claim_device(flags.training)
+        if self._start.checkpoint:
+            keep_plan(flags, self._start.checkpoint)
         for warning in device_warnings(flags.training, flags.model.dtype):
             self._warn(warning)
         for note in self._start.notes:
@@ -75,17 +83,49 @@ class Run:
         if self._main:
             print(text, flush=True)
 
+    def plan(self, train: Any, held_out: Any, *, auto_class: Any = None, config: Any = None) -> None:
+        """Print what the run will need, and settle `auto` in the flags. Call it before the weights are loaded.
+
+        `train` and `held_out` are tokenized. `auto_class` is for a model that is not a causal one, and `config` for
+        one that is built from scratch.
+        """
+        if self._start.checkpoint:
+            return
+        try:
+            choice, plan = settle(self.flags, train, held_out, auto_class, config)
+        except TraceError as error:
+            self.say(f"\nplan       none, as this model cannot be traced ({error})")
+            return
+        self.say(f"\n{plan.table()}")
+        if not plan.fits and choice.fits_device and choice.fits_host:
+            raise InputError(
+                f"{plan.problem}. Train for at least {plan.chunk_num} steps (--max_steps, more epochs or a smaller "
+                f"batch){', or lower --chunk_num' * bool(choice.job.chunk_num)}."
+            )
+        if not plan.fits and plan.engine in ("single", "ddp"):
+            raise RunError(f"{plan.verdict()}\nTo try all the same, claim more with --gpu_memory or --host_memory.")
+        if not plan.fits:  # only an estimate, which knows nothing of offloading
+            self._warn(f"By the plan's estimate {plan.problem}.")
+        if plan.disk_bytes > (free := self._folder.free_bytes()):
+            self._warn(
+                f"The run may write {gib(plan.disk_bytes)}, and {self._folder.path} has {gib(free)} free. "
+                "Free some space, or lower --save_total_limit."
+            )
+
     def train(self, trainer: Any) -> None:
         """Train or resume, with the banner, the progress bar, and the held-out loss before, during and after."""
+        adjust_trainer(trainer, self.flags)
         args, checkpoint = trainer.args, self._start.checkpoint
         if self._main:
             self._folder.lock()
             self._folder.decide()  # another run may have filled the folder while this one was loading
         if checkpoint:
             require_same_model(checkpoint, trainer.model)
-        self._baseline = take_baseline(
-            trainer.model, trainer.processing_class, revision=self.flags.model.model_revision
-        )
+        if self.flags.hub:
+            require_mergeable(trainer.model)
+        with fp32_products(trainer.model):
+            revision = self.flags.model.model_revision
+            self._baseline = take_baseline(trainer.model, trainer.processing_class, revision=revision)
 
         held_out = trainer.eval_dataset
         args.eval_on_start = held_out is not None and checkpoint is None
@@ -119,15 +159,16 @@ class Run:
             trainer.save_model(str(staging))
             if self._main:
                 trainer.state.save_to_json(str(staging / "trainer_state.json"))
-                record_fingerprint(
-                    trainer.model,
-                    trainer.processing_class,
-                    staging,
-                    self._baseline,
-                    args=trainer.args,
-                    stop_token_ids=list(stop_token_ids),
-                    datasets=datasets,
-                )
+                with fp32_products(trainer.model):
+                    record_fingerprint(
+                        trainer.model,
+                        trainer.processing_class,
+                        staging,
+                        self._baseline,
+                        args=trainer.args,
+                        stop_token_ids=list(stop_token_ids),
+                        datasets=datasets,
+                    )
                 report = write_report(staging, trainer, self._meter, metrics or {}, self._warnings)
         if self._main:
             self.say(f"\n{summary(report)}\nsaved      {self._folder.path} (see report.json and training_loss.png)")
@@ -156,14 +197,17 @@ class Run:
         self._folder.unlock()
         if error is None or isinstance(error, InputError | RunError):
             return
-        if isinstance(error, KeyboardInterrupt) and (hint := _resume_hint(self._folder.path)):
-            self.say(hint.strip())
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            if self._began and (hint := _resume_hint(self._folder.path)):
+                self.say(hint.strip())
         elif isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             raise RunError(
-                "out of memory. Lower --per_device_train_batch_size (and raise --gradient_accumulation_steps to "
-                "match) or --max_length, raise --chunk_num, or train an adapter with --peft_type and --load_in_4bit."
+                "out of memory. Lower --per_device_train_batch_size (and raise --gradient_accumulation_steps to match) "
+                "or --max_length, or set --activation_checkpointing true. If other programs hold some of the memory, "
+                "start a new run with --gpu_memory or --host_memory set to what is left; `chunk-trl plan` shows what "
+                f"fits.{_resume_hint(self._folder.path)}"
             ) from error
-        elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
+        elif is_disk_full(error):
             folder = self._folder.path
             raise RunError(f"the disk is full. Free some space for {folder}.{_resume_hint(folder)}") from error
         elif isinstance(error, ValueError | ImportError) and not self._began:

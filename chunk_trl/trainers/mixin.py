@@ -20,6 +20,7 @@ from chunk_trl.chunking.widening import fp32_products
 from chunk_trl.errors import InputError
 from chunk_trl.trainers import deepspeed_config, parallel, planning
 from chunk_trl.trainers.arguments import ChunkArguments
+from chunk_trl.trainers.crashes import CrashSafety
 from chunk_trl.trainers.rates import default_learning_rate
 from chunk_trl.trainers.stillness import StillnessWatch
 from chunk_trl.trainers.stock_hooks import StockHooks
@@ -46,7 +47,7 @@ class _EngineSteps(TrainerCallback):
             engine.end_step(skipped=self.trainer.accelerator.optimizer_step_was_skipped)
 
 
-class ChunkUpdateMixin(StockHooks, _Trainer):
+class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
     """Gives a `Trainer` chunk updates. List it first, and pass arguments that extend `ChunkArguments`.
 
     ```python
@@ -82,6 +83,7 @@ class ChunkUpdateMixin(StockHooks, _Trainer):
         self.callback_handler.callbacks[1:1] = [_EngineSteps(self), self.loss_watch, self._stillness]
         if self.args.chunk_tuning:
             use_sliced_head(self.model)
+        parallel.require_asked_engine(self)
         self._switches = Switches.read(self.args.enable_chunk_prefetch)
         deepspeed_config.adopt_learning_rate(self)
         self._derive_learning_rate()
@@ -152,7 +154,7 @@ class ChunkUpdateMixin(StockHooks, _Trainer):
         if self.args.chunk_tuning and snapshot:
             plan = planning.resumed_plan(self.args, self.model, steps, snapshot)
         elif self.args.chunk_tuning:
-            plan = planning.make_plan(self.args, self.model, steps)
+            plan = planning.plan_chunks(self, steps)
         self.chunk_plan = plan
         # An fp32 adapter in one chunk is its own master copy, and the stock trainer already does all that is asked.
         whole = planning.is_adapter(self.model) and all(weight.dtype == torch.float32 for weight in weights.values())
@@ -241,7 +243,7 @@ class ChunkUpdateMixin(StockHooks, _Trainer):
         args = self.args
         # Arguments that served another model before must not hand on that model's rate as if the user had given it.
         if args.learning_rate is None or args.learning_rate is getattr(args, "_derived_rate", None):
-            chunk_num = planning.chunk_count(args, self.model) if args.chunk_tuning else 1
+            chunk_num = planning.count_chunks(self) if args.chunk_tuning else 1
             derive = partial(default_learning_rate, self.model, chunk_num, assisted=args.chunk_assist_rank > 0)
             rate = parallel.from_first_process(self, derive) * self._rate_factor
             args.learning_rate = args._derived_rate = float(f"{rate:.2g}")

@@ -1,25 +1,28 @@
-"""Settles the `auto` chunk fields, and refuses what the engine cannot do right."""
+"""Settles the `auto` chunk fields for a trainer whose model is loaded. A recipe has asked the planner before that."""
 
 import math
 import warnings
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import psutil
-import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from chunk_trl.chunking.schedule import ChunkPlan
+from chunk_trl.chunking.sharded import full_shape
 from chunk_trl.chunking.snapshot import Snapshot
-from chunk_trl.errors import InputError
+from chunk_trl.errors import InputError, RunError
+from chunk_trl.planner import needs, visits
+from chunk_trl.planner.choice import AUTO_STATE, MOST_CHUNKS, Choice, choose
+from chunk_trl.planner.job import Job, Machine
+from chunk_trl.planner.plan import Plan
+from chunk_trl.planner.trace import TraceError
 from chunk_trl.trainers.arguments import AUTO
+from chunk_trl.trainers.workload import describe_job, describe_machine
 
-BYTES_PER_ACTIVE_WEIGHT = 16
-SHARE_OF_SPARE_MEMORY = 0.3  # the rest is for activations, the head and the assist
-GPU_RESERVE = 2 * 2**30
-MOST_CHUNKS = 1024
-LEAST_CYCLES, LONGEST_VISIT = 16, 32
+NEGLIGIBLE_SHARE = 0.12  # of the spare memory: cutting up less than this saves too little to be worth a trace
+UNTRACED_SHARE = 0.3  # of the spare memory, for the chunk of a model whose activations cannot be traced
 _FIELDS = {
     "chunk_num": "chunk_num",
     "chunk_update_interval": "interval",
@@ -31,53 +34,95 @@ _FIELDS = {
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad and weight.numel()}
+    weights = model.named_parameters()
+    return {name: weight for name, weight in weights if weight.requires_grad and full_shape(weight).numel()}
 
 
 def is_adapter(model: nn.Module) -> bool:
     return bool(getattr(model, "peft_config", None))
 
 
-def memory_bytes(device: torch.device, processes: int = 1) -> int:
-    """What one process may use. Totals rather than what is free now, so that a command always gets the same plan."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory - GPU_RESERVE
-    limit = Path("/sys/fs/cgroup/memory.max")
-    container = limit.read_text().strip() if limit.is_file() else ""
-    return min(psutil.virtual_memory().total, int(container) if container.isdecimal() else math.inf) // processes
-
-
-def chunk_count(args: Any, model: nn.Module) -> int:
-    if args.chunk_num != AUTO:
-        return args.chunk_num
-    if is_adapter(model):
+def count_chunks(trainer: Any) -> int:
+    if trainer.args.chunk_num != AUTO:
+        return trainer.args.chunk_num
+    if is_adapter(trainer.model):
         return 1
-    spare = memory_bytes(args.device, args.world_size) - sum(weight.nbytes for weight in model.parameters())
-    needed = BYTES_PER_ACTIVE_WEIGHT * sum(weight.numel() for weight in trainable(model).values())
-    return max(1, min(MOST_CHUNKS, math.ceil(needed / max(1, spare * SHARE_OF_SPARE_MEMORY))))
+    if _state_share(trainer) <= NEGLIGIBLE_SHARE:
+        return 1
+    choice = _traced_choice(trainer)
+    return choice.chunk_num if choice else min(MOST_CHUNKS, math.ceil(_state_share(trainer) / UNTRACED_SHARE))
 
 
-def make_plan(args: Any, model: nn.Module, steps: int) -> ChunkPlan:
-    weights = sum(weight.numel() for weight in trainable(model).values())
-    chunk_num, interval = chunk_count(args, model), args.chunk_update_interval
+def plan_chunks(trainer: Any, steps: int) -> ChunkPlan:
+    args, sizes = trainer.args, needs.sizes_of(trainer.model)
+    chunk_num, interval, weights = count_chunks(trainer), args.chunk_update_interval, sizes.trainable
     if chunk_num > weights:
         raise InputError(f"chunk_num is {chunk_num:,}, but only {weights:,} weights are trainable; lower it.")
+    choice = _traced_choice(trainer) if args.chunk_num == AUTO and chunk_num > 1 else None
+    if choice and not (choice.fits_device and choice.fits_host):
+        raise RunError(f"{Plan.of(choice).verdict()}\nTo train all the same, set chunk_num to a number.")
     if steps < chunk_num and AUTO in (args.chunk_num, interval):
         source = "fit this memory" if args.chunk_num == AUTO else "were asked for"
         raise InputError(
             f"{chunk_num} chunks {source}, and each needs a step, but the run has only {steps}. Train for at least "
             f"{chunk_num} steps (max_steps, more epochs or a smaller batch), or set chunk_num to {steps} or less."
         )
-    if interval == AUTO:
-        interval = max(1, min(LONGEST_VISIT, steps // (LEAST_CYCLES * chunk_num))) if chunk_num > 1 else 1
-    state = "reset" if args.chunk_state == AUTO else args.chunk_state
-    rank = _assist_rank(args, model, chunk_num)
-    return ChunkPlan(chunk_num, interval, args.chunk_strategy, args.chunk_order, state, rank, args.seed, steps, weights)
+    state, paying = AUTO_STATE if args.chunk_state == AUTO else args.chunk_state, 1
+    if state != "reset" and interval == AUTO:
+        job = _job(trainer)
+        resting, on_gpu = needs.resting_bytes(job, sizes), args.device.type == "cuda"
+        paying = visits.paying_visit(chunk_num, state, resting, job.tokens_per_step, on_gpu)
+    return ChunkPlan(
+        chunk_num=chunk_num,
+        interval=visits.visit_length(steps, chunk_num, paying) if interval == AUTO else interval,
+        strategy=args.chunk_strategy,
+        order=args.chunk_order,
+        state=state,
+        assist_rank=_assist_rank(args, trainer.model, chunk_num),
+        seed=args.seed,
+        steps=steps,
+        weights=weights,
+    )
+
+
+def _state_share(trainer: Any) -> float:
+    """What the whole model's master, gradient and Adam state would take of the memory that the weights leave."""
+    machine, sizes = describe_machine(trainer.args), needs.sizes_of(trainer.model)
+    return 16 * sizes.trainable / max(1, needs.room_beside_weights(machine, sizes))
+
+
+def _job(trainer: Any) -> Job:
+    args, config = trainer.args, getattr(trainer.model, "config", None)
+    # Only a stream without max_steps has no length, and the stock trainer has its own words for that.
+    with suppress(InputError):
+        return describe_job(args, config, trainer.train_dataset, trainer.eval_dataset, args.world_size)
+    return describe_job(args, config, trainer.train_dataset, trainer.eval_dataset, args.world_size, MOST_CHUNKS)
+
+
+def _traced_choice(trainer: Any) -> Choice | None:
+    """Of a hollow twin of the trainer's model. It is asked for more than once, so the trainer keeps it."""
+    model = trainer.model
+    if not isinstance(model, PreTrainedModel):
+        return None
+    job = replace(
+        _job(trainer),
+        build=type(model)._from_config,
+        dtype=model.dtype,
+        attention=model.config._attn_implementation,
+        frozen=frozenset(name for name, weight in model.named_parameters() if not weight.requires_grad),
+        reference_model=getattr(trainer, "ref_model", None) is not None,
+    )
+    asked: tuple[Job, Machine] = job, describe_machine(trainer.args)
+    if getattr(trainer, "_traced", (None,))[0] != asked:
+        trainer._traced = asked, None
+        with suppress(TraceError):
+            trainer._traced = asked, choose(*asked)
+    return trainer._traced[1]
 
 
 def resumed_plan(args: Any, model: nn.Module, steps: int, snapshot: Snapshot) -> ChunkPlan:
     """The checkpoint's own plan, whatever `auto` would mean on this machine."""
-    shapes = {name: list(weight.shape) for name, weight in trainable(model).items()}
+    shapes = {name: list(full_shape(weight)) for name, weight in trainable(model).items()}
     if shapes != snapshot.shapes or set(snapshot.order) != dict(model.named_parameters()).keys():
         raise InputError(
             f"{snapshot.checkpoint} was trained with other weights than this model's trainable ones. Resume with the "
@@ -105,18 +150,3 @@ def warn_of_unfinished_cycle(plan: ChunkPlan) -> None:
             f"{plan.steps}. Train for longer, or lower chunk_num or chunk_update_interval.",
             stacklevel=2,
         )
-
-
-def refuse_unsupported(trainer: Any) -> None:
-    devices = {str(weight.device) for weight in trainable(trainer.model).values()}
-    sharded = trainer.is_fsdp_enabled or getattr(trainer.accelerator.parallelism_config, "non_data_parallel_size", 1) > 1
-    obstacles = {
-        "DeepSpeed": trainer.is_deepspeed_enabled,
-        "FSDP, tensor or context parallelism": sharded,
-        "torch_compile": trainer.args.torch_compile,
-        "nn.DataParallel (one process sees several GPUs; use torchrun or CUDA_VISIBLE_DEVICES)": trainer.args.n_gpu > 1,
-        f"a model split by device_map over {', '.join(sorted(devices))}": len(devices) > 1 or "meta" in devices,
-    }
-    for name, present in obstacles.items():
-        if present:
-            raise InputError(f"Chunk updates do not work with {name}. Run without it, or set chunk_tuning=false.")

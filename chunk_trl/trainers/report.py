@@ -16,6 +16,7 @@ from chunk_trl.trainers.verdict import Curve, judge
 
 FORMAT_VERSION = 1
 _DATA_WAIT_LIMIT = 0.30
+_SWITCH_WAIT_LIMIT = 0.05
 _SETTINGS = (
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay", "max_grad_norm", "seed"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "max_length", "packing", "bf16", "fp16"),
@@ -42,6 +43,10 @@ def write_report(
     if waiting and waiting > _DATA_WAIT_LIMIT:
         advice = "Try --dataloader_num_workers 2, or a local copy of the data instead of a stream."
         warnings = [*warnings, f"{waiting:.0%} of the training time went to waiting for data. {advice}"]
+    switching = trainer.chunk_wait_seconds / meter.seconds if meter.seconds else None
+    if switching and switching > _SWITCH_WAIT_LIMIT and plan.state != "reset":
+        advice = "Raise --chunk_update_interval, or use --chunk_state reset."
+        warnings = [*warnings, f"{switching:.0%} of the training time went to switching chunks. {advice}"]
     last_eval = next((entry for entry in reversed(state.log_history) if "eval_loss" in entry), {})
     scores = {key.removeprefix("eval_"): value for key, value in last_eval.items() if key.startswith("eval_")}
     settings = {name: getattr(args, name) for name in _SETTINGS if hasattr(args, name)}
@@ -63,10 +68,11 @@ def write_report(
         "device": args.device.type,
         "dtype": str(trainer.model.dtype).removeprefix("torch."),
         "world_size": args.world_size,
-        "engine": _engine(trainer),
+        "engine": trainer.parallel_engine,
         "train_seconds": meter.seconds,
         "tokens_per_second": meter.tokens / meter.seconds if meter.tokens else None,
         "data_wait_share": waiting,
+        "switch_wait_share": switching,
         "peak_memory_bytes": peak_memory_bytes(args.device),
         "settings": settings,
         "versions": {name: version(name) for name in ("torch", "transformers", "trl", "peft")},
@@ -92,14 +98,6 @@ def _training_curve(trainer: Any) -> Curve:
 
 def _logged(history: list[dict[str, Any]], key: str) -> Curve:
     return [(entry["step"], entry[key]) for entry in history if key in entry]
-
-
-def _engine(trainer: Any) -> str:
-    if trainer.is_deepspeed_enabled:
-        return f"zero{trainer.accelerator.state.deepspeed_plugin.zero_stage}"
-    if trainer.is_fsdp_enabled:
-        return "fsdp2"
-    return "ddp" if trainer.args.world_size > 1 else "single"
 
 
 def _plain(value: Any) -> Any:

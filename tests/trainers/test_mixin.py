@@ -18,7 +18,6 @@ from trl import SFTConfig, SFTTrainer
 
 from chunk_trl import ChunkArguments, ChunkSFTConfig, ChunkSFTTrainer, ChunkUpdateMixin
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.trainers import planning
 from chunk_trl.trainers.stock_hooks import StockHooks
 from tests.chunk_runs import QUIET, TOKENIZER, AfterStep, make_rows, make_trainer, weights_of
 from tests.tiny import tiny_model
@@ -134,18 +133,6 @@ def test_a_chunk_that_no_batch_uses_is_passed_over(tmp_path):
     trainer = make_trainer(model, tmp_path, chunk_num=4, max_steps=4)
     trainer.train()
     assert trainer.chunk_coverage == 1
-
-
-def test_auto_fits_the_memory_and_completes_a_cycle(tmp_path, monkeypatch):
-    model = tiny_model()
-    weights = model.num_parameters()
-    monkeypatch.setattr(planning, "memory_bytes", lambda *_: 4 * weights + 11 * weights)
-    args = make_trainer(model, tmp_path).args
-    for steps in (5, 6, 79, 1000, 10**6):
-        plan = planning.make_plan(args, model, steps)
-        assert plan.chunk_num == 5 and plan.cycle_steps <= steps
-    with pytest.raises(InputError, match="at least 5 steps"):
-        planning.make_plan(args, model, 4)
 
 
 def test_explicit_values_that_cannot_complete_a_cycle_warn_with_the_share(tmp_path):

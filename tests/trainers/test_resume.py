@@ -7,7 +7,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 
 from chunk_trl.errors import InputError
-from chunk_trl.trainers import planning
+from chunk_trl.trainers import workload
 from tests.chunk_runs import assert_same_bits, make_rows, make_trainer, weights_of
 from tests.tiny import tiny_model
 
@@ -74,7 +74,7 @@ def test_checkpoints_and_saved_models_hold_no_trace_of_the_engine(tmp_path, fami
 
 
 def test_auto_takes_the_checkpoints_plan_on_another_machine(checkpoint, monkeypatch):
-    monkeypatch.setattr(planning, "memory_bytes", lambda *_: 2**40)
+    monkeypatch.setattr(workload, "host_memory", lambda: 2**40)
     trainer = make_trainer(tiny_model(), checkpoint.parent, max_steps=9)
     trainer.train(str(checkpoint))
     assert (trainer.chunk_plan.chunk_num, trainer.chunk_plan.interval, trainer.chunk_plan.state) == (3, 2, "cpu")
@@ -100,6 +100,8 @@ def test_a_resume_that_cannot_be_right_is_refused_by_name(checkpoint):
     file.write_text(json.dumps({"format_version": 99}))
     refused("format 99")
     (checkpoint / "chunk_state").rename(checkpoint / "gone")
+    refused("engine.json is missing")
+    (checkpoint / "checkpoint.json").unlink()
     refused("without chunk state")
 
 

@@ -1,0 +1,141 @@
+"""What `auto` means: the fewest chunks that fit, checkpointing only where it pays, and the state store."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+from chunk_trl.planner import needs, visits
+from chunk_trl.planner.job import Job, Machine
+from chunk_trl.planner.trace import trace
+
+MOST_CHUNKS = 1024
+AUTO_STATE = "reset"  # it takes no memory, and has learned better than kept moments: see docs/quality.md
+SHARE_OF_HOST = 0.75  # what `auto` fills, as RAM is shared with other programs
+# Checkpointing makes a step about 1.4 times as slow, and so, by the square root of a weight's steps, do twice the
+# chunks.
+CHUNKS_WORTH_CHECKPOINTING = 2
+_GUIDED_PROBES = 4
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A job's settled fields, and the bytes that they take."""
+
+    job: Job
+    machine: Machine
+    sizes: needs.Sizes
+    chunk_num: int
+    interval: int
+    state: str
+    checkpointing: bool
+    parts: dict[str, int]
+    moment: str
+    host_bytes: int
+    disk_bytes: int
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def fits_device(self) -> bool:
+        return self.machine.gpu_bytes is None or self.device_bytes <= self.machine.gpu_bytes - needs.GPU_RESERVE
+
+    @property
+    def fits_host(self) -> bool:
+        return self.host_bytes <= self.machine.host_bytes
+
+    @property
+    def has_enough_steps(self) -> bool:
+        """A user who sets both numbers may leave a cycle unfinished."""
+        return self.job.steps >= self.chunk_num or None not in (self.job.chunk_num, self.job.interval)
+
+    @property
+    def fits(self) -> bool:
+        return self.fits_device and self.fits_host and self.has_enough_steps
+
+
+def choose(job: Job, machine: Machine) -> Choice:
+    """The best settings that fit; if none does, those that come nearest. Raises `TraceError`."""
+    return _Search(job, machine).best()
+
+
+class _Search:
+    def __init__(self, job: Job, machine: Machine) -> None:
+        self.job, self.machine, self.sizes = job, machine, needs.measure(job)
+        self.on_gpu = machine.gpu_bytes is not None
+        self.given = 1 if not job.chunked else job.chunk_num or (1 if job.adapter is not None else None)
+        self.most = max(1, min(MOST_CHUNKS, self.sizes.trainable))
+        self.settle = cache(self._settle)
+
+    def best(self) -> Choice:
+        choice = self._within(SHARE_OF_HOST)
+        if not self.on_gpu and not (choice.has_enough_steps and self._spare(choice, SHARE_OF_HOST) >= 0):
+            return self._within(1.0)
+        return choice
+
+    def _within(self, share: float) -> Choice:
+        if self.job.checkpointing is not None or not self.sizes.can_checkpoint:
+            return self._fewest(bool(self.job.checkpointing), share)
+        least = self.given or self._lower_bound(share)
+        if self._spare(plain := self.settle(least, False), share) >= 0:
+            return plain
+        checkpointed = self._fewest(True, share)
+        if self.given or self._spare(checkpointed, share) < 0:
+            return checkpointed
+        worth = min(CHUNKS_WORTH_CHECKPOINTING * checkpointed.chunk_num, self.job.steps, self.most)
+        if worth >= checkpointed.chunk_num and self._spare(self.settle(worth, False), share) >= 0:
+            return self._fewest(False, share)
+        return checkpointed
+
+    def _fewest(self, checkpointing: bool, share: float) -> Choice:
+        if self.given:
+            return self.settle(self.given, checkpointing)
+        probe = self._lower_bound(share)
+        too_few, enough, probes = probe - 1, self.most + 1, 0
+        while enough - too_few > 1:
+            choice = self.settle(probe, checkpointing)
+            spare, probes = self._spare(choice, share), probes + 1
+            too_few, enough = (too_few, probe) if spare >= 0 else (probe, enough)
+            # Little but the chunk itself depends on the count, so one trace nearly tells the answer.
+            guess = self._count_within(self._chunk_bytes(probe) + spare)
+            probe = min(max(guess if probes <= _GUIDED_PROBES else (too_few + enough) // 2, too_few + 1), enough - 1)
+        return self.settle(min(enough, self.most), checkpointing)
+
+    def _lower_bound(self, share: float) -> int:
+        return self._count_within(needs.room_beside_weights(self.machine, self.sizes, share))
+
+    def _chunk_bytes(self, chunk_num: int) -> float:
+        return needs.active_bytes(self.job, self.machine) * self.sizes.trainable / chunk_num
+
+    def _count_within(self, room: float) -> int:
+        return max(1, min(self.most, math.ceil(self._chunk_bytes(1) / max(room, 1))))
+
+    def _spare(self, choice: Choice, share: float) -> float:
+        """Bytes left on one device."""
+        if self.machine.gpu_bytes is not None:
+            return self.machine.gpu_bytes - needs.GPU_RESERVE - choice.device_bytes
+        return (share * self.machine.host_bytes - choice.host_bytes) / self.machine.devices_per_host
+
+    def _settle(self, chunk_num: int, checkpointing: bool) -> Choice:
+        job, machine, sizes = self.job, self.machine, self.sizes
+        peak = trace(job, chunk_num, checkpointing, self.on_gpu)
+        parts = needs.device_parts(job, machine, sizes, peak)
+        state = job.state or AUTO_STATE
+        return Choice(
+            job=job,
+            machine=machine,
+            sizes=sizes,
+            chunk_num=chunk_num,
+            interval=job.interval or visits.visit_length(job.steps, chunk_num, self._paying(chunk_num, state)),
+            state=state,
+            checkpointing=checkpointing,
+            parts=parts,
+            moment=peak.moment,
+            host_bytes=needs.host_bytes(job, machine, sizes, sum(parts.values()), chunk_num, state),
+            disk_bytes=needs.disk_bytes(job, sizes, peak, chunk_num, state),
+        )
+
+    def _paying(self, chunk_num: int, state: str) -> int:
+        resting = needs.resting_bytes(self.job, self.sizes)
+        return visits.paying_visit(chunk_num, state, resting, self.job.tokens_per_step, self.on_gpu)

@@ -1,0 +1,80 @@
+"""What is to be planned: the training job, and the machine that it is to run on."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from transformers import AutoModelForCausalLM
+
+GIB = 2**30
+ENGINES = ("single", "ddp", "zero1", "zero2", "zero3", "fsdp2")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The largest batch that one device sees. A row of DPO is a pair, and so two sequences."""
+
+    rows: int
+    length: int
+    target_length: int = 0  # of an encoder-decoder model
+    flattened: bool = False  # the rows are joined into one, without padding
+
+
+@dataclass(frozen=True)
+class Job:
+    """A field that may be None is then left to the planner."""
+
+    config: Any
+    batch: Batch
+    steps: int
+    tokens_per_step: int  # on one device, on average
+    held_out: Batch | None = None
+    task: str = "sft"  # `sft` and `dpo` score tokens with TRL's fused head; `plain` uses the model's own loss
+    build: Callable[..., Any] = AutoModelForCausalLM.from_config
+    dtype: torch.dtype = torch.float32
+    autocast: torch.dtype | None = None
+    attention: str | None = None
+    frozen: frozenset[str] = frozenset()
+    adapter: Any = None  # a PEFT config
+    bits: float | None = None  # that a weight of a quantized linear layer takes, with its share of the scales
+    reference_model: bool = False
+    optimizer: str = "adamw_torch_fused"
+    accumulation: int = 1
+    checkpoints: int = 0  # the most that are on the disk at once
+    chunked: bool = True
+    chunk_num: int | None = None
+    interval: int | None = None
+    state: str | None = None
+    strategy: str = "row"
+    assist_rank: int = 0
+    checkpointing: bool | None = None
+    checkpointing_options: dict[str, Any] = field(default_factory=dict)
+
+    def assist_rank_with(self, chunk_num: int) -> int:
+        return 0 if chunk_num == 1 or self.adapter is not None else self.assist_rank
+
+
+@dataclass(frozen=True)
+class Machine:
+    """`gpu_bytes` is one card's memory, or None for a run on the CPU."""
+
+    host_bytes: float
+    gpu_bytes: int | None = None
+    engine: str = "single"
+    devices: int = 1
+    devices_per_host: int = 1
+
+
+def host_memory() -> int:
+    """The total rather than what is free now, so that a command always gets the same plan."""
+    limits = [Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
+    texts = [limit.read_text().strip() for limit in limits if limit.is_file()]
+    return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdecimal())])
+
+
+def gib(size: float) -> str:
+    return f"{math.ceil(size / 2**20)} MiB" if 0 < size < GIB / 10 else f"{size / GIB:,.2f} GiB"

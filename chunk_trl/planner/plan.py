@@ -1,0 +1,146 @@
+"""A plan as its reader gets it: an object, JSON, or a table."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from chunk_trl.planner.advice import Alternative, alternatives, changes_that_fit
+from chunk_trl.planner.choice import Choice
+from chunk_trl.planner.job import gib
+from chunk_trl.planner.needs import GPU_RESERVE
+
+FORMAT_VERSION = 1
+_METHODS = {
+    "dense": "every weight, dense AdamW",
+    "lora": "LoRA",
+    "qlora": "LoRA, 4-bit base (QLoRA)",
+    "curlora": "CURLoRA",
+    "curlora_4bit": "CURLoRA, 4-bit base",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a run will need. `print(plan)` shows the table of `chunk-trl plan`, and `to_json()` its `--json`."""
+
+    fits: bool
+    chunk_num: int
+    chunk_update_interval: int
+    chunk_state: str
+    activation_checkpointing: bool
+    dtype: str
+    per_device_train_batch_size: int
+    gradient_accumulation_steps: int
+    steps: int
+    visits_per_weight: float
+    device: str
+    engine: str
+    device_peak_bytes: int
+    device_parts: dict[str, int]
+    host_peak_bytes: int
+    disk_bytes: int
+    problem: str | None
+    changes: list[str]
+    alternatives: list[Alternative]
+    _table: str = field(repr=False)
+
+    @classmethod
+    def of(cls, choice: Choice, compare: bool = False) -> "Plan":
+        others = alternatives(choice.job, choice.machine) if compare else []
+        return cls(
+            fits=choice.fits,
+            chunk_num=choice.chunk_num,
+            chunk_update_interval=choice.interval,
+            chunk_state=choice.state,
+            activation_checkpointing=choice.checkpointing,
+            dtype=str(choice.job.dtype).removeprefix("torch."),
+            per_device_train_batch_size=choice.job.batch.rows,
+            gradient_accumulation_steps=choice.job.accumulation,
+            steps=choice.job.steps,
+            visits_per_weight=_visits(choice),
+            device="cpu" if choice.machine.gpu_bytes is None else "cuda",
+            engine=choice.machine.engine,
+            device_peak_bytes=choice.device_bytes,
+            device_parts=choice.parts,
+            host_peak_bytes=choice.host_bytes,
+            disk_bytes=choice.disk_bytes,
+            problem=_problem(choice),
+            changes=[] if choice.fits else changes_that_fit(choice),
+            alternatives=others,
+            _table="\n\n".join(filter(None, [_table(choice), _comparison(others)])),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION} | {k: v for k, v in asdict(self).items() if not k.startswith("_")}
+
+    def verdict(self) -> str:
+        if self.fits:
+            return "It fits."
+        if not self.changes:
+            return f"It does not fit: {self.problem}. Nor does a 4-bit adapter; take a smaller model or more memory."
+        lead = "Each of these lines would make it fit" if len(self.changes) > 1 else "This would make it fit"
+        return "\n  ".join([f"It does not fit: {self.problem}. {lead}:", *self.changes])
+
+    def table(self) -> str:
+        return self._table
+
+    def __str__(self) -> str:
+        return f"{self._table}\n\n{self.verdict()}"
+
+
+def _visits(choice: Choice) -> float:
+    return choice.job.steps / (choice.chunk_num * choice.interval) if choice.chunk_num > 1 else 1.0
+
+
+def _problem(choice: Choice) -> str | None:
+    machine, problems = choice.machine, []
+    if not choice.fits_device and machine.gpu_bytes is not None:
+        room = f"{gib(machine.gpu_bytes)} less {gib(GPU_RESERVE)} kept free"
+        problems.append(f"it needs {gib(choice.device_bytes)} on the GPU, which has {room}")
+    if not choice.fits_host:
+        problems.append(f"it needs {gib(choice.host_bytes)} of RAM, and the host has {gib(machine.host_bytes)}")
+    if not problems and not choice.has_enough_steps:
+        problems.append(f"{choice.chunk_num} chunks need a step each, and the run has only {choice.job.steps}")
+    return "; ".join(problems) or None
+
+
+def _count(number: float, noun: str) -> str:
+    return f"{round(number, 1):,.10g} {noun}{'s' * (number != 1)}"
+
+
+def _table(choice: Choice) -> str:
+    job, machine = choice.job, choice.machine
+    dtype = str(job.dtype).removeprefix("torch.")
+    unit = "pair" if job.task == "dpo" else "row"
+    largest = f"{_count(job.batch.rows, unit)} of {job.batch.length:,} tokens"
+    rows = job.batch.rows * job.accumulation * machine.devices
+    method = job.adapter.peft_type.value.lower() if job.adapter is not None else "chunks" if job.chunked else "dense"
+    turns = "all at every step"
+    if choice.chunk_num > 1:
+        visit = f"{_count(choice.interval, 'step')} a visit, {_count(_visits(choice), 'visit')} per weight"
+        turns = f"in {choice.chunk_num} chunks; {visit}; state {choice.state}"
+    where = "in RAM" if machine.gpu_bytes is None else f"of {gib(machine.gpu_bytes - GPU_RESERVE)} usable on the GPU"
+    lines = {
+        "plan": f"{method}, {dtype}{', quantized base' * bool(job.bits)}, "
+        f"activation checkpointing {'on' if choice.checkpointing else 'off'}",
+        "trains": f"{choice.sizes.trainable:,} weights, {turns}",
+        "steps": f"{job.steps:,} of {_count(rows, unit)}; the largest batch is {largest}",
+        "tensors": f"{gib(choice.device_bytes)} {where}, at the peak: {choice.moment}",
+        "": ", ".join(f"{part} {gib(size)}" for part, size in choice.parts.items()),
+        "host": gib(choice.host_bytes) + (f" of {gib(machine.host_bytes)}" if machine.host_bytes < math.inf else ""),
+        "disk": f"{gib(choice.disk_bytes)}, for the result and {_count(job.checkpoints, 'checkpoint')}",
+    }
+    if machine.engine != "single":
+        lines["engine"] = f"{machine.engine} on {_count(machine.devices, 'device')}: estimated from a trace of one"
+    return "\n".join(f"{name:<11}{text}" for name, text in lines.items())
+
+
+def _comparison(others: list[Alternative]) -> str:
+    cells = {
+        (other.method, other.checkpointing): gib(other.device_peak_bytes) + ("" if other.fits else " (too much)")
+        for other in others
+    }
+    rows = [("Peak tensors of other methods", "checkpointing on", "checkpointing off")]
+    for method in dict.fromkeys(other.method for other in others):
+        rows.append((_METHODS[method], cells.get((method, True), "-"), cells.get((method, False), "-")))
+    return "\n".join(f"{name:<32}{on:<26}{off}" for name, on, off in rows) if others else ""

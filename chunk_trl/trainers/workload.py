@@ -1,0 +1,138 @@
+"""Describes a run to the planner: its arguments and tokenized data as a `Job`, and this machine as a `Machine`."""
+
+import math
+import os
+from collections.abc import Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+import torch
+from datasets import Dataset
+from trl import DPOConfig, SFTConfig
+
+from chunk_trl.errors import InputError
+from chunk_trl.planner.job import Batch, Job, Machine, host_memory
+from chunk_trl.trainers.arguments import AUTO
+
+_USUAL_LENGTH = 1024  # of a stream's rows, when no max_length bounds them
+_ROWS_SAMPLED = 256
+
+
+@dataclass(frozen=True)
+class _Lengths:
+    count: int | None
+    tokens: np.ndarray  # of every row, or of a sample
+    longest_target: int
+
+
+def describe_machine(args: Any) -> Machine:
+    on_card = args.device.type == "cuda"
+    return Machine(
+        host_bytes=host_memory(),
+        gpu_bytes=torch.cuda.get_device_properties(args.device).total_memory if on_card else None,
+        engine=engine_name(args, args.world_size),
+        devices=args.world_size,
+        devices_per_host=int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if args.world_size > 1 else 1,
+    )
+
+
+def engine_name(args: Any, devices: int) -> str:
+    """The engine that the arguments or the launcher ask for."""
+    if stage := getattr(args.deepspeed_plugin, "zero_stage", None):
+        return f"zero{stage}"
+    if args.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
+        return "fsdp2"
+    return "ddp" if devices > 1 else "single"
+
+
+def describe_job(args: Any, config: Any, train: Any, held_out: Any, devices: int, steps: int | None = None) -> Job:
+    """All that the arguments and the data decide. Without data, every row is taken to have `max_length` tokens."""
+    task = "dpo" if isinstance(args, DPOConfig) else "sft" if isinstance(args, SFTConfig) else "plain"
+    lengths = _lengths(args, train)
+    steps = steps or _steps(args, lengths.count, devices)
+    rows = args.per_device_train_batch_size * args.gradient_accumulation_steps
+    held_out = next(iter(held_out.values()), None) if isinstance(held_out, Mapping) else held_out
+    scores = held_out is not None or train is None
+    return Job(
+        config=config,
+        batch=_batch(args, lengths, args.per_device_train_batch_size),
+        steps=steps,
+        tokens_per_step=max(1, int(rows * lengths.tokens.mean() * (2 if task == "dpo" else 1))),
+        held_out=_batch(args, _lengths(args, held_out), args.per_device_eval_batch_size) if scores else None,
+        task=task,
+        autocast=torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None,
+        optimizer=getattr(args.optim, "value", args.optim),
+        accumulation=args.gradient_accumulation_steps,
+        checkpoints=_checkpoints(args, steps),
+        chunked=args.chunk_tuning,
+        chunk_num=None if args.chunk_num == AUTO else args.chunk_num,
+        interval=None if args.chunk_update_interval == AUTO else args.chunk_update_interval,
+        state=None if args.chunk_state == AUTO else args.chunk_state,
+        strategy=args.chunk_strategy,
+        assist_rank=args.chunk_assist_rank,
+        checkpointing=bool(args.activation_checkpointing),
+        checkpointing_options=args.activation_checkpointing_kwargs or {},
+    )
+
+
+def _batch(args: Any, lengths: _Lengths, rows: int) -> Batch:
+    packs_whole_rows = getattr(args, "packing", False) and args.packing_strategy.startswith("bfd")
+    flattened = bool(getattr(args, "padding_free", False) or packs_whole_rows)
+    longest = np.sort(lengths.tokens)[-rows:]
+    length = longest.mean() if flattened else longest.max()  # padding makes every row as long as the longest
+    multiple = getattr(args, "pad_to_multiple_of", None) or 1
+    length = max(2, math.ceil(length / multiple) * multiple)
+    return Batch(min(rows, lengths.count or rows), length, lengths.longest_target or length, flattened)
+
+
+def _lengths(args: Any, data: Any) -> _Lengths:
+    limit = getattr(args, "max_length", None)
+    count = len(data) if isinstance(data, Sized) else None
+    tokens = _column(data, "input_ids")
+    if tokens is None and (prompts := _column(data, "prompt_ids")) is not None:
+        answers = (_column(data, name) for name in ("chosen_ids", "rejected_ids"))
+        tokens = prompts + np.maximum.reduce([answer for answer in answers if answer is not None])
+    if tokens is None:
+        return _Lengths(count, np.array([limit or _USUAL_LENGTH]), 0)
+    if limit and count and getattr(args, "packing", False):
+        return _Lengths(math.ceil(count * tokens.mean() / limit), np.array([min(limit, tokens.sum())]), 0)
+    targets = _column(data, "labels")
+    return _Lengths(count, tokens.clip(max=limit or tokens.max()), 0 if targets is None else int(targets.max()))
+
+
+def _column(data: Any, name: str) -> np.ndarray | None:
+    """The lengths of one column's lists, or None if that cannot be told without reading a stream."""
+    try:
+        if isinstance(data, Dataset) and name in data.column_names:
+            batches = data.select_columns(name).with_format("arrow").iter(batch_size=10_000)
+            return np.concatenate([pc.list_value_length(batch[name]).to_numpy() for batch in batches])
+        if isinstance(data, Sized) and not isinstance(data, torch.utils.data.IterableDataset):
+            places = range(0, len(data), max(1, len(data) // _ROWS_SAMPLED))
+            return np.array([len(data[place][name]) for place in places]) if places else None  # type: ignore[index]
+    except (LookupError, TypeError, ValueError, NotImplementedError):
+        pass
+    return None
+
+
+def _steps(args: Any, rows: int | None, devices: int) -> int:
+    if args.max_steps > 0:
+        return args.max_steps
+    if rows is None:
+        raise InputError("the data is a stream, which has no length, so the run needs --max_steps.")
+    batches = rows / (args.per_device_train_batch_size * devices)
+    batches = math.floor(batches) if args.dataloader_drop_last else math.ceil(batches)
+    return math.ceil(args.num_train_epochs * max(1, math.ceil(batches / args.gradient_accumulation_steps)))
+
+
+def _checkpoints(args: Any, steps: int) -> int:
+    if args.save_strategy == "no":
+        return 0
+    count = math.ceil(args.num_train_epochs)
+    if args.save_strategy == "steps":
+        count = math.ceil(
+            steps / max(1, args.save_steps if args.save_steps >= 1 else math.ceil(args.save_steps * steps))
+        )
+    # The oldest is deleted only once the newest is whole.
+    return min(count, args.save_total_limit + 1) if args.save_total_limit else count
