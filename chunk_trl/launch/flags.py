@@ -78,7 +78,7 @@ _POSITIVE = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "max_length"),
     *("learning_rate", "lora_r", "lora_alpha", "adam_epsilon", "dataset_num_proc"),
     *("max_train_samples", "max_eval_samples", "max_predict_samples", "max_source_length", "max_target_length"),
-    *("max_answer_length", "n_best_size", "generation_num_beams", "generation_max_length"),
+    *("max_answer_length", "generation_num_beams", "generation_max_length"),
 )
 _NOT_NEGATIVE = (
     *("weight_decay", "max_grad_norm", "warmup_steps", "logging_steps", "eval_steps", "save_steps"),

@@ -1,5 +1,6 @@
 """Load the model to train: whole, quantized under an adapter, or with the adapter of an earlier run."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -9,14 +10,26 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
 from trl import get_quantization_config
 
+from chunk_trl.curlora.repacking import prevent_repacking
 from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import method_name
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
 
 
-def load_model(flags: Flags, tokenizer: PreTrainedTokenizerBase, auto_class: Any = AutoModelForCausalLM) -> Any:
-    """The model of `--model_name_or_path`. If that is an adapter: its base, with the adapter ready to train on."""
+def load_model(
+    flags: Flags,
+    tokenizer: PreTrainedTokenizerBase,
+    auto_class: Any = AutoModelForCausalLM,
+    *,
+    config: Any = None,
+    settle_head: Callable[[Any, list[str]], list[str]] | None = None,
+) -> Any:
+    """The model of `--model_name_or_path`. If that is an adapter: its base, with the adapter ready to train on.
+
+    `config` takes the place of the model's own. `settle_head(model, names)` gets the tensors that the checkpoint lacks
+    or has in another shape, and returns those of them that a new task head does not account for.
+    """
     name, options = locate(str(flags.model.model_name_or_path)), hub_options(flags)
     revision = options["revision"]
     adapter = read_adapter_config(name, revision)
@@ -36,12 +49,16 @@ def load_model(flags: Flags, tokenizer: PreTrainedTokenizerBase, auto_class: Any
     if flags.training.device.type == "cuda" and not (flags.training.deepspeed_plugin or flags.training.fsdp):
         options["device_map"] = {"": flags.training.device}  # straight to the card, never whole in host memory
     options |= getattr(flags.training, "model_init_kwargs", None) or {}
+    options |= {"config": config} if config else {}
+    options |= {"ignore_mismatched_sizes": True} if settle_head else {}
     flags.training.model_init_kwargs = None  # or TRL warns that it ignored them
 
     set_seed(flags.training.seed)  # new embedding rows are drawn at random
     with loading(base, flag):
         model, report = auto_class.from_pretrained(base, output_loading_info=True, **options)
-    if missing := sorted(report["missing_keys"]):
+    prevent_repacking(model)
+    missing = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
+    if missing := settle_head(model, missing) if settle_head else missing:
         raise InputError(
             f"{flag} {base} lacks {len(missing)} of the tensors of a {type(model).__name__}, such as {missing[0]}, and "
             "they would start as random numbers. Give a complete model of that kind."

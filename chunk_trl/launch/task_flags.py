@@ -1,0 +1,48 @@
+"""The flags of a task recipe: those of every recipe, with a published task's data set and a safe precision."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+
+from chunk_trl.errors import InputError
+from chunk_trl.launch.flags import Flags, parse_flags
+from chunk_trl.launch.task_model import read_config
+from chunk_trl.tasks.task import Task
+
+# Pretrained in bf16, with activations beyond fp16's 65,504.
+_OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "t5gemma")
+
+
+def parse_task_flags(config_class: type, task: type[Task], argv: Sequence[str], prog: str) -> Flags:
+    flags = _parse(config_class, task, argv, prog)
+    if flags.training.fp16 or flags.training.fp16_full_eval or flags.model.dtype == "float16":
+        config, _ = read_config(flags)
+        if config.model_type in _OVERFLOW_IN_FP16:
+            bf16 = flags.training.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            warnings.warn(
+                f"{config.model_type} overflows in fp16, so it runs in {'bf16' if bf16 else 'fp32'}.", stacklevel=1
+            )
+            dtype = "bfloat16" if bf16 and flags.training.chunk_tuning else "float32"
+            safe = f"--fp16 false --fp16_full_eval false --bf16 {bf16} --dtype {dtype}"
+            flags = _parse(config_class, task, [*argv, *safe.split()], prog)
+    return flags
+
+
+def _parse(config_class: type, task: type[Task], argv: Sequence[str], prog: str) -> Flags:
+    flags = parse_flags(config_class, argv, prog=prog, extra=task.arguments)
+    unused = ("datasets", "streaming", "dataset_streaming", "role_map", "dataset_format", "batch_eval_metrics")
+    if name := next((name for name in unused if flags.given.get(name)), None):
+        raise InputError(f"--{name} does not apply to {prog}. Remove it.")
+    if flags.extra.predict_dataset_name and "do_predict" not in flags.given:
+        flags.training.do_predict = True
+    flags.training.trust_remote_code = flags.extra.trust_remote_code  # where TRL's configs have it
+    if hub := task.published(flags.extra):
+        flags.data.dataset_name = flags.data.dataset_name or hub[0]
+    if not flags.data.dataset_name:
+        # With nothing to train on, held-out rows or rows to predict are data enough.
+        untrained = flags.given.get("do_train") is False
+        flags.data.dataset_name = untrained and (flags.data.eval_dataset_name or flags.extra.predict_dataset_name)
+    if not flags.data.dataset_name:
+        raise InputError("--dataset_name is missing. Give a file, a folder or a Hub id.")
+    return flags

@@ -1,0 +1,239 @@
+"""The model of a task recipe: what is known of it from its config, its head, its adapter and how it generates."""
+
+import copy
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PEFT_TYPE_TO_TUNER_MAPPING, PeftConfig, PeftModel, PeftType, get_peft_model
+from torch import nn
+from transformers import (
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForQuestionAnswering,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+)
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import cached_file
+
+from chunk_trl.errors import InputError
+from chunk_trl.hub.files import FINGERPRINT
+from chunk_trl.launch.flags import Flags
+from chunk_trl.launch.model import load_model
+from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
+from chunk_trl.tasks.labels import has_names
+from chunk_trl.tasks.sequences import SequenceTask
+from chunk_trl.tasks.task import Frame, Task
+from chunk_trl.trainers.plain import task_head
+
+_TASK_TYPES = {
+    AutoModelForSequenceClassification: ("SEQ_CLS", "ForSequenceClassification"),
+    AutoModelForTokenClassification: ("TOKEN_CLS", "ForTokenClassification"),
+    AutoModelForQuestionAnswering: ("QUESTION_ANS", "ForQuestionAnswering"),
+    AutoModelForSeq2SeqLM: ("SEQ_2_SEQ_LM", None),
+    AutoModelForCausalLM: ("CAUSAL_LM", None),
+}
+
+
+def read_config(flags: Flags) -> tuple[Any, dict[str, Any] | None]:
+    """The model's config, and the adapter's if `--model_name_or_path` is one."""
+    name, options = locate(str(flags.model.model_name_or_path)), hub_options(flags)
+    adapter = read_adapter_config(name, options["revision"])
+    if adapter is None:
+        with loading(name):
+            return AutoConfig.from_pretrained(name, **options), None
+    flag = f"the base model of {name},"
+    base = locate(adapter["base_model_name_or_path"], flag)
+    with loading(base, flag):
+        config = AutoConfig.from_pretrained(base, **options | {"revision": adapter.get("revision")})
+    try:
+        # An adapter has no config.json, so the names of its labels are kept here.
+        record = json.loads(Path(str(cached_file(name, FINGERPRINT, revision=options["revision"]))).read_bytes())
+        _name_labels(
+            config, [label for _, label in sorted((int(n), v) for n, v in record["config"]["id2label"].items())]
+        )
+    except (OSError, ValueError, KeyError):
+        pass
+    return config, adapter
+
+
+class TaskModel:
+    """Building it reads only the config. `auto_class=None` is a language model, encoder-decoder or causal."""
+
+    def __init__(self, flags: Flags, peft_config: PeftConfig | None, tokenizer: Any, auto_class: Any) -> None:
+        self._flags, self._peft_config, self._tokenizer = flags, peft_config, tokenizer
+        self._trains = flags.given.get("do_train") is not False
+        self.config, self._adapter = config, adapter = read_config(flags)
+        self.auto_class = auto_class or (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM)
+        self.task_type, self._head_class = _TASK_TYPES[self.auto_class]
+        self._check_kind()
+        flags.model.lora_task_type = self.task_type
+        if peft_config:
+            peft_config.task_type = self.task_type
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+
+        settings = vars(peft_config) if peft_config else adapter or {}
+        self.virtual_tokens = settings.get("num_virtual_tokens") or 0
+        positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+        if positions and positions - 2 == tokenizer.model_max_length:
+            positions -= 2  # RoBERTa counts its positions from 2
+        has_head = bool(adapter) or any(name.endswith(self._head_class or " ") for name in config.architectures or ())
+        self.frame = Frame(
+            tokenizer,
+            positions=positions - self.virtual_tokens if positions and positions > 0 else None,
+            shift=0 if settings.get("peft_type") == PeftType.PREFIX_TUNING else self.virtual_tokens,
+            encoder_decoder=config.is_encoder_decoder,
+            labels=tuple(label for _, label in sorted((config.id2label or {}).items())) if has_head else (),
+        )
+
+    def fit(self, task: Task) -> None:
+        """Give the config the task's labels, once the data has been read."""
+        text_config = self.config.get_text_config()
+        if getattr(text_config, "pad_token_id", None) is None:
+            text_config.pad_token_id = self._tokenizer.pad_token_id  # a causal classifier reads the token before it
+        if task.labels is None:
+            if self.task_type == "QUESTION_ANS":
+                self.config.num_labels = 2  # start and end, also where the checkpoint was a classifier's
+            return
+        old = self.frame.labels
+        if list(old) != task.labels and (has_names(old) or len(old) != len(task.labels)):
+            if not self._trains or (self._adapter and has_names(old)):
+                fix = "Merge it (`chunk-trl merge`) to train a new head" if self._trains else "Train it on these first"
+                raise InputError(
+                    f"The data's labels are {', '.join(task.labels)}, and the model has "
+                    f"{', '.join(old) or 'no head for them'}. {fix}, or give data with the model's labels."
+                )
+            if old and not self._adapter:
+                warnings.warn(
+                    f"The model's labels ({', '.join(old)}) are not the data's: it gets a new head.", stacklevel=1
+                )
+        _name_labels(self.config, task.labels)
+        if self.task_type == "SEQ_CLS":
+            self.config.problem_type = "regression" if len(task.labels) == 1 else "single_label_classification"
+
+    def load(self, task: Task) -> Any:
+        settle_head = self._settle_head if self._head_class else None
+        model = load_model(self._flags, self._tokenizer, self.auto_class, config=self.config, settle_head=settle_head)
+        base = model.get_base_model() if isinstance(model, PeftModel) else model
+        if self.task_type != "CAUSAL_LM":
+            # Their losses are means over one batch. Unless told so, Trainer adds up accumulated batches instead.
+            base.accepts_loss_kwargs = False
+        if isinstance(task, SequenceTask):
+            self._set_generation(base.generation_config, task)
+        return _with_adapter(model, self._peft_config) if self._peft_config else model
+
+    def _check_kind(self) -> None:
+        name = self._flags.model.model_name_or_path
+        if not self._tokenizer.is_fast:
+            raise InputError(f"{name} has no fast tokenizer (tokenizer.json), and the task recipes need its offsets.")
+        # An encoder loads as a causal model too, but then sees the very tokens that it is asked for.
+        masked = type(self.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(self.config, "is_decoder", False)
+        if self.task_type == "CAUSAL_LM" and (masked or self.config.is_encoder_decoder):
+            raise InputError(f"{name} ({self.config.model_type}) is not a causal model, which this recipe needs.")
+        if self._adapter and self._adapter.get("task_type") not in (None, self.task_type):
+            raise InputError(
+                f"{name} is an adapter for {self._adapter['task_type']}, and this recipe trains {self.task_type}. "
+                "Run `chunk-trl merge` on it first."
+            )
+        if (asked := self._flags.given.get("lora_task_type", self.task_type)).upper() != self.task_type:
+            warnings.warn(
+                f"--TaskType {asked} is not used: this recipe and model make it {self.task_type}.", stacklevel=1
+            )
+
+    def _settle_head(self, model: Any, missing: list[str]) -> list[str]:
+        head = _head_names(model)
+        new = [name for name in missing if name.startswith(tuple(f"{module}." for module in head))]
+        if new and not (self._trains or self._adapter):
+            raise InputError(
+                f"{self._flags.model.model_name_or_path} has no trained head for this task ({new[0]} is missing), so "
+                "--do_train false would score random numbers. Train it first."
+            )
+        labels = [label for _, label in sorted(self.config.id2label.items())]
+        other_task = not self.frame.labels and self.task_type != "QUESTION_ANS"
+        if not self._adapter and (other_task or (has_names(self.frame.labels) and list(self.frame.labels) != labels)):
+            # A last layer of the right size has loaded, though its rows may stand for other labels.
+            for name, layer in model.named_modules():
+                last = isinstance(layer, nn.Linear) and layer.out_features == len(labels)
+                if last and name.partition(".")[0] in head and f"{name}.weight" not in new:
+                    nn.init.normal_(layer.weight, std=0.02)
+                    if layer.bias is not None:
+                        nn.init.zeros_(layer.bias)
+        return [name for name in missing if name not in new]
+
+    def _set_generation(self, generation: Any, task: SequenceTask) -> None:
+        """Set on the model, so that the saved one writes as it was scored."""
+        args, stops = self._flags.training, generation.eos_token_id
+        stops = [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
+        generation.eos_token_id = list(dict.fromkeys([*stops, self._tokenizer.eos_token_id]))
+        generation.pad_token_id = self._tokenizer.pad_token_id
+        generation.max_new_tokens, generation.max_length = args.generation_max_length or task.target_limit, None
+        generation.num_beams = args.generation_num_beams or generation.num_beams
+        generation.do_sample, generation.use_cache = False, True
+        for name in ("temperature", "top_k", "top_p", "min_p", "typical_p"):
+            setattr(generation, name, None)
+        if generation.num_beams in (None, 1):
+            generation.early_stopping = generation.length_penalty = None
+        args.generation_max_length = None  # Trainer would count the prompt in it
+
+
+def _name_labels(config: Any, labels: list[str]) -> None:
+    config.id2label = dict(enumerate(labels))
+    config.label2id = {label: number for number, label in enumerate(labels)}
+
+
+def _head_names(model: nn.Module) -> list[str]:
+    head = [module for module in task_head(model) if any(True for _ in module.parameters())]
+    return [name for name, module in model.named_modules() if module in head]
+
+
+def _with_adapter(model: Any, peft_config: Any) -> PeftModel:
+    """The head trains whole beside the adapter, and is saved with it."""
+    peft_config, head = copy.deepcopy(peft_config), _head_names(model)
+    if head:
+        peft_config.modules_to_save = list(dict.fromkeys([*(peft_config.modules_to_save or ()), *head]))
+    if getattr(peft_config, "target_modules", ()) is None and not _has_default_targets(model, peft_config):
+        layers = {
+            name.rpartition(".")[2]: module
+            for name, module in model.named_modules()
+            if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings()
+            if not name.startswith(tuple(head))
+        }
+        peft_config.target_modules = set(layers)
+        if peft_config.peft_type == PeftType.IA3 and peft_config.feedforward_modules is None:
+            narrows = (name for name, layer in layers.items() if getattr(layer, "in_features", 0) > len(layer.weight))
+            peft_config.feedforward_modules = set(narrows)
+    adapted = get_peft_model(model, peft_config)
+    if peft_config.is_prompt_learning:
+        _require_effect(adapted)
+    return adapted
+
+
+def _has_default_targets(model: Any, peft_config: PeftConfig) -> bool:
+    defaults = getattr(PEFT_TYPE_TO_TUNER_MAPPING[peft_config.peft_type], "target_module_mapping", {})
+    return model.config.model_type in defaults
+
+
+def _require_effect(model: PeftModel) -> None:
+    """A prefix is a key-value cache. Most encoders keep none, and some take it without a word and ignore it."""
+    tokens = torch.full((1, 3), 3, device=model.device)
+    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    inputs |= {"decoder_input_ids": tokens} if model.active_peft_config.task_type == "SEQ_2_SEQ_LM" else {}
+    try:
+        outputs = model(**inputs)[0]
+        weights = [weight for weight in model.prompt_encoder.parameters() if weight.requires_grad]
+        gradients = torch.autograd.grad(outputs.float().sum(), weights, allow_unused=True)
+        problem = None if any(gradient is not None for gradient in gradients) else "the model ignores it"
+    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError) as error:
+        problem = " ".join(str(error).split())[:200]
+    if problem:
+        method = model.active_peft_config.peft_type.value.lower()
+        raise InputError(
+            f"--peft_type {method} does not work on {type(model.get_base_model()).__name__} ({problem}). "
+            f"Use {'p_tuning, prompt_tuning or ' * (method == 'prefix_tuning')}lora."
+        )

@@ -1,0 +1,202 @@
+"""One or two texts and a label: a class, or a number to regress on."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from chunk_trl.data.places import Part, listed
+from chunk_trl.data.records import BadRow, Broken, Reading, Record, quoted
+from chunk_trl.errors import InputError
+from chunk_trl.tasks import labels
+from chunk_trl.tasks.arguments import ClassificationArguments
+from chunk_trl.tasks.glue import GLUE, HUB_ID
+from chunk_trl.tasks.headerless import with_any_header
+from chunk_trl.tasks.rows import ID_COLUMNS, Row
+from chunk_trl.tasks.task import Example, Feature, Frame, Purpose, Task, known_task
+
+_MAPPED = (("text", "text2"), ("text",))
+_TEXTS = (
+    *(("text", "text2"), ("text", "text_pair"), ("text1", "text2"), ("text_a", "text_b"), ("question", "passage")),
+    *(pair for task in GLUE.values() for pair in task.texts if len(pair) == 2),
+    *((name,) for name in ("text", "sentence", "sentence1", "verse_text", "review", "tweet", "comment", "content")),
+)
+_LABELS = ("label", "labels", "gold_label", "is_duplicate", "class", "category", "sentiment", "target", "quality")
+_LABELS += ("score", "rating")
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+
+
+class Classification(Task):
+    arguments = ClassificationArguments
+    roles = ("text", "text2", "label")
+    columns = frozenset((*_LABELS, *(name for names in _TEXTS for name in names)))
+    libraries = ("sklearn",)
+
+    def __init__(self, args: ClassificationArguments, frame: Frame) -> None:
+        super().__init__(args, frame)
+        self._glue = None
+        if args.task_name:
+            self.name = known_task(args.task_name, GLUE)
+            self._glue = GLUE[self.name]
+            self.variants = ("matched", "mismatched") if self.name == "mnli" else ("",)
+        self._names = list(args.labels or (self._glue.labels if self._glue else ()))
+        self._text_count = 0
+        self.regression = args.problem_type == "regression" or self.name == "stsb"
+
+    @staticmethod
+    def published(args: Any) -> tuple[str, str | None] | None:
+        return (HUB_ID, known_task(args.task_name, GLUE)) if args.task_name else None
+
+    def records(self, part: Part, reading: Reading) -> Iterator[Record | Broken]:
+        return with_any_header(part, reading)
+
+    def parse(self, row: Row) -> Iterator[Example]:
+        column = row.find(*_LABELS)
+        texts = tuple(row.text(name) for name in self._text_columns(row, column))
+        self._text_count = self._text_count or len(texts)
+        if len(texts) != self._text_count:
+            raise BadRow(f"the row has {len(texts)} text, and the first row had {self._text_count}")
+        self._names = self._names or row.class_names.get(column or "", [])
+        label = labels.label_name(row.get(*_LABELS), None if self.regression else self._names)
+        if label and self.regression:
+            label = label.replace(",", ".") if _DECIMAL_COMMA.fullmatch(label) else label
+            if labels.as_number(label) is None:
+                raise BadRow(f"the label {quoted(label)} is not a number, which regression needs")
+        yield Example(row.place, texts, None if self.name == "stsb" and label == "-1" else label, row.id)
+
+    def _text_columns(self, row: Row, label: str | None) -> Sequence[str]:
+        usual = (*self._glue.texts, *_MAPPED) if self._glue else _TEXTS
+        for names in _MAPPED if "text" in row.mapped else usual:
+            if all(name in row.fields for name in names):
+                return names
+        others = [name for name in row.fields if name and name != label and name not in ID_COLUMNS]
+        if self._glue:
+            wanted = " and ".join(map(quoted, self._glue.texts[0]))
+            raise BadRow(f"{self.name} has its text in {wanted}; for data that is not GLUE's, drop --task_name")
+        if len(others) == 1 and others[0] not in self.columns:
+            return others
+        raise row.lacks("text")
+
+    def settle(self, train: Sequence[Example], held_out: Sequence[Example]) -> None:
+        places = {example.target: example.place for example in reversed([*train, *held_out])}
+        head = self.frame.labels
+        if self.args.problem_type == "auto" and not (self._names or self.regression):
+            self.regression = _are_measures(places) or (len(head) == 1 and _are_numbers(places))
+        own = ("pearson", "spearman", "mse") if self.regression else ("accuracy", "f1", "matthews_correlation")
+        self.metrics = self._glue.metrics if self._glue and self.regression == (self.name == "stsb") else own
+        if self.regression:
+            self.labels = list(head) if len(head) == 1 else ["score"]
+            return
+        names = self._names or labels.in_order(places)
+        self._ids = labels.match_head(names, head) or {}
+        if not self._ids and head and self._numbers_its_labels(names, trains=bool(train)):
+            self._ids = (
+                {name: number for number, name in enumerate(names)} if self._names else {n: int(n) for n in names}
+            )
+            if labels.has_names(head):
+                warnings.warn(f"The labels 0, 1, ... are read as the model's {listed(list(head))}.", stacklevel=1)
+            else:
+                head = tuple(names) if len(names) == len(head) else head
+        self.labels = list(head) if self._ids else names
+        self._ids = self._ids or {name: number for number, name in enumerate(names)}
+        if train:
+            self._check(train, places)
+
+    def _numbers_its_labels(self, names: Sequence[str], trains: bool) -> bool:
+        """Whether the data and the head can only be matched by number, since one of them has no names."""
+        head = self.frame.labels
+        if self._names:
+            return not labels.has_names(head) and len(names) == len(head)
+        numbers = {str(number) for number in range(len(head))}
+        fits = set(names) == numbers if trains else set(names) <= numbers
+        return fits and not _are_numbers(head)
+
+    def _check(self, train: Sequence[Example], places: dict[str, str]) -> None:
+        trained = {example.target for example in train}
+        if len(trained) < 2:
+            raise InputError(
+                f"Every training row has the label {quoted(train[0].target)}, so there is nothing to tell apart. "
+                "Check the label column (--column_map YOURS=label), and that the file is not cut short."
+            )
+        if len(trained) > max(len(train) / 2, 20):
+            warnings.warn(
+                f"{len(train):,} training rows have {len(trained):,} different labels. Check the label column; "
+                "for numbers on a scale, add --problem_type regression.",
+                stacklevel=1,
+            )
+        alike = labels.named_alike(places)
+        if twin := next((name for name in places if alike[name.casefold()] != name), None):
+            raise InputError(
+                f"{places[twin]}: the label {quoted(twin)} is {quoted(alike[twin.casefold()])} at "
+                f"{places[alike[twin.casefold()]]}. Use one spelling, or list the labels with --labels."
+            )
+        labels.warn_of_unseen(trained, places, "label")
+
+    def encode(self, examples: Sequence[Example], purpose: Purpose) -> Iterator[Feature]:
+        limit = self.frame.limit(self.args.max_length or 512)
+        texts = [list(column) for column in zip(*(example.inputs for example in examples), strict=True)]
+        encoded = self.tokenizer(*texts, truncation=True, max_length=limit)
+        cut = sum(len(ids) == limit for ids in encoded["input_ids"])
+        self.remarks[f"the text fills all {limit} tokens (--max_length), and any more is cut off"] += cut
+        for number, example in enumerate(examples):
+            inputs = {name: column[number] for name, column in encoded.items()}
+            if purpose != "predict":
+                inputs["labels"] = labels.as_number(example.target) if self.regression else self._ids[example.target]
+            yield Feature(number, inputs)
+
+    def decode(self, example: Example, outputs: list[tuple[Any, Any]]) -> Any:
+        logits = np.ravel(outputs[0][1])
+        return float(logits[0]) if self.regression else int(logits.argmax())
+
+    def shown(self, example: Example, prediction: Any) -> dict[str, Any]:
+        return {"prediction": prediction if self.regression else (self.labels or [])[prediction]}
+
+    def score(self, examples: Sequence[Example], predictions: Sequence[Any]) -> dict[str, float]:
+        if self.regression:
+            scores = _regression_scores([labels.as_number(example.target) for example in examples], predictions)
+        else:
+            # With two labels, F1 is of the data's second, wherever the head has it.
+            positive = [*self._ids.values()][-1] if len(self.labels or ()) == 2 else None
+            scores = _class_scores([self._ids[example.target] for example in examples], predictions, positive)
+        return {name: float(scores[name]) for name in self.metrics}
+
+
+def _are_numbers(names: Any) -> bool:
+    return all(labels.as_number(name) is not None for name in names)
+
+
+def _are_measures(places: dict[str, str]) -> bool:
+    """Whether the labels are numbers on a scale. Labels that only nearly are would silently become classes."""
+    fractions = [name for name in places if "." in name and labels.as_number(name) is not None]
+    words = [name for name in places if labels.as_number(name) is None]
+    if words and (len(fractions) > len(words) or all(map(_DECIMAL_COMMA.fullmatch, words))):
+        raise InputError(
+            f"{places[words[-1]]}: the label {quoted(words[-1])} is not a plain number, among labels that look like "
+            "measures. Mend it, or say which they are: --problem_type regression (which reads 2,5 as 2.5) or "
+            "classification."
+        )
+    return bool(fractions) and not words
+
+
+def _class_scores(truth: Sequence[int], predictions: Sequence[int], positive: int | None) -> dict[str, float]:
+    from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
+
+    judged = None if positive is None else [positive]
+    return {
+        "accuracy": accuracy_score(truth, predictions),
+        "f1": f1_score(truth, predictions, labels=judged, average="macro", zero_division=0),
+        "matthews_correlation": matthews_corrcoef(truth, predictions) if len(set(truth)) > 1 else 0.0,
+    }
+
+
+def _regression_scores(truth: Sequence[Any], predictions: Sequence[float]) -> dict[str, float]:
+    from scipy.stats import pearsonr, spearmanr
+
+    varied = len(set(truth)) > 1 and len(set(predictions)) > 1
+    return {
+        "pearson": pearsonr(truth, predictions).statistic if varied else 0.0,
+        "spearman": spearmanr(truth, predictions).statistic if varied else 0.0,
+        "mse": float(np.mean(np.square(np.subtract(truth, predictions)))),
+    }

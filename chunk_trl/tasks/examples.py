@@ -1,0 +1,82 @@
+"""Read the parts of one split into examples, and say what is wrong with a row that gives none."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from chunk_trl.data.arguments import DataArguments
+from chunk_trl.data.layouts import parse_map
+from chunk_trl.data.places import Part, listed
+from chunk_trl.data.reader import _encoding as checked_encoding
+from chunk_trl.data.records import BadRow, Broken, Reading, fold, quoted
+from chunk_trl.errors import InputError
+from chunk_trl.tasks.rows import ID_COLUMNS, Row
+from chunk_trl.tasks.task import Example, Task
+
+
+class ExampleReader:
+    def __init__(self, task: Task, data: DataArguments) -> None:
+        self._task, self._skip = task, data.skip_bad_rows
+        self._renames = parse_map(data.column_map, "--column_map", {*task.roles, "id", "unused"})
+        self._unseen = set(self._renames)
+        columns = task.columns.union(task.roles, self._renames, ID_COLUMNS)
+        self.reading = Reading(columns, checked_encoding(data.dataset_encoding))
+        self.skipped: list[str] = []
+
+    def read(self, parts: list[Part], most: int | None) -> list[Example]:
+        return list(islice((example for part in parts for example in self._examples(part)), most))
+
+    def answered(self, examples: list[Example], parts: list[Part]) -> list[Example]:
+        """The examples, which must all have a target."""
+        names = listed([part.name for part in parts])
+        if not examples:
+            first = f" The first of those skipped is {self.skipped[0]}." if self.skipped else ""
+            raise InputError(f"{names} holds no row that can be used.{first}")
+        role = self._task.roles[-1]
+        if all(example.target is None for example in examples):
+            raise InputError(
+                f"{names}: no row has its {quoted(role)}, so it can only be predicted (--predict_dataset_name). "
+                f"If the column has another name, add --column_map YOURS={role}."
+            )
+        for example in examples:
+            if example.target is None:
+                self._refuse(example.place, f"the row has no {quoted(role)}")
+        return [example for example in examples if example.target is not None]
+
+    def require_renames_seen(self) -> None:
+        if self._unseen:
+            raise InputError(f"--column_map names {quoted(min(self._unseen))}, but the data has no such column.")
+
+    def _examples(self, part: Part) -> Iterator[Example]:
+        names = {self._renames.get(fold(column), fold(column)): found for column, found in _class_names(part).items()}
+        for record in self._task.records(part, self.reading):
+            if isinstance(record, Broken):
+                self._refuse(record.place, record.problem)
+                continue
+            if self._unseen:
+                self._unseen.difference_update(map(fold, record.fields))
+            try:
+                yield from self._task.parse(Row(record, self._renames, names))
+            except BadRow as problem:
+                self._refuse(record.place, str(problem))
+
+    def _refuse(self, place: str, problem: str) -> None:
+        if not self._skip:
+            raise InputError(f"{place}: {problem}.\nTo skip and count such rows, add --skip_bad_rows.")
+        self.skipped.append(f"{place}: {problem}")
+
+
+def _class_names(part: Part) -> dict[str, list[str]]:
+    """The names behind a `ClassLabel` column's numbers, which a Parquet file from the Hub carries too."""
+    features: Any = getattr(part.dataset, "features", None)
+    if features is None and part.name.lower().endswith(".parquet") and Path(part.name).is_file():
+        import pyarrow.parquet
+        from datasets import Features
+
+        try:
+            features = Features.from_arrow_schema(pyarrow.parquet.read_schema(part.name))
+        except (pyarrow.ArrowException, OSError, ValueError):
+            return {}  # its reader says what is wrong with the file
+    inner = {column: getattr(feature, "feature", feature) for column, feature in (features or {}).items()}
+    return {column: feature.names for column, feature in inner.items() if hasattr(feature, "names")}

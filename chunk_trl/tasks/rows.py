@@ -1,0 +1,77 @@
+"""One record's columns, found by their usual names or through `--column_map`."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from chunk_trl.data.json_values import embedded, refuse_repeats
+from chunk_trl.data.places import listed
+from chunk_trl.data.records import BadRow, Record, fold, quoted
+
+_fold_column = lru_cache(maxsize=1024)(fold)
+ID_COLUMNS = ("id", "idx", "index", "query_id", "paper_id")
+
+
+class Row:
+    """`class_names` holds, by column, the names that a Hub data set or a Parquet file gives to its numbers."""
+
+    def __init__(self, record: Record, renames: Mapping[str, str], class_names: Mapping[str, list[str]]) -> None:
+        refuse_repeats(record.fields)
+        self.place, self.from_table, self.class_names = record.place, record.from_table, class_names
+        given = {_fold_column(name): value for name, value in record.fields.items()}
+        self.mapped = {renames[name]: value for name, value in given.items() if name in renames}
+        self.fields = {name: value for name, value in given.items() if name not in renames} | self.mapped
+        self.fields.pop("unused", None)
+
+    @property
+    def id(self) -> Any:
+        return next((self.fields[name] for name in ID_COLUMNS if self.fields.get(name) is not None), None)
+
+    def find(self, *names: str) -> str | None:
+        """The first of these columns that the row has. One that the user mapped comes before all others."""
+        return next((name for source in (self.mapped, self.fields) for name in names if name in source), None)
+
+    def get(self, *names: str) -> Any:
+        return self.fields.get(self.find(*names) or "")
+
+    def require(self, *names: str) -> Any:
+        if (name := self.find(*names)) is None:
+            raise self.lacks(names[0])
+        return self.fields[name]
+
+    def text(self, *names: str) -> str:
+        return as_text(self.require(*names), f"the column {quoted(self.find(*names))}")
+
+    def structure(self, *names: str) -> Any:
+        """A list or an object, which in a table is written out as text."""
+        value = self.get(*names)
+        written = isinstance(value, str) and self.from_table and value.lstrip().startswith(("[", "{"))
+        return embedded(value, f"the column {quoted(self.find(*names))}") if written else value
+
+    def lacks(self, name: str) -> BadRow:
+        has = listed([quoted(column, 30) for column in self.fields], 8) or "none"
+        return BadRow(f"there is no column {quoted(name)}, only {has}; name yours with --column_map YOURS={name}")
+
+
+def as_text(value: Any, what: str) -> str:
+    """Text that a tokenizer can take, with a number as it was typed."""
+    if isinstance(value, int | float):
+        return getattr(value, "typed", str(value))
+    if not isinstance(value, str | None):
+        raise BadRow(f"{what} should be text, but is {quoted(value)}")
+    if not (value and value.strip()):
+        raise BadRow(f"{what} is empty")
+    try:
+        value.encode()
+    except UnicodeError:
+        raise BadRow(f"{what} is not valid UTF-8; name the file's encoding with --dataset_encoding") from None
+    return value
+
+
+def member(value: Any, key: str, kind: Any = object) -> Any:
+    """`value[key]`, in a nested record whose shape has not been checked."""
+    if not isinstance(value, dict) or value.get(key) is None:
+        raise BadRow(f"{quoted(key)} is missing from {quoted(value)}")
+    if not isinstance(value[key], kind):
+        raise BadRow(f"{quoted(key)} should be of type {kind.__name__}, but is {quoted(value[key])}")
+    return value[key]

@@ -1,0 +1,72 @@
+"""Tokens for a prompt and its answer, for an encoder-decoder or a causal model, and text from generated tokens."""
+
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import Any
+
+from chunk_trl.errors import InputError
+from chunk_trl.tasks.arguments import SequenceArguments
+from chunk_trl.tasks.task import IGNORED, Frame, Task
+
+# What comes before the passage, the passage, and what follows it. Only the passage is cut to fit.
+Prompt = Sequence[str]
+
+
+class SequenceTask(Task):
+    def __init__(self, args: SequenceArguments, frame: Frame) -> None:
+        super().__init__(args, frame)
+        total = frame.limit(args.max_length or args.max_source_length + args.max_target_length)
+        self.target_limit = min(args.max_target_length, total if frame.encoder_decoder else total // 2)
+        self._source_limit = min(args.max_source_length, total - self.target_limit * (not frame.encoder_decoder))
+        self._eos = self.tokenizer.eos_token_id
+        if self._eos is None:
+            raise InputError("The model's tokenizer has no end-of-text token, so generation could never stop.")
+        if min(self.target_limit, self._source_limit) < 2:
+            raise InputError("--max_length, --max_source_length or --max_target_length leaves no room for text.")
+
+    def sequences(self, prompts: Sequence[Prompt], answers: Sequence[str] | None, *, end: bool) -> Iterator[dict]:
+        """`end` closes each answer with the end-of-text token."""
+        if self.frame.encoder_decoder:
+            return self._apart(["".join(prompt) for prompt in prompts], answers)
+        return self._joined(prompts, answers, end)
+
+    def generated_text(self, tokens: Any) -> str:
+        """Trainer pads predictions of unequal length with -100, which no tokenizer can decode."""
+        new = [int(token) for token in tokens[self.frame.encoder_decoder :] if token >= 0]
+        kept = list(takewhile(lambda token: token != self._eos, new))
+        return self.tokenizer.decode(kept, skip_special_tokens=True).strip()
+
+    def _apart(self, sources: list[str], answers: Sequence[str] | None) -> Iterator[dict]:
+        encoded = self.tokenizer(sources, truncation=True, max_length=self._source_limit)["input_ids"]
+        targets = None
+        if answers:
+            targets = self.tokenizer(text_target=list(answers), truncation=True, max_length=self.target_limit)
+        for number, ids in enumerate(encoded):
+            labels = targets["input_ids"][number] if targets else []
+            self._count_cuts(len(ids) == self._source_limit, len(labels) == self.target_limit)
+            if labels and self._eos not in labels:
+                labels = [*labels[: self.target_limit - 1], self._eos]
+            yield {"input_ids": ids, "attention_mask": [1] * len(ids), **({"labels": labels} if targets else {})}
+
+    def _joined(self, prompts: Sequence[Prompt], answers: Sequence[str] | None, end: bool) -> Iterator[dict]:
+        probe = self.tokenizer("a", return_special_tokens_mask=True)
+        opening = probe["input_ids"][: [*probe["special_tokens_mask"], 0].index(0)]
+        # In one piece, since the first token of an answer on its own may not be the one that follows a prompt.
+        texts = ["".join(prompt) + (answers[number] if answers else "") for number, prompt in enumerate(prompts)]
+        encoded = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        for prompt, ids, offsets in zip(prompts, encoded["input_ids"], encoded["offset_mapping"], strict=True):
+            before, passage, asked = (
+                sum(stop <= len("".join(prompt[:parts])) for _, stop in offsets) for parts in (1, 2, 3)
+            )
+            room = self._source_limit - len(opening)
+            cut = min(max(asked - room, 0), passage - before)
+            question = opening + (ids[: passage - cut] + ids[passage:asked])[-room:]
+            answer = ids[asked:] + [self._eos] * (end and bool(answers))
+            self._count_cuts(asked > room, len(answer) > self.target_limit)
+            answer = answer[: self.target_limit]
+            inputs = {"input_ids": question + answer, "attention_mask": [1] * (len(question) + len(answer))}
+            yield inputs | ({"labels": [IGNORED] * len(question) + answer} if answers else {})
+
+    def _count_cuts(self, source: bool, target: bool) -> None:
+        self.remarks[f"the source is cut to {self._source_limit} tokens (--max_source_length, --max_length)"] += source
+        self.remarks[f"the target is cut to {self.target_limit} tokens (--max_target_length)"] += target

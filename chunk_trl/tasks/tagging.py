@@ -1,0 +1,148 @@
+"""A tag for each word, scored by whole entities."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from chunk_trl.data.files import kind_by_name, open_text
+from chunk_trl.data.places import Part
+from chunk_trl.data.records import BadRow, Broken, Reading, Record, fold, quoted
+from chunk_trl.errors import InputError
+from chunk_trl.tasks import labels, schemes
+from chunk_trl.tasks.arguments import TaggingArguments
+from chunk_trl.tasks.conll import read_conll
+from chunk_trl.tasks.rows import Row, as_text
+from chunk_trl.tasks.task import IGNORED, Example, Feature, Purpose, Task
+
+_WORDS = ("tokens", "words", "sentence", "text")
+_TAGS = ("tags", "ner_tags", "labels", "ner", "label")
+
+
+class Tagging(Task):
+    arguments = TaggingArguments
+    metrics = ("f1", "precision", "recall", "accuracy")
+    roles = ("tokens", "tags")
+    columns = frozenset((*_WORDS, *_TAGS))
+    libraries = ("seqeval",)
+    folder_endings = (".conll", ".iob", ".iob2", ".bio", ".train", ".testa", ".testb")
+    _iob2: bool | None = None
+
+    def records(self, part: Part, reading: Reading) -> Iterator[Record | Broken]:
+        path = Path(part.name)
+        if part.dataset is None and path.is_file() and kind_by_name(path) in (None, "text", "tsv"):
+            with open_text(path, reading) as stream:
+                first = stream.readline(4096).strip()
+            header = reading.columns.intersection(map(fold, first.split("\t"))) - {"text", "label", "ner"}
+            if not (first.startswith(('{"', "[{")) or len(header) > 1):
+                return read_conll(path, reading)
+        return part.read(reading)
+
+    def parse(self, row: Row) -> Iterator[Example]:
+        row.require(*_WORDS)
+        words, tags = _items(row.structure(*_WORDS), "tokens"), _items(row.structure(*_TAGS), "tags")
+        if not any(str(word).strip() for word in words):
+            raise BadRow("the sentence has no words")
+        if tags and len(tags) != len(words):
+            raise BadRow(f"{len(words)} words have {len(tags)} tags; give each word one")
+        names = self.args.labels or row.class_names.get(row.find(*_TAGS) or "")
+        target = tuple(self._tag(tag, names) for tag in tags) or None
+        words = [word if isinstance(word, str) and not word.strip() else as_text(word, "a word") for word in words]
+        yield Example(row.place, tuple(words), target, row.id)
+
+    def _tag(self, value: Any, names: Sequence[str] | None) -> str:
+        tag = as_text(value, "a tag").strip()
+        if tag.isdecimal() and not names:
+            if not labels.has_names(self.frame.labels):
+                raise BadRow(f"the tag {tag} is a number; name the tags in order, such as --labels O B-PER I-PER")
+            names = self.frame.labels
+        name = labels.label_name(tag, names) if names else tag
+        if name is None:
+            raise BadRow(f"the tag {quoted(tag)} stands for none; give each word a tag")
+        return name[0].upper() + name[1:] if name == "o" or name[1:2] == "-" else name
+
+    def settle(self, train: Sequence[Example], held_out: Sequence[Example]) -> None:
+        examples, head = [*train, *held_out], self.frame.labels
+        if train and all(tag == schemes.OUTSIDE for example in train for tag in example.target):
+            raise InputError("Every training tag is O, so there is nothing to find. The tag must be the last column.")
+        self._ids = None
+        iob = schemes.is_iob({tag for example in examples for tag in example.target})
+        if labels.has_names(head):
+            # A head has B- tags for all its types under IOB2, and under IOB1 for a few at most.
+            opens = all(f"B-{schemes.kind_of(tag)}" in head for tag in head if tag != schemes.OUTSIDE)
+            self._iob2 = opens if iob and schemes.is_iob(head) else None
+            self._ids, self.labels = labels.match_head(self._tags_of(examples), head), list(head)
+        if self._ids is None:
+            self._iob2 = schemes.is_iob2(example.target for example in train or held_out) if iob else None
+            self.labels = list(dict.fromkeys([*(self.args.labels or ()), *self._tags_of(examples)]))
+            self._ids = {tag: number for number, tag in enumerate(self.labels)}
+        if train:
+            places = {schemes.kind_of(tag): example.place for example in held_out[::-1] for tag in example.target}
+            labels.warn_of_unseen(map(schemes.kind_of, self._tags_of(train)), places, "entity type")
+
+    def _tags(self, example: Example) -> Sequence[str]:
+        """In the head's scheme, whichever the file uses."""
+        return example.target if self._iob2 is None else schemes.convert(example.target, self._iob2)
+
+    def _tags_of(self, examples: Sequence[Example]) -> list[str]:
+        tags = {tag for example in examples for tag in self._tags(example)}
+        return sorted(tags, key=lambda tag: (tag != schemes.OUTSIDE, schemes.kind_of(tag), tag))
+
+    def encode(self, examples: Sequence[Example], purpose: Purpose) -> Iterator[Feature]:
+        """A word's tag sits on its first token. A long sentence is cut into windows, and so loses no word."""
+        limit, shift, ids = self.frame.limit(self.args.max_length or 512), self.frame.shift, self._ids or {}
+        # Joined, as a model will meet them in use: alone, a word would lack the space that many tokenizers read.
+        encoded = self.tokenizer(
+            [" ".join(example.inputs) for example in examples],
+            truncation=True,
+            max_length=limit,
+            return_overflowing_tokens=True,
+            return_offsets_mapping=True,
+        )
+        owners, offsets = encoded.pop("overflow_to_sample_mapping"), encoded.pop("offset_mapping")
+        word = 0
+        for window, owner in enumerate(owners):
+            example = examples[owner]
+            starts = [0, *accumulate(len(text) + 1 for text in example.inputs)]
+            word = word if window and owners[window - 1] == owner else 0
+            firsts = {}
+            for position, (start, end) in enumerate(offsets[window]):
+                while end > start and word < len(example.inputs) and end > starts[word]:
+                    if start < starts[word + 1] - 1:  # or else the tokenizer has dropped this word
+                        firsts[word] = shift + position
+                    word += 1
+            inputs = {name: column[window] for name, column in encoded.items()}
+            if purpose != "predict":
+                tags = self._tags(example)
+                tagged = {position: ids[tags[at]] for at, position in firsts.items()}
+                inputs["labels"] = [tagged.get(position, IGNORED) for position in range(shift + len(offsets[window]))]
+            if firsts:
+                yield Feature(owner, inputs, firsts)
+
+    def reduce(self, logits: Any, labels: Any) -> Any:
+        return super().reduce(logits, labels).argmax(-1)
+
+    def decode(self, example: Example, outputs: list[tuple[Any, Any]]) -> list[str]:
+        names = self.labels or []
+        found = {word: names[best[position]] for firsts, best in outputs for word, position in firsts.items()}
+        return [found.get(word, schemes.OUTSIDE) for word in range(len(example.inputs))]
+
+    def shown(self, example: Example, prediction: Any) -> dict[str, Any]:
+        return {"tokens": example.inputs, "prediction": prediction}
+
+    def score(self, examples: Sequence[Example], predictions: Sequence[Any]) -> dict[str, float]:
+        from seqeval.metrics import accuracy_score
+        from seqeval.metrics.sequence_labeling import precision_recall_fscore_support
+
+        truth, found = (
+            [[tag.upper() for tag in schemes.for_seqeval(tags)] for tags in sentences]
+            for sentences in (map(self._tags, examples), predictions)
+        )
+        precision, recall, f1, _ = precision_recall_fscore_support(truth, found, average="micro", zero_division=0)
+        return dict(zip(self.metrics, map(float, (f1, precision, recall, accuracy_score(truth, found))), strict=True))
+
+
+def _items(value: Any, what: str) -> list[Any]:
+    if not isinstance(value, str | list | None):
+        raise BadRow(f"the {what} should be a list, but are {quoted(value)}")
+    return value.split() if isinstance(value, str) else value or []
