@@ -48,7 +48,7 @@ class SampleReader:
         if text_column != "text":
             self.renames[fold(text_column)] = "text"
         self.roles = parse_map(args.role_map, "--role_map", ROLES)
-        encoding = _encoding(args.dataset_encoding)
+        encoding = checked_encoding(args.dataset_encoding)
         self.reading = Reading(COLUMNS.union(self.renames), encoding, text_column, corpus=task == "pretrain")
         self.formats: dict[str, None] = {}
         self.unused: dict[str, None] = {}
@@ -142,7 +142,7 @@ class SampleReader:
         return row | renamed
 
 
-def _encoding(name: str | None) -> str | None:
+def checked_encoding(name: str | None) -> str | None:
     if name is None:
         return None
     try:

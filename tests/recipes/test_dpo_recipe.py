@@ -41,7 +41,7 @@ def test_sft_then_dpo_then_the_hub(method, job, hub, capsys):
     assert report["eval_loss_before"] == pytest.approx(math.log(2), abs=1e-5) and report["eval_loss_after"] < 0.693
     assert report["metrics"]["reward_accuracy"] == 1 and report["metrics"]["reward_margin"] > 0
     assert "reward     accuracy 1.000" in capsys.readouterr().out
-    pushed = set(hub.files("tester/tuned"))
+    pushed = set(hub.repos["tester/tuned"].files)
     assert "model.safetensors" in pushed and not [name for name in pushed if "ref" in name]
 
 
