@@ -10,11 +10,11 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
 from trl import get_quantization_config
 
-from chunk_trl.curlora.repacking import prevent_repacking
 from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import method_name
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
+from chunk_trl.repacking import prevent_repacking
 
 
 def load_model(

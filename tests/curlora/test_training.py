@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 from datasets import Dataset
-from peft import PeftModel
+from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from chunk_trl import CURLoRAConfig
+from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer, CURLoRAConfig
 from chunk_trl.curlora.precision import Float32Parameter
 from tests.curlora.adapted import IDS, adapted, differ, export, logits, named
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
@@ -128,6 +128,17 @@ def test_an_evaluation_does_not_cut_the_gradient_through_a_4bit_base(before_wrap
     expected = gradients(untouched)
     # Repacking rounds the blocks' scales to bf16, which undoing it cannot take back.
     assert (gradients(model) - expected).norm() <= (0.02 if before_wrapping else 0) * expected.norm()
+
+
+def test_lora_on_a_4bit_base_trains_alike_with_and_without_an_evaluation_first(tmp_path):
+    def trained(evaluate):
+        args = arguments(ChunkSFTConfig, tmp_path / "run", max_steps=2, eval_on_start=evaluate, chunk_tuning=False)
+        data = dict(train_dataset=TEXTS, eval_dataset=TEXTS, processing_class=tiny_tokenizer())
+        trainer = ChunkSFTTrainer(load_base(tmp_path, 4), args, **data, peft_config=LoraConfig(task_type="CAUSAL_LM"))
+        trainer.train()
+        return named(trainer.model, "lora_B")
+
+    torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
