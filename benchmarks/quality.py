@@ -23,7 +23,7 @@ from trial import Trial
 RATES = {
     "gsm8k": {"dense": (5e-5, 1e-4, 2e-4), "lora": (5e-4, 1e-3, 2e-3), "badam": (3e-4, 1e-3, 3e-3)},
     "wikitext": {"dense": (1e-4, 2e-4, 4e-4)},
-    "alpaca": {"dense": (5e-5, 1e-4, 2e-4)},
+    "alpaca": {"dense": (1e-5, 3e-5, 1e-4)},
     "scratch": {"dense": (5e-4, 1e-3, 2e-3), "lora": (1e-3, 3e-3, 1e-2)},
 }
 # Job -> chunks -> the least share of dense training's fall in loss.

@@ -8,7 +8,8 @@ In between, forward passes add the update and `state_dict()` shows it folded in.
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
@@ -87,6 +88,7 @@ class Assist:
         # One rate serves both factors. It is set for `down`, and each layer's scale makes it right for `up`.
         self.rate = TURN / math.sqrt(median([layer.width for layer in layers] or [1]))
         self._hooks: list[Any] = []
+        self._in_place = False
 
     def start(self, slots: Slots, learning_rate: float, seed: int, *, shown: bool) -> None:
         """`shown` makes `state_dict()` show the updates, which needs whole weights."""
@@ -101,7 +103,7 @@ class Assist:
                 step = min(GAIN * learning_rate, LARGEST_SHARE * root_mean_square(weight))
             SITES[layer.weight].factors = Factors(*down, *up, step * math.sqrt(layer.width / layer.rank) / self.rate)
             if shown:
-                self._hooks.append(layer.module.register_state_dict_post_hook(partial(_show_folded, layer)))
+                self._hooks.append(layer.module.register_state_dict_post_hook(partial(self._show_folded, layer)))
 
     def optimizer_settings(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         betas = {"betas": (MOMENTUM, *defaults["betas"][1:])} if "betas" in defaults else {}
@@ -135,6 +137,18 @@ class Assist:
             hook.remove()
             layer.weight.data.copy_(layer.folded(layer.update()))
 
+    @contextmanager
+    def folded_in_place(self) -> Iterator[None]:
+        corrections = self.corrections()
+        for layer in self.layers:
+            layer.weight.data.copy_(layer.folded(layer.update()))
+        self._in_place = True
+        try:
+            yield
+        finally:
+            self._in_place = False
+            self.unfold([layer.factors.scale for layer in self.layers], corrections)
+
     def corrections(self) -> dict[str, Tensor]:
         """The few weights that rounding keeps from coming back when the update is taken off a folded layer."""
         found = {}
@@ -153,7 +167,7 @@ class Assist:
             where, value = (corrections[f"{layer.name}.{part}"].to(weight.device) for part in ("where", "value"))
             weight.view(-1)[where.long()] = value.to(weight.dtype)
 
-
-def _show_folded(layer: AssistedLayer, _: nn.Module, state: dict[str, Tensor], prefix: str, __: Any) -> None:
-    # On the host, since a second copy of the model would not fit on the card.
-    state[f"{prefix}weight"] = layer.folded(layer.update()).cpu()
+    def _show_folded(self, layer: AssistedLayer, _: nn.Module, state: dict[str, Tensor], prefix: str, __: Any) -> None:
+        if not self._in_place and layer.factors.up.any():
+            # On the host, since a second copy of the model would not fit on the card.
+            state[f"{prefix}weight"] = layer.folded(layer.update()).cpu()

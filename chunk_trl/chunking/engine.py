@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -122,6 +123,13 @@ class ChunkEngine:
         if self.assist.layers:
             self.assist.fold(self._generator(1))
             self._write_back()
+
+    def folded(self) -> AbstractContextManager[None]:
+        """For saving: inside it the weights themselves hold the assist, so `state_dict()` needs no copy of them."""
+        if self.link.sharding is None:
+            return self.assist.folded_in_place()
+        self.fold()  # for good, since the sharding engine goes on to write the weights in a form of its own
+        return nullcontext()
 
     def activate(self, chunk: int) -> None:
         """Copy a chunk's weights into the slots, and send their gradients there."""

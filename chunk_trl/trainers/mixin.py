@@ -1,6 +1,7 @@
 """`ChunkUpdateMixin`: connects the chunk engine to any transformers `Trainer`, whose own loop runs unchanged."""
 
 import warnings
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from chunk_trl.chunking.switches import Switches
 from chunk_trl.chunking.trl_head import use_sliced_head
 from chunk_trl.chunking.widening import fp32_products
 from chunk_trl.errors import InputError
+from chunk_trl.repacking import prevent_repacking
 from chunk_trl.trainers import deepspeed_config, parallel, planning
 from chunk_trl.trainers.arguments import ChunkArguments
 from chunk_trl.trainers.crashes import CrashSafety
@@ -81,6 +83,7 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
         # Behind the stock flow callback, whose wish to save a watch may veto, and before all others: they must see
         # current weights, and must not save a model that a watch would stop.
         self.callback_handler.callbacks[1:1] = [_EngineSteps(self), self.loss_watch, self._stillness]
+        prevent_repacking(self.model)
         if self.args.chunk_tuning:
             use_sliced_head(self.model)
         parallel.require_asked_engine(self)
@@ -136,9 +139,8 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
         return optimizer
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        if self._engine and self._engine.link.sharding:
-            self._engine.fold()
-        super().save_model(*args, **kwargs)
+        with self._engine.folded() if self._engine else nullcontext():
+            super().save_model(*args, **kwargs)
 
     def _steady_weights(self) -> list[str]:
         """Names of the parameters that train at every step instead of in a chunk."""
@@ -166,7 +168,8 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
                 f"{checkpoint} was written {kind}, so this run cannot go on from it. Resume with the settings it was "
                 "trained with, or start a new run with the checkpoint as its model."
             )
-        self._stillness.watch([] if sharded else list(weights.values()), plan.cycle_steps if plan else 1)
+        split = self.parallel_engine in ("zero3", "fsdp2")
+        self._stillness.watch([] if split else list(weights.values()), plan.cycle_steps if plan else 1)
         if not checkpoint:
             self._derive_learning_rate()
         if plan and chunked:
@@ -178,7 +181,8 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
         self._check_optimizer()
         planning.warn_of_unfinished_cycle(plan)
         self.optimizer, self.model_wrapped = None, self.model  # an earlier `train()` built them on its own slots
-        self.args.ddp_find_unused_parameters = False  # the slots are always used, in a way that DDP's search misses
+        if ddp := self.accelerator.ddp_handler:
+            ddp.find_unused_parameters = False  # the slots are always used, in a way that DDP's search misses
         if self._snapshot:
             parallel.require_same_sharding(self, self._snapshot)
             order, steady = self._snapshot.order, self._snapshot.steady

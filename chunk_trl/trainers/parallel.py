@@ -54,6 +54,14 @@ def require_same_sharding(trainer: Any, snapshot: Snapshot) -> None:
         )
 
 
+def require_asked_engine(trainer: Any) -> None:
+    """accelerate drops these without a word where it cannot give them."""
+    if trainer.args.fsdp and not trainer.is_fsdp_enabled:
+        raise InputError("FSDP is asked for, but accelerate runs it only on GPUs. On a CPU use DDP or DeepSpeed.")
+    if trainer.args.deepspeed and not trainer.is_deepspeed_enabled:
+        raise InputError("DeepSpeed is asked for, but `accelerate launch --cpu` turns it off. Launch with torchrun.")
+
+
 def refuse_unsupported(trainer: Any) -> None:
     args, engine = trainer.args, engine_name(trainer)
     sharded = _sharding(trainer) is not None

@@ -17,7 +17,6 @@ from chunk_trl.data.store import features, store
 from chunk_trl.errors import InputError
 from chunk_trl.trainers.scratch import model_for_trainer, require_context
 from chunk_trl.trainers.sft import ChunkSFTConfig, ChunkSFTTrainer
-from chunk_trl.trainers.streams import EndlessStream
 
 _PACKING = {"packing": True, "packing_strategy": "wrapped"}
 _FIXED = _PACKING | {"eval_packing": True, "completion_only_loss": False, "assistant_only_loss": False}
@@ -54,7 +53,7 @@ class ChunkPretrainConfig(ChunkSFTConfig):
         super().__post_init__()
 
 
-class ChunkPretrainTrainer(EndlessStream, ChunkSFTTrainer):
+class ChunkPretrainTrainer(ChunkSFTTrainer):
     """`ChunkSFTTrainer` on raw text: the rows of `text` are documents, packed into full blocks with no token lost.
 
     `model` may also be a config, which gives random weights. Evaluation adds `eval_perplexity`.

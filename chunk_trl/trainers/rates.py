@@ -12,6 +12,7 @@ from chunk_trl.chunking.sharded import full_shape, local_part
 ADAPTER_RATE = 2e-4
 SHARE_OF_SCALE = 5e-4
 UNTRAINED_SHARE_TIMES_ROOT_WIDTH = 0.75
+FULL_RATE_TOKENS = 200
 
 
 def default_learning_rate(model: nn.Module, chunk_num: int = 1, *, assisted: bool = False) -> float:
@@ -30,6 +31,11 @@ def default_learning_rate(model: nn.Module, chunk_num: int = 1, *, assisted: boo
     # that in a fine-tune, but its steps are far too small to do so from scratch.
     boost = math.sqrt(min(chunk_num, 8)) if untrained or not assisted else 1
     return float(f"{scale * share * boost:.2g}")
+
+
+def small_batch_factor(supervised_tokens_per_step: float) -> float:
+    """Adam's steps are as long on a few tokens as on many, but their noise grows with the root of the shortfall."""
+    return math.sqrt(min(1.0, max(1.0, supervised_tokens_per_step) / FULL_RATE_TOKENS))
 
 
 def _is_untrained(weights: Iterable[Tensor]) -> bool:

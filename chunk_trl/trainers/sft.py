@@ -3,11 +3,18 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+import torch
+from datasets import Dataset
 from transformers import TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
 from chunk_trl.trainers.arguments import ChunkArguments
 from chunk_trl.trainers.mixin import ChunkUpdateMixin
+from chunk_trl.trainers.planning import is_adapter
+from chunk_trl.trainers.rates import small_batch_factor
+from chunk_trl.trainers.streams import EndlessStream
+
+SAMPLED_ROWS = 64
 
 
 @dataclass
@@ -15,7 +22,7 @@ class ChunkSFTConfig(ChunkArguments, SFTConfig):
     """TRL's `SFTConfig` with the fields of `ChunkArguments`."""
 
 
-class ChunkSFTTrainer(ChunkUpdateMixin, SFTTrainer):
+class ChunkSFTTrainer(ChunkUpdateMixin, EndlessStream, SFTTrainer):
     """TRL's `SFTTrainer`, training every weight one chunk at a time.
 
     ```python
@@ -33,3 +40,16 @@ class ChunkSFTTrainer(ChunkUpdateMixin, SFTTrainer):
             shared = (field.name for field in fields(ChunkSFTConfig) if field.init and hasattr(args, field.name))
             args = ChunkSFTConfig(**{name: getattr(args, name) for name in shared})
         super().__init__(model, args, *others, **kwargs)
+
+    @property
+    def _rate_factor(self) -> float:  # type: ignore[override]
+        rows, args = self.train_dataset, self.args
+        if is_adapter(self.model) or not (isinstance(rows, Dataset) and len(rows) and "input_ids" in rows.column_names):
+            return 1.0
+        sample = [rows[index] for index in range(0, len(rows), -(-len(rows) // SAMPLED_ROWS))]
+        with torch.random.fork_rng([]):  # a collator may draw masks
+            labels = self.data_collator(sample).get("labels")
+        if labels is None:
+            return 1.0
+        rows_per_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+        return small_batch_factor(int((labels != -100).sum()) / len(sample) * rows_per_step)

@@ -27,9 +27,13 @@ class StockHooks:
         """Comes before the best model is loaded, and before callbacks hear that training has ended."""
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        # ZeRO-3 gathers the weights without `state_dict()`, whose hook leaves the slots out.
+        # A sharding engine has gathered these. It may have added the slots, and made two tensors of a tied one.
         if state_dict:
             state_dict = {name: value for name, value in state_dict.items() if MODULE_NAME not in name.split(".")}
+            first_names: dict[int, str] = {}
+            for name, weight in self.model.named_parameters(remove_duplicate=False):
+                if name in state_dict:
+                    state_dict[name] = state_dict[first_names.setdefault(id(weight), name)]
         super()._save(output_dir, state_dict)  # type: ignore[misc]
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:

@@ -30,7 +30,15 @@ def test_a_given_rate_is_used_as_given_and_a_derived_one_is_not_handed_on(tmp_pa
     trainer = make_trainer(tiny_model(), tmp_path, learning_rate=3e-4, chunk_num=2, max_steps=2, logging_steps=1)
     trainer.train()
     assert trainer.state.log_history[0]["learning_rate"] == 3e-4
-    args = make_trainer(as_if_trained(0.02), tmp_path, learning_rate=None).args
+    args = make_trainer(as_if_trained(0.02), tmp_path, learning_rate=None, per_device_train_batch_size=32).args
     assert args.learning_rate == pytest.approx(1e-5, rel=0.05)
     ChunkSFTTrainer(as_if_trained(0.2), args, train_dataset=Dataset.from_list(make_rows()), processing_class=TOKENIZER)
     assert args.learning_rate == pytest.approx(1e-4, rel=0.05)
+
+
+@pytest.mark.parametrize(("rows_per_step", "rate"), [(5, 5e-5), (20, 1e-4), (80, 1e-4)])
+def test_steps_with_few_supervised_tokens_get_a_lower_rate(tmp_path, rows_per_step, rate):
+    rows = [{"input_ids": [5] * 40, "labels": [-100] * 30 + [5] * 10}] * 8
+    batch = dict(per_device_train_batch_size=rows_per_step // 5, gradient_accumulation_steps=5)
+    trainer = make_trainer(as_if_trained(0.2), tmp_path, rows=rows, learning_rate=None, **batch)
+    assert trainer.args.learning_rate == pytest.approx(rate, rel=0.05)

@@ -1,0 +1,3 @@
+from tests.launch.runs import job
+
+__all__ = ["job"]
