@@ -99,7 +99,7 @@ def _read(stream: IO[bytes], path: Path, reading: Reading) -> Iterator[Record | 
     named_columns = reading.columns.intersection(map(str.strip, head.partition("\n")[0].casefold().split("\t")))
     if kind in ("csv", "tsv") or len(named_columns) > 1:
         return read_table(text, name, reading, "," if kind == "csv" else "\t")
-    if reading.corpus and "\0" not in head:
+    if reading.corpus and head.count("\0") <= 1 + len(head) // 100:  # Scraped text has a stray NUL now and then.
         return read_whole(text, name, reading)
     if reading.corpus:
         raise InputError(

@@ -1,5 +1,6 @@
 """What every reader yields, whatever the file format, and the limits that a record must keep."""
 
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,7 +51,8 @@ class Reading:
 
 def fold(name: object) -> str:
     """The form in which column and role names are compared: " Non-Preferred Output" is non_preferred_output."""
-    return "_".join(str(name).replace("\ufeff", "").replace("\u200b", "").replace("-", " ").casefold().split())
+    text = unicodedata.normalize("NFKC", str(name))
+    return "_".join(text.replace("\ufeff", "").replace("\u200b", "").replace("-", " ").casefold().split())
 
 
 def too_deep(value: Any) -> bool:

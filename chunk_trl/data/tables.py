@@ -42,7 +42,7 @@ def read_table(stream: TextIO, name: str, reading: Reading, usual_delimiter: str
         reading.notes.append(f"{name}: the header is on line {dialect.header_line}; what is above it is not read.")
     if headed and _is_padded(stream, dialect):
         dialect = replace(dialect, padded=True)
-        reading.notes.append(f"{name}: a space follows every separator, in the header too, so it is not read as text.")
+        reading.notes.append(f"{name}: a space follows the separators, in the header too, so it is not read as text.")
     if dialect.delimiter == "\t" and _quotes_are_text(stream, dialect):
         dialect = replace(dialect, quotes=False)
 
@@ -106,10 +106,10 @@ def _is_padded(stream: TextIO, dialect: _Dialect) -> bool:
     for cells in rows:
         if isinstance(cells, str):
             break
-        if len(cells) > 1:
-            if not cells[1].startswith(" "):
-                return False
+        if len(cells) > 1 and cells[1].startswith(" "):
             padded += 1
+        elif len(cells) > 1 and not (padded and {dialect.delimiter, '"', "\n"}.intersection(cells[1])):
+            return False  # But a cell that needs quotes may have them right after the separator.
     return padded > 1
 
 

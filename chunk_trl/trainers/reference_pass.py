@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from chunk_trl.chunking.widening import fp32_products
 from chunk_trl.errors import RunError
+from chunk_trl.repacking import prevent_repacking
 from chunk_trl.trainers.reference import Pair, Reference, cache_name, digest_weights, pairs_in, score
 
 CACHE_FOLDER = ".reference"
@@ -31,9 +32,8 @@ def digest_everywhere(model: nn.Module) -> str:
 def scoring(model: nn.Module) -> Iterator[None]:
     """No gradient and no dropout, and afterwards every mode as it was."""
     modes = {module: module.training for module in model.modules()}
-    for module in modes:
-        # In evaluation mode bitsandbytes may repack a weight for CPU inference, after which it cannot train.
-        module.training = type(module).__module__.startswith("bitsandbytes")
+    prevent_repacking(model)
+    model.eval()
     try:
         with torch.no_grad(), fp32_products(model):
             yield

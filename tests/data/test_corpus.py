@@ -143,3 +143,8 @@ def test_a_file_of_one_endless_line_is_never_held_whole(tmp_path, monkeypatch):
         assert text_of(data.train.take(1)) == "word wor" and tracemalloc.get_traced_memory()[1] < 8_000_000
     finally:
         tracemalloc.stop()
+
+
+def test_a_stray_nul_does_not_make_a_text_binary(tmp_path):
+    (tmp_path / "a.txt").write_text("Scraped\0 text.")
+    assert text_of(pack(tmp_path / "a.txt").train) == "Scraped\0 text.</s>"

@@ -206,3 +206,13 @@ CELLS = st.text(" \t\n\",;|ab0'\\é", max_size=8).map(lambda text: f"{text}x")
 def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, delimiter):
     path = saved(tmp_path_factory.getbasetemp(), "any.csv", table(rows=rows, delimiter=delimiter))
     assert [tuple(record.fields.values()) for record in read_file(path, Reading(COLUMNS))] == rows
+
+
+def test_spaces_after_commas_go_also_where_a_quoted_cell_has_none(tmp_path):
+    (tmp_path / "a.csv").write_text('question, answer\nWho?, 007\nWhere?,"Lima, Peru"\n')
+    assert answers(prepare(tmp_path / "a.csv").train) == ["007", "Lima, Peru"]
+
+
+def test_names_match_in_any_unicode_form(tmp_path):
+    (tmp_path / "a.csv").write_text("question,re\u0301ponse\nWho?,007\n", encoding="utf-8")
+    assert answers(prepare(tmp_path / "a.csv", column_map=["r\u00e9ponse=answer"]).train) == ["007"]

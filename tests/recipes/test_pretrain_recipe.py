@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from chunk_trl import cli
+from chunk_trl import ChunkDPOConfig, ChunkPretrainConfig, cli
+from chunk_trl.launch.flags import parse_flags
 from tests.tiny import tiny_tokenizer
 
 TEXT = " ".join(f"{n} comes before {n + 1}." for n in range(60))
@@ -66,3 +67,10 @@ def test_inspect_shows_the_blocks_and_the_rule_for_documents(pretrain, capsys):
     assert [tiny_tokenizer().decode(row["input_ids"]) for row in report["examples"]] == [TEXT[:32], TEXT[32:64]]
     assert pretrain("--document_unit line", command) == 0
     assert "1 document, each a line" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["dpo_135m", "dpo_8b", "pretrain_135m", "pretrain_8b"])
+def test_the_shipped_configs_parse(name):
+    kind = ChunkDPOConfig if name.startswith("dpo") else ChunkPretrainConfig
+    flags = parse_flags(kind, ["--config", str(Path(__file__).parents[2] / "recipes" / "configs" / f"{name}.yaml")])
+    assert flags.training.output_dir == f"outputs/{name.replace('_', '-')}"
