@@ -14,7 +14,7 @@ from transformers.integrations import get_available_reporting_integrations
 from chunk_trl.chunking.widening import fp32_products
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.hub.access import check_access
-from chunk_trl.hub.fingerprint import record_fingerprint, take_baseline
+from chunk_trl.hub.fingerprint import Baseline, record_fingerprint, take_baseline
 from chunk_trl.hub.mergeable import require_mergeable
 from chunk_trl.hub.publish import publish
 from chunk_trl.launch.adapter import adapter_config
@@ -27,6 +27,7 @@ from chunk_trl.launch.heldout import HeldOutChecks
 from chunk_trl.launch.progress import Progress, banner, summary
 from chunk_trl.launch.sizing import keep_plan, settle
 from chunk_trl.planner.job import gib
+from chunk_trl.planner.needs import SHARDS_WEIGHTS
 from chunk_trl.planner.trace import TraceError
 from chunk_trl.trainers.crashes import is_disk_full
 from chunk_trl.trainers.meter import Meter
@@ -56,6 +57,7 @@ class Run:
         self._progress = Progress(bar=not flags.given.get("disable_tqdm"), every_log="logging_steps" in flags.given)
         self._meter = Meter()
         self._warnings: list[str] = []
+        self._baseline: Baseline | None = None
         self._began = False
         if not (flags.data.dataset_name or flags.mixture.datasets):
             raise InputError("--dataset_name is missing. Give a file, a folder or a Hub id.")
@@ -123,9 +125,8 @@ class Run:
             require_same_model(checkpoint, trainer.model)
         if self.flags.hub:
             require_mergeable(trainer.model)
-        with fp32_products(trainer.model):
-            revision = self.flags.model.model_revision
-            self._baseline = take_baseline(trainer.model, trainer.processing_class, revision=revision)
+        if not _splits_weights(trainer):
+            self._take_baseline(trainer)
 
         held_out = trainer.eval_dataset
         args.eval_on_start = held_out is not None and checkpoint is None
@@ -159,6 +160,7 @@ class Run:
             trainer.save_model(str(staging))
             if self._main:
                 trainer.state.save_to_json(str(staging / "trainer_state.json"))
+            if self._main or _splits_weights(trainer):
                 with fp32_products(trainer.model):
                     record_fingerprint(
                         trainer.model,
@@ -168,7 +170,10 @@ class Run:
                         args=trainer.args,
                         stop_token_ids=list(stop_token_ids),
                         datasets=datasets,
+                        revision=flags.model.model_revision,
+                        write=self._main,
                     )
+            if self._main:
                 report = write_report(staging, trainer, self._meter, metrics or {}, self._warnings)
         if self._main:
             self.say(f"\n{summary(report)}\nsaved      {self._folder.path} (see report.json and training_loss.png)")
@@ -216,11 +221,18 @@ class Run:
 
     def _begin(self, trainer: Any) -> None:
         self._began = True
+        if _splits_weights(trainer) and trainer.state.global_step == 0:
+            self._take_baseline(trainer)
         if self._main:
             self._folder.begin(self._start)
         self.say(f"\n{banner(trainer, str(self.flags.model.model_name_or_path))}\n")
         if 0 < trainer.state.max_steps <= trainer.state.global_step:
             raise _NoStepsLeft  # Trainer would take one step too many
+
+    def _take_baseline(self, trainer: Any) -> None:
+        with fp32_products(trainer.model):
+            revision = self.flags.model.model_revision
+            self._baseline = take_baseline(trainer.model, trainer.processing_class, revision=revision)
 
     def _show_warning(self, message: Warning | str, category: type[Warning], filename: str, *where: Any) -> None:
         """Our trainers' warnings are meant for the user: no file and line, and a place in the report."""
@@ -245,6 +257,11 @@ class _OnTrainBegin(TrainerCallback):
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._action()
+
+
+def _splits_weights(trainer: Any) -> bool:
+    """Such a model runs only once it is wrapped, and only in all processes at once."""
+    return trainer.parallel_engine in SHARDS_WEIGHTS
 
 
 def _resume_hint(folder: Path) -> str:

@@ -104,10 +104,9 @@ class _Steps:
             memory.moment = "evaluation"
             with torch.no_grad(), self._products():
                 self._loss(self.job.held_out)
-        if not self.on_gpu:  # from a card, what is saved goes to the host
-            memory.moment = "saving"
-            with memory.charging(WEIGHTS):
-                self.model.state_dict()
+        memory.moment = "saving"
+        with memory.charging(CHUNK), self.engine.folded() if self.engine else nullcontext():
+            self.model.state_dict()
         parts = {part: memory.parts_at_peak[part] for part in PARTS}
         return Peak(parts, memory.peak_moment, sum(map(Tensor.numel, weights)), self.engine is not None)
 
@@ -161,7 +160,7 @@ class _Steps:
         if self.engine:
             self.engine.start(Link(self.optimizer, torch.device("cpu")), 1e-5, Path(), Switches())
             self.engine.begin_step()
-            # The end of a step visits the assist's layers one at a time, so one of each shape shows its peak.
+            # Folding takes the assist's layers one at a time, so one of each shape shows its peak.
             self.engine.assist.layers = list(
                 {layer.weight.shape: layer for layer in self.engine.assist.layers}.values()
             )
