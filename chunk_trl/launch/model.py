@@ -65,8 +65,9 @@ def load_model(
         )
     _fit_embedding(model, tokenizer, flags, bool(adapter))
     if adapter:
+        trains = flags.given.get("do_train") is not False
         with loading(name):
-            return PeftModel.from_pretrained(model, name, revision=revision, is_trainable=True)
+            return PeftModel.from_pretrained(model, name, revision=revision, is_trainable=trains)
     return model
 
 

@@ -208,6 +208,8 @@ def _with_adapter(model: Any, peft_config: Any) -> PeftModel:
         if peft_config.peft_type == PeftType.IA3 and peft_config.feedforward_modules is None:
             narrows = (name for name, layer in layers.items() if getattr(layer, "in_features", 0) > len(layer.weight))
             peft_config.feedforward_modules = set(narrows)
+    if peft_config.is_prompt_learning and model.config.model_type == "distilbert":  # whose names PEFT does not know
+        peft_config.token_dim, peft_config.num_attention_heads = model.config.dim, model.config.n_heads
     adapted = get_peft_model(model, peft_config)
     if peft_config.is_prompt_learning:
         _require_effect(adapted)

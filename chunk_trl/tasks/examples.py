@@ -8,7 +8,7 @@ from typing import Any
 from chunk_trl.data.arguments import DataArguments
 from chunk_trl.data.layouts import parse_map
 from chunk_trl.data.places import Part, listed
-from chunk_trl.data.reader import _encoding as checked_encoding
+from chunk_trl.data.reader import checked_encoding
 from chunk_trl.data.records import BadRow, Broken, Reading, fold, quoted
 from chunk_trl.errors import InputError
 from chunk_trl.tasks.rows import ID_COLUMNS, Row

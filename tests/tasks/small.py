@@ -45,7 +45,7 @@ def word_tokenizer(family="bert"):
 def small_model(family, kind=None, **overrides):
     pretraining, sizes = FAMILIES[family]
     tokens = dict(vocab_size=48, pad_token_id=0, bos_token_id=1, eos_token_id=2)
-    tokens |= {} if family == "t5" else {"max_position_embeddings": 96}
+    tokens |= {} if family == "t5" else {"max_position_embeddings": 96, "initializer_range": 0.1}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **tokens | sizes | overrides)
     return getattr(transformers, f"AutoModelFor{kind or pretraining}").from_config(config)

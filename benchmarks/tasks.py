@@ -1,0 +1,180 @@
+"""Scores and training time of the task recipes with 4 chunks, beside dense training in equal steps.
+
+    python benchmarks/tasks.py --data ../shared/data [--jobs poem_sentiment squad] [--seeds 0 1]
+
+Each run is the recipe itself at its default rate, on one thread. Its saved model is then loaded again and scored. Time
+is the CPU time of the training steps. Finished runs are kept in --output, so a second start goes on where it stopped.
+"""
+
+import argparse
+import json
+import re
+import shlex
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from chunk_trl import cli
+from chunk_trl.data.records import Reading
+from chunk_trl.tasks.answers import answer_scores
+from chunk_trl.tasks.conll import read_conll
+from chunk_trl.tasks.generation import text_scores
+
+DISTILBERT, T5 = "distilbert/distilbert-base-uncased", "google-t5/t5-small"
+METHODS = {"dense": "--chunk_tuning false", "chunks": "--chunk_num 4"}
+TRAINING = "--train_sampling_strategy group_by_length --save_strategy no --do_eval false --logging_steps 0.2"
+Rows = list[dict[str, Any]]
+
+
+def poem_sentiment(data: Path) -> tuple[Rows, Rows, float]:
+    """Scored on dev and test together. The baseline always gives the commonest training label."""
+
+    def read(*names: str) -> Rows:
+        lines = [line for name in names for line in (data / "poem_sentiment" / name).read_text("utf-8").splitlines()]
+        return [dict(zip(("id", "text", "label"), line.split("\t"), strict=True)) for line in lines]
+
+    train, held_out = read("train.tsv"), read("dev.tsv", "test.tsv")
+    commonest = Counter(row["label"] for row in train).most_common(1)[0][0]
+    return train, held_out, mean(row["label"] == commonest for row in held_out)
+
+
+def ner_wikigold(data: Path) -> tuple[Rows, Rows, float]:
+    """The last fifth is held out. The baseline gives each word its commonest training tag, and an unseen one O."""
+    from seqeval.metrics import f1_score
+
+    rows = [record.fields for record in read_conll(data / "ner_wikigold/wikigold.conll.txt", Reading(frozenset()))]
+    train, held_out = rows[: len(rows) * 4 // 5], rows[len(rows) * 4 // 5 :]
+    counts = Counter(pair for row in train for pair in zip(row["tokens"], row["tags"], strict=True))
+    usual = dict(pair for pair, _ in reversed(counts.most_common()))
+    guesses = [[usual.get(word, "O") for word in row["tokens"]] for row in held_out]
+    return train, held_out, f1_score([row["tags"] for row in held_out], guesses)
+
+
+def squad(data: Path) -> tuple[Rows, Rows, float]:
+    """Each context is cut to the sentence of its answer, a third of the cost. The baseline answers with all of it."""
+
+    def read(name: str, skip: str | None) -> Rows:
+        rows = []
+        for article in json.loads((data / "squad" / name).read_text("utf-8"))["data"]:
+            for paragraph in article["paragraphs"] if article["title"] != skip else ():
+                context = paragraph["context"]
+                breaks = [
+                    0,
+                    *(m.end() for m in re.finditer(r"(?<=[a-z0-9)\"][.?!]) +(?=[A-Z])", context)),
+                    len(context),
+                ]
+                for question in paragraph["qas"]:
+                    first, *others = question["answers"]
+                    start = max(at for at in breaks if at <= first["answer_start"])
+                    end = min(at for at in breaks if at >= first["answer_start"] + len(first["text"]))
+                    answers = [first | {"answer_start": first["answer_start"] - start}, *others]
+                    rows.append({"question": question["question"], "context": context[start:end], "answers": answers})
+        return rows
+
+    train, held_out = read("xquad.en.json", "Super_Bowl_50"), read("tiny-dev.json", None)
+    accepted = [[answer["text"] for answer in row["answers"]] for row in held_out]
+    return train, held_out, answer_scores([row["context"] for row in held_out], accepted)["f1"]
+
+
+def scitldr(data: Path) -> tuple[Rows, Rows, float]:
+    """The first 320 training and 120 dev papers. The baseline is the abstract's first sentence."""
+    train, held_out = (
+        [json.loads(line) for line in (data / "scitldr" / name).read_text("utf-8").split("\n")[:count]]
+        for name, count in (("train.jsonl", 320), ("dev.jsonl", 120))
+    )
+    lead = text_scores([row["source"][0] for row in held_out], [row["target"] for row in held_out])
+    return train, held_out, lead["rouge1"]
+
+
+@dataclass(frozen=True)
+class Job:
+    rows: Callable[[Path], tuple[Rows, Rows, float]]
+    recipe: str
+    model: str
+    metric: str
+    training: str
+    reading: str = ""
+
+
+JOBS = {
+    "poem_sentiment": Job(
+        poem_sentiment, "glue", DISTILBERT, "accuracy", "--num_train_epochs 2 --per_device_train_batch_size 16"
+    ),
+    "ner_wikigold": Job(ner_wikigold, "ner", DISTILBERT, "f1", "--num_train_epochs 1"),
+    "squad": Job(squad, "qa", DISTILBERT, "f1", "--num_train_epochs 1"),
+    "scitldr": Job(
+        scitldr,
+        "generation",
+        T5,
+        "rouge1",
+        "--num_train_epochs 1 --per_device_train_batch_size 4",
+        "--source_prefix 'summarize: ' --max_source_length 192 --max_target_length 48",
+    ),
+}
+
+
+def measure(job: Job, train: Rows, held_out: Rows, flags: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch, "model")
+
+        def run(model: str, name: str, rows: Rows, more: str) -> None:
+            file = Path(scratch, name)
+            file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+            paths = ["--model_name_or_path", model, "--dataset_name", str(file), "--output_dir", str(out)]
+            if cli.main([job.recipe, *paths, *shlex.split(f"--use_cpu --disable_tqdm true {job.reading} {more}")]):
+                raise SystemExit(1)
+
+        with patch("chunk_trl.trainers.meter.perf_counter", time.process_time):
+            run(job.model, "train.jsonl", train, f"{TRAINING} {flags}")
+        run(str(out), "dev.jsonl", held_out, "--do_train false --per_device_eval_batch_size 32")
+        report, scores = (json.loads((out / name).read_text()) for name in ("report.json", "scores.json"))
+    figures = {
+        "seconds": report["train_seconds"],
+        "steps": report["steps"],
+        "rate": report["settings"]["learning_rate"],
+    }
+    return figures | scores["metrics"] | {"eval_loss": scores["eval_loss"]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True, help="The folder of the four data sets.")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[42])
+    parser.add_argument("--output", type=Path, default=Path("outputs/benchmarks/tasks.json"))
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    done = json.loads(options.output.read_text()) if options.output.exists() else {}
+
+    table = ["| Data | Metric | Steps | Baseline | Dense | 4 chunks | Share of dense | Time, dense | Time, chunks |"]
+    table.append("|---" * 9 + "|")
+    for name in options.jobs:
+        job, results = JOBS[name], {method: [] for method in METHODS}
+        train, held_out, baseline = job.rows(options.data)
+        for seed in options.seeds:
+            for method, own in METHODS.items():
+                flags = f"{job.training} {own} --seed {seed}"
+                if (key := f"{name} {job.reading} {flags}") not in done:
+                    done[key] = measure(job, train, held_out, flags)
+                    options.output.write_text(json.dumps(done, indent=2))
+                results[method].append(done[key])
+        dense, chunks = (mean(each[job.metric] for each in results[method]) for method in METHODS)
+        slow, fast = (mean(each["seconds"] for each in results[method]) for method in METHODS)
+        table.append(
+            f"| {name} | {job.metric} | {results['dense'][0]['steps']} | {baseline:.3f} | {dense:.3f} | {chunks:.3f} "
+            f"| {chunks / dense:.1%} | {slow:.0f} s | {fast:.0f} s ({fast / slow:.2f}) |"
+        )
+    print("\n".join(table))
+
+
+if __name__ == "__main__":
+    main()
