@@ -52,7 +52,8 @@ def test_unset_variables_leave_our_defaults(handed):
 
 
 def test_every_variable_reaches_its_flag_and_extra_flags_win(handed):
-    variables = """TASK_MODE=instruct NUM_GPUS=2 PORT=29555 PEFT_TYPE=lora LORA_RANK=4 TASK_TYPE=CAUSAL_LM MODEL_TYPE=opt
+    variables = """TASK_MODE=instruct NUM_GPUS=2 PORT=29555 PEFT_TYPE=lora LORA_RANK=4 TASK_TYPE=CAUSAL_LM
+        MODEL_TYPE=opt
         GRADIENT_CHECKPOINTING=0 FP16=0 OPTIM=adamw_hf LEARNING_RATE=3e-5 WEIGHT_DECAY=0.1 MAX_STEPS=9 WARMUP_RATIO=0.1
         LR_SCHEDULER_TYPE=cosine MAX_SEQ_LENGTH=99 LOGGING_STEPS=2 EVALUATION_STRATEGY=epoch SAVE_STRATEGY=steps
         SAVE_STEPS=3 SAVE_TOTAL_LIMIT=1 CHUNK_NUM=9 CHUNK_STRATEGY=column ENABLE_CHUNK_PREFETCH=false SEED=1"""

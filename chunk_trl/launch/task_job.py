@@ -86,6 +86,8 @@ class TaskJob:
         finally:  # a model that has trained is saved, even if scoring it runs out of memory or is interrupted
             metrics.pop("loss", None)
             run.save(trainer, stops, metrics)
+            if self._args.should_save:
+                self._source.save_labels(Path(self._args.output_dir))
         if metrics:
             run.say("scores     " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
         if data.predict and self._args.should_save:
@@ -103,6 +105,8 @@ class TaskJob:
         name = str(self._args.metric_for_best_model or "loss").removeprefix("eval_")
         if name != "loss" and name not in (names := self.task.metrics):
             raise InputError(f"--metric_for_best_model {name} is not measured here. It takes loss, {', '.join(names)}.")
+        if name == "mse" and "greater_is_better" not in self._run.flags.given:
+            self._args.greater_is_better = False
 
     def _write(self, split: Split, predictions: list[Any]) -> None:
         path = Path(self._args.output_dir) / PREDICTIONS

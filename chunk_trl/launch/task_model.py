@@ -3,6 +3,7 @@
 import copy
 import json
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ from chunk_trl.tasks.sequences import SequenceTask
 from chunk_trl.tasks.task import Frame, Task
 from chunk_trl.trainers.plain import task_head
 
+FORMAT_VERSION = 1
+LABELS = "labels.json"
 _TASK_TYPES = {
     AutoModelForSequenceClassification: ("SEQ_CLS", "ForSequenceClassification"),
     AutoModelForTokenClassification: ("TOKEN_CLS", "ForTokenClassification"),
@@ -51,14 +54,13 @@ def read_config(flags: Flags) -> tuple[Any, dict[str, Any] | None]:
     base = locate(adapter["base_model_name_or_path"], flag)
     with loading(base, flag):
         config = AutoConfig.from_pretrained(base, **options | {"revision": adapter.get("revision")})
-    try:
-        # An adapter has no config.json, so the names of its labels are kept here.
-        record = json.loads(Path(str(cached_file(name, FINGERPRINT, revision=options["revision"]))).read_bytes())
-        _name_labels(
-            config, [label for _, label in sorted((int(n), v) for n, v in record["config"]["id2label"].items())]
-        )
-    except (OSError, ValueError, KeyError):
-        pass
+    # An adapter has no config.json. Its fingerprint names its labels, and virtual tokens have no fingerprint.
+    for file in (FINGERPRINT, LABELS):
+        with suppress(OSError, ValueError, KeyError):
+            record = json.loads(Path(str(cached_file(name, file, revision=options["revision"]))).read_bytes())
+            names = record.get("config", record)["id2label"]
+            _name_labels(config, [names[number] for number in sorted(names, key=int)])
+            break
     return config, adapter
 
 
@@ -83,13 +85,15 @@ class TaskModel:
         positions = getattr(config.get_text_config(), "max_position_embeddings", None)
         if positions and positions - 2 == tokenizer.model_max_length:
             positions -= 2  # RoBERTa counts its positions from 2
-        has_head = bool(adapter) or any(name.endswith(self._head_class or " ") for name in config.architectures or ())
+        labels = tuple(label for _, label in sorted((config.id2label or {}).items()))
+        of_this_kind = any(name.endswith(self._head_class or " ") for name in config.architectures or ())
+        has_head = has_names(labels) if adapter else of_this_kind
         self.frame = Frame(
             tokenizer,
             positions=positions - self.virtual_tokens if positions and positions > 0 else None,
             shift=0 if settings.get("peft_type") == PeftType.PREFIX_TUNING else self.virtual_tokens,
             encoder_decoder=config.is_encoder_decoder,
-            labels=tuple(label for _, label in sorted((config.id2label or {}).items())) if has_head else (),
+            labels=labels if has_head else (),
         )
 
     def fit(self, task: Task) -> None:
@@ -101,18 +105,19 @@ class TaskModel:
             if self.task_type == "QUESTION_ANS":
                 self.config.num_labels = 2  # start and end, also where the checkpoint was a classifier's
             return
-        old = self.frame.labels
-        if list(old) != task.labels and (has_names(old) or len(old) != len(task.labels)):
-            if not self._trains or (self._adapter and has_names(old)):
+        old, listed = self.frame.labels, ", ".join(self.frame.labels)
+        if not old and not (self._trains or (self._adapter and task.labels)):
+            raise InputError(
+                f"{self._flags.model.model_name_or_path} has no head with labels to score. Train it first."
+            )
+        if old and list(old) != task.labels and (has_names(old) or len(old) != len(task.labels)):
+            if self._adapter or not self._trains:
                 fix = "Merge it (`chunk-trl merge`) to train a new head" if self._trains else "Train it on these first"
                 raise InputError(
-                    f"The data's labels are {', '.join(task.labels)}, and the model has "
-                    f"{', '.join(old) or 'no head for them'}. {fix}, or give data with the model's labels."
+                    f"The data's labels are {', '.join(task.labels)}, and the model's are {listed}. {fix}, or give "
+                    "data with the model's labels."
                 )
-            if old and not self._adapter:
-                warnings.warn(
-                    f"The model's labels ({', '.join(old)}) are not the data's: it gets a new head.", stacklevel=1
-                )
+            warnings.warn(f"The model's labels ({listed}) are not the data's: it gets a new head.", stacklevel=1)
         _name_labels(self.config, task.labels)
         if self.task_type == "SEQ_CLS":
             self.config.problem_type = "regression" if len(task.labels) == 1 else "single_label_classification"
@@ -127,6 +132,11 @@ class TaskModel:
         if isinstance(task, SequenceTask):
             self._set_generation(base.generation_config, task)
         return _with_adapter(model, self._peft_config) if self._peft_config else model
+
+    def save_labels(self, folder: Path) -> None:
+        if self.virtual_tokens and self._trains and self.task_type.endswith("_CLS"):
+            record = {"format_version": FORMAT_VERSION, "id2label": self.config.id2label}
+            (folder / LABELS).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
     def _check_kind(self) -> None:
         name = self._flags.model.model_name_or_path

@@ -75,7 +75,7 @@ class Classification(Task):
         if self._glue:
             wanted = " and ".join(map(quoted, self._glue.texts[0]))
             raise BadRow(f"{self.name} has its text in {wanted}; for data that is not GLUE's, drop --task_name")
-        if len(others) == 1 and others[0] not in self.columns:
+        if len(others) == 1 and others[0] not in self.columns and labels.as_number(str(row.get(*others))) is None:
             return others
         raise row.lacks("text")
 
@@ -90,17 +90,15 @@ class Classification(Task):
             self.labels = list(head) if len(head) == 1 else ["score"]
             return
         names = self._names or labels.in_order(places)
-        self._ids = labels.match_head(names, head) or {}
-        if not self._ids and head and self._numbers_its_labels(names, trains=bool(train)):
-            self._ids = (
-                {name: number for number, name in enumerate(names)} if self._names else {n: int(n) for n in names}
-            )
+        ids = labels.match_head(names, head)
+        if ids is None and self._numbers_its_labels(names, trains=bool(train)):
+            ids = {name: number if self._names else int(name) for number, name in enumerate(names)}
             if labels.has_names(head):
                 warnings.warn(f"The labels 0, 1, ... are read as the model's {listed(list(head))}.", stacklevel=1)
-            else:
-                head = tuple(names) if len(names) == len(head) else head
-        self.labels = list(head) if self._ids else names
-        self._ids = self._ids or {name: number for number, name in enumerate(names)}
+            elif len(names) == len(head):
+                head = tuple(names)
+        self.labels = names if ids is None else list(head)
+        self._ids = ids or {name: number for number, name in enumerate(names)}
         if train:
             self._check(train, places)
 
@@ -127,11 +125,12 @@ class Classification(Task):
                 stacklevel=1,
             )
         alike = labels.named_alike(places)
-        if twin := next((name for name in places if alike[name.casefold()] != name), None):
-            raise InputError(
-                f"{places[twin]}: the label {quoted(twin)} is {quoted(alike[twin.casefold()])} at "
-                f"{places[alike[twin.casefold()]]}. Use one spelling, or list the labels with --labels."
-            )
+        for name, place in places.items() if not self._names else ():
+            if (twin := alike[labels.loosely(name)]) != name:
+                raise InputError(
+                    f"{place}: the label {quoted(name)} is {quoted(twin)} at {places[twin]}. Use one spelling, or "
+                    "list the labels with --labels."
+                )
         labels.warn_of_unseen(trained, places, "label")
 
     def encode(self, examples: Sequence[Example], purpose: Purpose) -> Iterator[Feature]:
@@ -158,7 +157,7 @@ class Classification(Task):
             scores = _regression_scores([labels.as_number(example.target) for example in examples], predictions)
         else:
             # With two labels, F1 is of the data's second, wherever the head has it.
-            positive = [*self._ids.values()][-1] if len(self.labels or ()) == 2 else None
+            positive = [*self._ids.values(), 1][1] if len(self.labels or ()) == 2 else None
             scores = _class_scores([self._ids[example.target] for example in examples], predictions, positive)
         return {name: float(scores[name]) for name in self.metrics}
 

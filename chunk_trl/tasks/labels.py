@@ -1,6 +1,7 @@
 """Labels go by name, from the data to the head and back, so that no order or numbering can mix them up."""
 
 import math
+import unicodedata
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -22,14 +23,14 @@ def label_name(value: Any, names: Sequence[str] | None) -> str | None:
     """One spelling for 1, "1" and "1.0", or the name that `names` gives that number. None is no label."""
     if value is None or (isinstance(value, float) and math.isnan(value)) or not str(value).strip():
         return None
-    text = as_text(value, "the label").strip()
+    text = unicodedata.normalize("NFKC", as_text(value, "the label")).strip()
     if text.lower() in ("true", "false"):
         text = text.lower()
     elif (number := as_number(text)) is not None and number.is_integer():
         text = str(int(number))
     if not names:
         return text
-    if name := next((name for name in names if name == text), None) or named_alike(names).get(text.casefold()):
+    if name := next((name for name in names if name == text), None) or named_alike(names).get(loosely(text)):
         return name
     text = {"false": "0", "true": "1"}.get(text, text) if len(names) == 2 else text
     if text.isdecimal() and int(text) < len(names):
@@ -39,8 +40,13 @@ def label_name(value: Any, names: Sequence[str] | None) -> str | None:
     raise BadRow(f"the label {quoted(text)} is none of {listed(list(names), 10)}, nor 0 to {len(names) - 1}")
 
 
+def loosely(name: str) -> str:
+    """What two spellings of one label have in common."""
+    return unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
+
+
 def named_alike(names: Iterable[str]) -> dict[str, str]:
-    return {name.casefold(): name for name in names}
+    return {loosely(name): name for name in names}
 
 
 def in_order(names: Iterable[str]) -> list[str]:
@@ -54,7 +60,7 @@ def has_names(labels: Sequence[str]) -> bool:
 
 def match_head(names: Sequence[str], head: Sequence[str]) -> dict[str, int] | None:
     """Where each of the data's labels is in the model's own head, or None if that head is for other labels."""
-    for spelling in (str, str.casefold):
+    for spelling in (str, loosely):
         places = {spelling(label): number for number, label in enumerate(head)}
         if all(spelling(name) in places for name in names):
             return {name: places[spelling(name)] for name in names}

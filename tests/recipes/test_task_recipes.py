@@ -46,6 +46,8 @@ def test_glue_learns_predicts_by_name_pushes_and_scores_again(tmp_path, models, 
     scores = run_recipe("glue", out, data, out, "--do_train false")
     assert scores["metrics"] == report["metrics"] and scores["eval_loss"] == pytest.approx(report["eval_loss_after"])
     assert (out / "model.safetensors").read_bytes() == weights
+    run_recipe("glue", out, data / "test.csv", tmp_path / "new", "--do_predict --do_train false", report=None)
+    assert predictions(tmp_path / "new") == predictions(out)
 
 
 def test_glue_regresses_and_accumulated_batches_give_the_loss_of_one(tmp_path, models):
@@ -181,7 +183,7 @@ def test_a_model_is_saved_even_if_scoring_it_fails(tmp_path, models, monkeypatch
         ("glue", "distilbert", "--peft_type prefix_tuning", "prefix_tuning does not work on DistilBert"),
         ("glue", "bert", "--freeze_layers 2", "numbered 0 to 1"),
         ("glue", "bert", "--freeze_layers embedings", "Did you mean embeddings?"),
-        ("glue", "bert", "--do_train false", "no head for them"),
+        ("glue", "bert", "--do_train false", "no head with labels"),
         ("glue", "bert", "--task_name sst3", "It takes cola, mnli"),
         ("glue", "bert", "--metric_for_best_model rouge1", "It takes loss, accuracy"),
         ("glue", "bert", "--do_train false --do_eval false", "nothing is left to do"),

@@ -102,13 +102,13 @@ def prepared(kind, train, held_out=None, *, frame=None, data=None, predicts=Fals
     return task, prepare(task, source, trains=True, scores=True, predicts=predicts, share=share, seed=0)
 
 
-def run_recipe(recipe, model, data, out, flags="", status=0):
+def run_recipe(recipe, model, data, out, flags="", status=0, report=True):
     """Run a recipe in this process, and return its report."""
     paths = ["--model_name_or_path", model, "--dataset_name", data, "--output_dir", out]
     quiet = "--use_cpu --disable_tqdm true --save_strategy no --eval_strategy no"
     assert cli.main([recipe, *map(str, paths), *shlex.split(f"{quiet} {flags}")]) == status
     path = out / ("scores.json" if "--do_train false" in flags else "report.json")
-    return json.loads(path.read_text()) if status == 0 else None
+    return json.loads(path.read_text()) if report and status == 0 else None
 
 
 def predictions(out):

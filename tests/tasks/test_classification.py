@@ -106,6 +106,7 @@ def test_labels_are_matched_to_a_trained_head_by_name(tmp_path):
         ("text,label\na,1\nb,0\n", {"labels": ["ham", "spam"]}, ("a",), ["ham", "spam"]),
         ("A,B,Y\na,b,x\nc,d,y\n", {"data": {"column_map": ["a=text", "b=text2", "y=label"]}}, ("a", "b"), ["x", "y"]),
         ("7,a,x\n8,b,y\n", {"data": {"column_map": ["2=text", "3=label"]}}, ("a",), ["x", "y"]),
+        ("text,label\na,cafe\u0301\nb,caf\xe9\nc,\uff11\n", {}, ("a",), ["1", "caf\xe9"]),
         ("x,a b\ny,c d\nx,e f\n", {}, ("a b",), ["x", "y"]),
     ],
 )
@@ -123,6 +124,7 @@ def test_a_table_of_ones_own_is_understood(tmp_path, content, flags, inputs, lab
         ("left,right,label\na,b,x\n", "--column_map YOURS=text"),
         ("text,label\na,x\nb,x\n", 'Every training row has the label "x"'),
         ("text,label\na,Good\nb,good\nc,bad\n", "Use one spelling"),
+        ("text,label\na,good.\nb,good\nc,bad\n", "Use one spelling"),
         ("text,label\na,0.5\nb,n/a\nc,1.5\n", 'line 3: the label "n/a" is not a plain number'),
         ("text;label\na;0,5\nb;1\n", "--problem_type regression"),
         ("text,label\n", "holds no row"),
