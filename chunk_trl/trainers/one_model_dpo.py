@@ -3,14 +3,16 @@
 import warnings
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
-from copy import copy
+from copy import copy, deepcopy
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import parse_flag_from_env
 from datasets import Dataset
 from peft import PeftModel
+from transformers import PreTrainedModel
 from transformers.trainer_utils import get_last_checkpoint
 from trl import DPOTrainer
 from trl.models import prepare_deepspeed
@@ -18,7 +20,7 @@ from trl.models import prepare_deepspeed
 from chunk_trl.chunking.trl_head import use_sliced_head
 from chunk_trl.errors import InputError
 from chunk_trl.trainers.pair_checks import drop_useless_pairs
-from chunk_trl.trainers.reference import Reference, pairs_in
+from chunk_trl.trainers.reference import Reference, digest_weights, pairs_in
 from chunk_trl.trainers.reference_pass import ReferencePass, digest_everywhere, scoring
 from chunk_trl.trainers.shared_prompt import SharedPrompts, can_share_prompts
 from chunk_trl.trainers.streams import EndlessStream
@@ -51,9 +53,13 @@ class _TableDPOTrainer(DPOTrainer):
             return
 
         asked, args.precompute_ref_log_probs = args.precompute_ref_log_probs, True  # or TRL loads a second model
+        lent = ref_model
+        whole = isinstance(model, PreTrainedModel) and kwargs.get("peft_config") is None
+        if lent is None and whole and (args.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP")):
+            lent = deepcopy(model)  # FSDP shards the model only in `train()`. TRL would load a copy from its path.
         try:
             with _without_reference_adapter(model if ref_model is None else None):
-                super().__init__(model, ref_model, args, *others, **kwargs)
+                super().__init__(model, lent, args, *others, **kwargs)
         except ValueError as error:
             if "vision datasets" not in str(error):
                 raise
@@ -64,7 +70,7 @@ class _TableDPOTrainer(DPOTrainer):
         finally:
             args.precompute_ref_log_probs = asked
 
-        self.ref_model = self.__dict__.pop("_loaded_reference")  # under FSDP, TRL's sharded copy for this pass
+        self.ref_model = self.__dict__.pop("_loaded_reference")  # TRL has dropped its own copy for FSDP by now
         source = self.model if self.ref_model is None else self.ref_model
         use_sliced_head(source)
         self._pass = ReferencePass(self._unwrapped(source), args, self.accelerator, self._tokenizer.pad_token_id or 0)
@@ -230,8 +236,18 @@ class _TableDPOTrainer(DPOTrainer):
         if self.ref_model is None and self.is_deepspeed_enabled:
             # Until `train()` the weights are on the host or in shards.
             model = self._precompute_engine = self._precompute_engine or prepare_deepspeed(source, self.accelerator)
+        home = source.device if self.ref_model is None and self.is_fsdp_enabled and self._untouched else None
+        if home is not None:  # An adapter's model is still whole, and on the host.
+            if weights != digest_weights(source):
+                raise InputError(
+                    "The processes hold different weights, so they cannot give one reference. For DPO of an adapter "
+                    "under FSDP, set fsdp_cpu_ram_efficient_loading to false."
+                )
+            source.to(self.args.device)
         with scoring(source), _swapped_in(source, self._starting_adapter):
             yield self._sharing(model, source)
+        if home is not None:
+            source.to(home)
 
     def _sharing(self, wrapped: Any, model: Any) -> Any:
         model, parallel = self._unwrapped(model), self.accelerator.parallelism_config
