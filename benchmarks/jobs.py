@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedModel, PreTrainedTokenizerBase
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LlamaConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
 
 Row = dict[str, list[int]]
 Rows = Callable[[Path, PreTrainedTokenizerBase], tuple[list[Row], list[Row]]]
@@ -92,7 +101,41 @@ class Job:
         return AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=2048, **sizes))
 
 
-JOBS = {
+@dataclass(frozen=True)
+class ShapeJob:
+    """Random bf16 weights of a given shape and random tokens, which need no download."""
+
+    config: LlamaConfig
+    length: int
+    memory_cap: int
+    steps: int = 8
+    batch_size: int = 1
+    held_out_rows: int = 0
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(WordLevel({"end": 0}, "end")), eos_token="end")
+
+    def rows(self, *_: object) -> tuple[list[Row], list[Row]]:
+        ids = torch.randint(1, self.config.vocab_size, (512 * self.length,), generator=torch.Generator().manual_seed(0))
+        return _blocks(ids.tolist(), self.length), []
+
+    def load(self, seed: int) -> PreTrainedModel:
+        torch.manual_seed(seed)
+        if on_gpu := torch.cuda.is_available():
+            torch.cuda.set_per_process_memory_fraction(min(1.0, self.memory_cap / torch.cuda.mem_get_info()[1]))
+        with torch.device("cuda" if on_gpu else "cpu"):
+            return AutoModelForCausalLM.from_config(self.config, dtype=torch.bfloat16)
+
+
+def _llama(vocabulary: int, width: int, layers: int) -> LlamaConfig:
+    heads = {"num_attention_heads": width // 128, "num_key_value_heads": width // 512}
+    sizes = {"hidden_size": width, "intermediate_size": width * 7 // 2, "num_hidden_layers": layers}
+    return LlamaConfig(vocab_size=vocabulary, max_position_embeddings=8192, **sizes, **heads)
+
+
+JOBS: dict[str, Job | ShapeJob] = {
+    "llama3-8b": ShapeJob(_llama(128256, 4096, 32), 2048, 22 * 2**30),
+    "small-shape": ShapeJob(_llama(1024, 512, 2), 64, 22 * 2**30),
     "gsm8k": Job("HuggingFaceTB/SmolLM2-135M", gsm8k, steps=64, batch_size=2),
     "gsm8k-packed": Job("HuggingFaceTB/SmolLM2-135M", gsm8k_packed, steps=32, batch_size=1),
     "wikitext": Job("distilbert/distilgpt2", wikitext, steps=32, batch_size=2, held_out_rows=24),

@@ -24,11 +24,11 @@ RATES = {
     "gsm8k": {"dense": (5e-5, 1e-4, 2e-4), "lora": (5e-4, 1e-3, 2e-3), "badam": (3e-4, 1e-3, 3e-3)},
     "wikitext": {"dense": (1e-4, 2e-4, 4e-4)},
     "alpaca": {"dense": (1e-5, 3e-5, 1e-4)},
-    "scratch": {"dense": (5e-4, 1e-3, 2e-3), "lora": (1e-3, 3e-3, 1e-2)},
+    "scratch": {"dense": (5e-4, 1e-3, 2e-3), "lora": (1e-3, 3e-3, 1e-2), "lora+ends": (1e-3, 3e-3, 1e-2)},
 }
 # Job -> chunks -> the least share of dense training's fall in loss.
 SHARES = {"gsm8k": {8: 0.98, 32: 0.96}, "wikitext": {8: 0.95}, "alpaca": {8: 0.95}, "scratch": {8: 0.0}}
-PLOTTED_STEPS = (8, 24)
+PLOTTED_STEPS = (8, 24)  # scored on the way with the first seed, and a peer's middle rate
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def final_loss(run: dict[str, Any]) -> float:
 
 
 def trial(job: str, method: str, seed: int, rate: float | None = None, chunks: int | None = None) -> Trial:
-    on_the_way = PLOTTED_STEPS if job == "gsm8k" and seed == 0 else ()
+    on_the_way = PLOTTED_STEPS if job == "gsm8k" and seed == 0 and (chunks or rate == RATES[job][method][1]) else ()
     start = (0,) if chunks == 8 and seed == 0 else ()
     settings = {"chunk_num": chunks} if chunks else {}
     return Trial(job, method, rate, seed, evaluate_at=(*start, *on_the_way, JOBS[job].steps), settings=settings)
@@ -110,8 +110,8 @@ def run_job(ledger: Ledger, job: str) -> tuple[dict[str, Outcome], dict[str, boo
     for name, outcome in found.items():
         first, each = outcome.runs[0], ", ".join(f"{final_loss(run):.3f}" for run in outcome.runs)
         print(
-            f"| {name} | {first['rate']:g} | {len(first['seconds'])} | {outcome.loss:.4f} | {each} | {share(outcome):.1%} "
-            f"| {outcome.seconds:.0f} | {outcome.peak_bytes // 2**20} | {outcome.other_rates} |"
+            f"| {name} | {first['rate']:g} | {len(first['seconds'])} | {outcome.loss:.4f} | {each} "
+            f"| {share(outcome):.1%} | {outcome.seconds:.0f} | {outcome.peak_bytes // 2**20} | {outcome.other_rates} |"
         )
     return found, checks
 

@@ -22,7 +22,9 @@ from trl import SFTConfig, SFTTrainer
 @dataclass(frozen=True)
 class Trial:
     job: str
-    method: str  # "chunks", "dense", "lora", "badam" or "floor"
+    # "chunks", "widened" (chunks on bf16 weights, computed in fp32), "curlora", "dense", "badam", "floor", "lora", or
+    # "lora+ends" (with the embedding and the head trained in full)
+    method: str
     rate: float | None = None
     seed: int = 0
     steps: int | None = None
@@ -95,12 +97,20 @@ def build_trainer(trial: Trial, rows: list[Row], output_dir: str) -> SFTTrainer:
         **trial.settings,
     }
     parts = {"train_dataset": Dataset.from_list(rows), "processing_class": job.tokenizer()}
-    if trial.method == "chunks":
-        from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer
+    if trial.method in ("chunks", "widened", "curlora"):
+        from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer, CURLoRAConfig
+        from chunk_trl.chunking import widening
 
+        if trial.method == "widened":
+            model, widening.cpu_has_bf16 = model.bfloat16(), lambda: False
+        if trial.method == "curlora":
+            parts["peft_config"] = CURLoRAConfig(task_type="CAUSAL_LM")
         return ChunkSFTTrainer(model, ChunkSFTConfig(**settings), **parts)
-    if trial.method == "lora":
-        parts["peft_config"] = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    if trial.method in ("lora", "lora+ends"):
+        ends = ["embed_tokens", "lm_head"] if trial.method == "lora+ends" else None
+        parts["peft_config"] = LoraConfig(
+            r=16, lora_alpha=32, target_modules="all-linear", modules_to_save=ends, task_type="CAUSAL_LM"
+        )
     if trial.method == "badam":
         from badam import BlockOptimizer
 

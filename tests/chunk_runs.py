@@ -40,7 +40,7 @@ def make_trainer(model, folder, *, rows=None, parts=None, kind=(ChunkSFTTrainer,
     plain = {"chunk_assist_rank": 0} if config is ChunkSFTConfig else {}
     args = config(str(folder), **{**QUIET, **plain, **settings})
     data = Dataset.from_list(rows or make_rows())
-    made = trainer(model, args, train_dataset=data, processing_class=TOKENIZER, **(parts or {}))
+    made = trainer(model, args=args, train_dataset=data, processing_class=TOKENIZER, **(parts or {}))
     made.remove_callback(PrinterCallback)
     return made
 

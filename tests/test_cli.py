@@ -23,7 +23,7 @@ def test_no_command_is_bad_input_but_help_is_not(capsys):
     assert all("usage: chunk-trl" in text for text in capsys.readouterr())
 
 
-@pytest.mark.parametrize("command", ["sft", "inspect", "merge", "check", "push"])
+@pytest.mark.parametrize("command", cli._COMMANDS)
 def test_every_command_has_help(capsys, command):
     with pytest.raises(SystemExit) as stop:
         cli.main([command, "--help"])

@@ -146,7 +146,7 @@ class ChunkEngine:
     def close(self) -> None:
         """Leave an ordinary model, with the `requires_grad` flags it came with.
 
-        It waits for no other process, since it also runs when this one has failed. So split weights need a `fold` first.
+        It also runs when this process has failed, so it waits for no other: split weights need a `fold` first.
         """
         if self.started:
             self.assist.close()

@@ -8,6 +8,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from chunk_trl.chunking.sharded import is_partitioned
+from chunk_trl.chunking.widening import fp32_products
+
 
 class _FirstUses(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
@@ -30,11 +33,16 @@ def forward_order(model: nn.Module) -> list[str]:
     A parameter that the pass does not use stays behind the one listed before it. The order decides only how short
     the backward pass is, never a gradient, so a model that cannot run such a pass keeps its listed order.
     """
+    if any(map(is_partitioned, model.parameters())):
+        with suppress(Exception), torch.device("meta"):  # the model itself cannot run until ZeRO-3 has wrapped it
+            order = forward_order(type(model)(model.config))
+            if set(order) == dict(model.named_parameters()).keys():
+                return order
     uses = _FirstUses(model)
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        with suppress(Exception), torch.no_grad(), uses:
+        with suppress(Exception), torch.no_grad(), fp32_products(model), uses:
             device = next(model.parameters()).device
             model(**{key: value.to(device) for key, value in model.dummy_inputs.items()})  # type: ignore[operator,union-attr]
     finally:

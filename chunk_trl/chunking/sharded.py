@@ -8,6 +8,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 
+def is_partitioned(weight: Tensor) -> bool:
+    """ZeRO-3 leaves such a weight empty outside its own module's passes."""
+    return hasattr(weight, "ds_id")
+
+
 def full_shape(weight: Tensor) -> torch.Size:
     return getattr(weight, "ds_shape", weight.shape)
 
@@ -31,7 +36,7 @@ def whole(weight: Tensor, *, write: bool = False) -> Iterator[Tensor]:
         yield values
         if write:
             fill_local_part(weight, values)
-    elif hasattr(weight, "ds_id"):
+    elif is_partitioned(weight):
         import deepspeed
 
         with deepspeed.zero.GatheredParameters([weight], modifier_rank=0 if write else None):

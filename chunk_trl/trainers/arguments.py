@@ -9,7 +9,7 @@ import torch
 from chunk_trl.chunking.schedule import ORDERS, STRATEGIES
 from chunk_trl.chunking.stores import STORES
 from chunk_trl.errors import InputError
-from chunk_trl.trainers.deepspeed_config import require_deepspeed
+from chunk_trl.trainers.deepspeed_config import join_processes, require_deepspeed
 
 AUTO = "auto"
 _CHOICES = {"chunk_strategy": STRATEGIES, "chunk_order": ORDERS, "chunk_state": (AUTO, *STORES)}
@@ -57,6 +57,7 @@ class ChunkArguments:
         if getattr(self, "bf16", False) is None and (getattr(self, "use_cpu", False) or not _accelerator_has_bf16()):
             self.bf16 = False
         getattr(super(), "__post_init__", lambda: None)()
+        join_processes(self)
 
 
 def _accelerator_has_bf16() -> bool:

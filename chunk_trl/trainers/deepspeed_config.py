@@ -15,6 +15,20 @@ def require_deepspeed(args: Any) -> None:
         raise InputError("DeepSpeed is asked for, but not installed. Install it: pip install 'chunk-trl[deepspeed]'.")
 
 
+def join_processes(args: Any) -> None:
+    """On a CPU accelerate leaves DeepSpeed unaware of the other processes, and a model then fails to load in shards."""
+    if getattr(args, "deepspeed_plugin", None) and args.device.type == "cpu" and args.world_size > 1:
+        import deepspeed
+
+        deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+
+
+def gather_when_saving(trainer: Any) -> None:
+    """Without this, ZeRO-3 saves a model folder that has no weights."""
+    if (config := _config(trainer)) and config.is_zero3():
+        config.config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
+
+
 def adopt_learning_rate(trainer: Any) -> None:
     """A rate written in the JSON is one that the user gave."""
     config = _config(trainer)

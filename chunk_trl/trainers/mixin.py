@@ -88,6 +88,7 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
             use_sliced_head(self.model)
         parallel.require_asked_engine(self)
         self._switches = Switches.read(self.args.enable_chunk_prefetch)
+        deepspeed_config.gather_when_saving(self)
         deepspeed_config.adopt_learning_rate(self)
         self._derive_learning_rate()
 

@@ -233,9 +233,9 @@ class _TableDPOTrainer(DPOTrainer):
                 f"trained since. {_HOW_TO_SCORE_ALL}"
             )
         model = source = self.model if self.ref_model is None else self.ref_model
-        if self.ref_model is None and self.is_deepspeed_enabled:
-            # Until `train()` the weights are on the host or in shards.
-            model = self._precompute_engine = self._precompute_engine or prepare_deepspeed(source, self.accelerator)
+        # Until `train()` DeepSpeed's weights are on the host or in shards, so the pass needs an engine of its own.
+        if borrowed := self.ref_model is None and self.is_deepspeed_enabled and self.deepspeed is None:
+            model = prepare_deepspeed(source, self.accelerator)
         home = source.device if self.ref_model is None and self.is_fsdp_enabled and self._untouched else None
         if home is not None:  # An adapter's model is still whole, and on the host.
             if weights != digest_weights(source):
@@ -248,6 +248,9 @@ class _TableDPOTrainer(DPOTrainer):
             yield self._sharing(model, source)
         if home is not None:
             source.to(home)
+        if borrowed:  # ZeRO-3 hangs with two engines' hooks on one model
+            model.empty_partition_cache()
+            model.destroy()
 
     def _sharing(self, wrapped: Any, model: Any) -> Any:
         model, parallel = self._unwrapped(model), self.accelerator.parallelism_config

@@ -55,11 +55,15 @@ def require_same_sharding(trainer: Any, snapshot: Snapshot) -> None:
 
 
 def require_asked_engine(trainer: Any) -> None:
-    """accelerate drops these without a word where it cannot give them."""
+    """The stock trainer would go on without a word in each of these cases."""
     if trainer.args.fsdp and not trainer.is_fsdp_enabled:
         raise InputError("FSDP is asked for, but accelerate runs it only on GPUs. On a CPU use DDP or DeepSpeed.")
     if trainer.args.deepspeed and not trainer.is_deepspeed_enabled:
         raise InputError("DeepSpeed is asked for, but `accelerate launch --cpu` turns it off. Launch with torchrun.")
+    if trainer.is_fsdp_enabled and "FULL" not in str(trainer.accelerator.state.fsdp_plugin.state_dict_type):
+        raise InputError(
+            "With this FSDP state_dict_type the trainer saves no final model. Set fsdp_state_dict_type: FULL_STATE_DICT."
+        )
 
 
 def refuse_unsupported(trainer: Any) -> None:
@@ -84,6 +88,7 @@ def refuse_unsupported(trainer: Any) -> None:
         "a model that was sharded while loading": getattr(trainer, "is_distributed_loading_by_transformers", False),
         "torch_compile": args.torch_compile,
         f"a model split by device_map over {', '.join(sorted(devices))}": split,
+        f"an adapter in several chunks under {engine}": sharded and hasattr(trainer.model, "peft_config"),
         f"load_best_model_at_end under {engine}": sharded and args.load_best_model_at_end,
         f"a bitsandbytes optimizer under {engine}": sharded and any(tag in args.optim for tag in ("bit", "paged")),
         f"a second train() of one model under {engine}": sharded and trainer._own_optimizer is not None,

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from chunk_trl.chunking.sharded import is_partitioned, whole
 from chunk_trl.chunking.slots import MODULE_NAME
 
 
@@ -27,6 +28,12 @@ class StockHooks:
         """Comes before the best model is loaded, and before callbacks hear that training has ended."""
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        if prefix := getattr(getattr(self.model, "base_model", None), "prefix", None):
+            # ZeRO-3 gathers only an adapter's trainable weights, and CURLoRA's C and R are frozen.
+            for name, weight in self.model.named_parameters():
+                if prefix in name and is_partitioned(weight) and not weight.requires_grad:
+                    with whole(weight) as values:
+                        state_dict = state_dict and {**state_dict, name: values.to("cpu", copy=True)}
         # A sharding engine has gathered these. It may have added the slots, and made two tensors of a tied one.
         if state_dict:
             state_dict = {name: value for name, value in state_dict.items() if MODULE_NAME not in name.split(".")}

@@ -60,3 +60,21 @@ def test_resting_layers_change_by_the_given_rank_and_the_loss_falls_faster(tmp_p
         assert torch.linalg.matrix_rank(steps.seen[0][name] - start, atol=1e-6) == rank
         losses[rank] = plain_loss(model, rows)
     assert losses[3] < losses[0]
+
+
+def test_folding_lets_a_resting_layer_change_by_more_than_the_rank(tmp_path):
+    model, steps, name = tiny_model(), AfterStep(), "model.layers.2.mlp.up_proj.weight"
+    start = model.get_parameter(name).data.clone()
+    settings = dict(ASSISTED, chunk_order="ascending", chunk_update_interval=17, chunk_num=2, max_steps=34)
+    make_trainer(model, tmp_path, parts={"callbacks": [steps]}, **settings).train()
+    assert [torch.linalg.matrix_rank(steps.seen[step][name] - start, atol=1e-6) for step in (7, 15)] == [3, 6]
+
+
+def test_saving_makes_no_copy_of_an_assisted_layer(tmp_path):
+    model, shared = tiny_model(), []
+    layer = model.model.layers[2].mlp.up_proj
+    model.register_state_dict_post_hook(
+        lambda _, state, *__: shared.append(state["model.layers.2.mlp.up_proj.weight"].is_set_to(layer.weight))
+    )
+    make_trainer(model, tmp_path, save_strategy="steps", save_steps=3, **ASSISTED).train()
+    assert shared and all(shared)

@@ -3,7 +3,7 @@ import torch
 import trl.trainer.utils
 from trl.kernels import ChunkedLogProbFunction
 
-from chunk_trl.chunking import head
+from chunk_trl.chunking import head, trl_head
 from chunk_trl.chunking.partition import Piece
 from chunk_trl.chunking.sites import Slice
 from chunk_trl.chunking.trl_head import use_sliced_head
@@ -42,11 +42,21 @@ def test_rebound_loss_equals_trls_scores_only_supervised_positions_and_leaves_tr
     model = tiny_model("gemma2")
     trl.trainer.utils.add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
     batch = dict(input_ids=torch.tensor([[5, 6, 7, 8, 9]]), labels=torch.tensor([labels]), fused_lm_head=True)
-    scored, apply = [], head.ScoreTokens.apply
-    monkeypatch.setattr(head.ScoreTokens, "apply", lambda *args: scored.append(len(args[0])) or apply(*args))
+    scored, apply = [], trl_head._ScoreGathered.apply
+    monkeypatch.setattr(trl_head._ScoreGathered, "apply", lambda *args: scored.append(len(args[0])) or apply(*args))
     with torch.no_grad():
         stock = model(**batch)
         use_sliced_head(model)
         torch.testing.assert_close(dict(model(**batch)), dict(stock))
     assert scored == [sum(label != -100 for label in labels)]
     assert trl.trainer.utils._ChunkedLogProbFunction is ChunkedLogProbFunction
+
+
+def test_the_statistics_that_dpo_logs_equal_trls():
+    model = tiny_model("gemma2")
+    trl.trainer.utils.add_fused_lm_head(model, outputs=("log_probs", "mean_logits", "log_sum_sq_probs"))
+    batch = dict(input_ids=torch.tensor([[5, 6, 7, 8]]), labels=torch.tensor([[-100, 6, 7, 8]]), fused_lm_head=True)
+    with torch.no_grad():
+        stock = model(**batch)
+        use_sliced_head(model)
+        torch.testing.assert_close(dict(model(**batch)), dict(stock))

@@ -57,7 +57,10 @@ def test_loss_scaling_is_undone_and_a_skipped_step_does_not_use_up_a_visit(tmp_p
             scaler = torch.amp.GradScaler("cpu", init_scale=scale, backoff_factor=1024 / scale)
             trainer.accelerator.scaler = scaler
             clip = trainer.accelerator.clip_grad_norm_
-            trainer.accelerator.clip_grad_norm_ = lambda *args: (scaler.unscale_(trainer.optimizer.optimizer), clip(*args))[1]
+            trainer.accelerator.clip_grad_norm_ = lambda *args: (
+                scaler.unscale_(trainer.optimizer.optimizer),
+                clip(*args),
+            )[1]
             model.model.norm.register_forward_hook(lambda _, __, out: Overflow.apply(out))
         trainer.train()
         assert trainer.chunk_coverage == 1

@@ -46,24 +46,17 @@ def train(model, folder, engine=None, resume=None, parts=None, **settings):
     }
 
 
-def copies(family, count):
-    """Made ahead, since a model that is built after a ZeRO-3 configuration is split from the start."""
-    model = tiny_model(family)
-    return [copy.deepcopy(model) for _ in range(count)]
-
-
-def chunked_sft(engine, folder):
-    tied, untied = copies("llama_tied", 3), copies("gpt_neox", 1)
+def chunked_sft(engine, folder, tied, untied):
     saving = dict(ASSISTED, save_strategy="steps", save_steps=11)
     return {
-        "plain": train(untied[0], folder / "plain", engine, **PLAIN),
-        "assisted": train(tied[0], folder / "assisted", engine, **ASSISTED),
-        "unbroken": train(tied[1], folder / "saved", engine, **saving),
-        "resumed": train(tied[2], folder / "resumed", engine, folder / "saved" / "checkpoint-11", **saving),
+        "plain": train(untied, folder / "plain", engine, **PLAIN),
+        "assisted": train(tied.pop(), folder / "assisted", engine, **ASSISTED),
+        "unbroken": train(tied.pop(), folder / "saved", engine, **saving),
+        "resumed": train(tied.pop(), folder / "resumed", engine, folder / "saved" / "checkpoint-11", **saving),
     }
 
 
-def other_trainers(engine, folder):
+def other_trainers(engine, folder, models):
     pairs = [
         {
             "prompt_ids": row["input_ids"][:3],
@@ -84,17 +77,18 @@ def other_trainers(engine, folder):
     jobs = {"dpo": chunked | dpo, "pretrain": chunked | pretrain, "curlora": adapter(), "curlora dpo": adapter() | dpo}
     if engine not in (None, "ddp", "zero3"):
         del jobs["curlora dpo"]
-    models = copies("llama_tied", len(jobs))
     return {name: train(models.pop(), folder / name, engine, **settings) for name, settings in jobs.items()}
 
 
 def everything(engine, folder):
-    return chunked_sft(engine, folder) | other_trainers(engine, folder)
+    # Made ahead, since a model that is built after a ZeRO-3 configuration starts as shards, with other random values.
+    tied, untied = [tiny_model("llama_tied") for _ in range(7)], tiny_model("gpt_neox")
+    return chunked_sft(engine, folder, tied, untied) | other_trainers(engine, folder, tied)
 
 
 def recipe(engine, argv):
-    flags = [f"--{name}={value}" for name, value in engine_settings(engine).items()]
-    return cli.main(["sft", *argv, *flags])
+    flags = [f"--{name}={value}".removesuffix("=True") for name, value in engine_settings(engine).items()]
+    return cli.main([*argv, *flags])
 
 
 def one_fails(engine, folder):
@@ -121,7 +115,9 @@ def stock_json(engine, folder):
         def on_step_end(self, args, state, control, optimizer, **_):
             rates.append([args.learning_rate, *(group["lr"] for group in optimizer.param_groups)])
 
-    settings = dict(ASSISTED, deepspeed=config, learning_rate=None, warmup_steps=2, max_steps=8, bf16=True)
+    settings = dict(
+        ASSISTED, deepspeed=config, learning_rate=None, warmup_steps=2, max_steps=8, bf16=True, adam_epsilon=1e-8
+    )
     model = tiny_model("llama_tied").bfloat16()
     start = copy.deepcopy(model.state_dict())
     made = make_trainer(model, folder, parts={"callbacks": [Rates()]}, **settings)

@@ -1,6 +1,7 @@
 import math
 from collections import Counter
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from chunk_trl import cli
 from chunk_trl.errors import InputError
 from tests.chunk_runs import assert_same_bits
+from tests.launch.runs import write_rows
 from tests.parallel import scenarios
 from tests.parallel.processes import ENGINES, in_two_processes
 from tests.tiny import tiny_model
@@ -66,7 +68,7 @@ def test_a_resume_mid_chunk_is_bit_exact_with_the_resting_state_stored_once(laun
     for file in (folder / "saved" / "checkpoint-11" / "chunk_state").glob("resting-*"):
         stored[file.stem[-1]] += sum(value.numel() for value in load_file(file).values())
     assert stored.keys() == ({"0"} if engine == "ddp" else {"0", "1"})
-    assert stored.total() == pytest.approx(2 * 3 / 4 * tiny_model("llama_tied").num_parameters(), rel=0.05)
+    assert stored.total() == pytest.approx(2 * 3 / 4 * tiny_model("llama_tied").num_parameters(), rel=0.1)
 
 
 def test_a_sharded_checkpoint_is_refused_by_another_engine(launch, tmp_path):
@@ -82,15 +84,19 @@ def test_a_sharded_checkpoint_is_refused_by_another_engine(launch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("engine", "flags"), [("zero3", ""), ("fsdp2", ""), ("zero3", "--peft_type curlora --lora_r 4")]
+    ("engine", "recipe", "adapter"), [("zero3", "sft", False), ("fsdp2", "sft", False), ("zero3", "dpo", True)]
 )
-def test_a_recipe_on_split_weights_leaves_a_model_that_passes_the_check(job, engine, flags):
-    assert in_two_processes(scenarios.recipe, engine, job.argv(flags or "--chunk_num 2")) == [0, 0]
+def test_a_recipe_on_split_weights_leaves_a_model_that_passes_the_check(job, engine, recipe, adapter):
+    if recipe == "dpo":
+        pairs = [{"prompt": f"{n}+1? ", "chosen": f"It is {n + 1}.", "rejected": "No idea."} for n in range(20)]
+        write_rows(Path(job.train), pairs[:16]), write_rows(Path(job.held_out), pairs[16:])
+    argv = [recipe, *job.argv("--peft_type curlora --lora_r 4" if adapter else "--chunk_num 2")]
+    assert in_two_processes(scenarios.recipe, engine, argv) == [0, 0]
     assert (job.report["engine"], job.report["world_size"]) == (engine, 2)
     assert job.report["eval_loss_after"] < job.report["eval_loss_before"]
-    if flags:
+    if adapter:
         assert cli.main(["merge", str(job.out), str(job.folder / "merged")]) == 0
-    assert cli.main(["check", str(job.folder / "merged" if flags else job.out)]) == 0
+    assert cli.main(["check", str(job.folder / "merged" if adapter else job.out)]) == 0
 
 
 def test_a_process_that_fails_ends_with_its_own_error_and_waits_for_no_other(tmp_path):

@@ -91,7 +91,8 @@ def test_the_model_is_ordinary_again_after_training_or_a_crash(tmp_path, crash):
     trainer = make_trainer(model, tmp_path, parts=parts, chunk_num=3, max_steps=3, chunk_assist_rank=2)
     before, frozen = traits(model), weights_of(model.model.layers[1])
     if crash:
-        pytest.raises(ZeroDivisionError, trainer.train)
+        with pytest.raises(ZeroDivisionError):
+            trainer.train()
     else:
         trainer.train()
     assert traits(model) == before
