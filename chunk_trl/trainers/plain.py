@@ -11,6 +11,9 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from chunk_trl.trainers.arguments import ChunkArguments
 from chunk_trl.trainers.mixin import ChunkUpdateMixin
+from chunk_trl.trainers.planning import is_adapter
+
+_RATE_FACTOR_TIMES_LAYERS, _MOST_RATE_FACTOR = 15, 2.5
 
 
 @dataclass
@@ -49,6 +52,14 @@ class TaskUpdateMixin(ChunkUpdateMixin):
             yield
         finally:
             args.train_sampling_strategy, args.dataloader_drop_last = before
+
+    @property
+    def _rate_factor(self) -> float:  # type: ignore[override]
+        """A shallow backbone must move further to serve a new head. A deep one is known to collapse at such rates."""
+        if is_adapter(self.model) or not task_head(self.model):
+            return 1.0
+        layers = getattr(self.model.config, "num_hidden_layers", None) or _RATE_FACTOR_TIMES_LAYERS
+        return min(max(_RATE_FACTOR_TIMES_LAYERS / layers, 1.0), _MOST_RATE_FACTOR)
 
     def _steady_weights(self) -> list[str]:
         head = {id(weight) for module in task_head(self.model) for weight in module.parameters()}

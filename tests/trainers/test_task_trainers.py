@@ -15,6 +15,7 @@ from chunk_trl import (
     ChunkTrainingArguments,
 )
 from chunk_trl.tasks.batches import Collator
+from chunk_trl.trainers.rates import default_learning_rate
 from tests.chunk_runs import QUIET, AfterStep, chunk_masks
 from tests.tasks.small import small_model, word_tokenizer
 
@@ -141,3 +142,19 @@ def test_the_qa_trainer_scores_what_its_post_processing_returns(tmp_path):
     output = trainer.predict(windows, [4, 5])
     assert (output.predictions.shape, output.metrics["test_sum"]) == ((12,), 9)
     assert [call.stage for call in calls] == ["eval", "predict"] and "example_id" in calls[0].columns
+
+
+@pytest.mark.parametrize(
+    ("kind", "layers", "factor"),
+    [
+        ("TokenClassification", 2, 2.5),
+        ("TokenClassification", 12, 1.25),
+        ("TokenClassification", 24, 1),
+        ("MaskedLM", 2, 1),
+    ],
+)
+def test_only_a_shallow_backbone_under_a_task_head_gets_a_higher_default_rate(tmp_path, kind, layers, factor):
+    model = small_model("bert", kind, num_hidden_layers=layers)
+    model.bert.embeddings.LayerNorm.bias.data.normal_()  # as in a pretrained model
+    rate = build(model, kind, tmp_path, learning_rate=None, chunk_num=1).args.learning_rate
+    assert rate == pytest.approx(default_learning_rate(model) * factor, rel=0.05)
