@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -35,7 +36,9 @@ def forward_order(model: nn.Module) -> list[str]:
     """
     if any(map(is_partitioned, model.parameters())):
         with suppress(Exception), torch.device("meta"):  # the model itself cannot run until ZeRO-3 has wrapped it
-            order = forward_order(type(model)(model.config))
+            config: Any = deepcopy(model.config)
+            config.use_cache = True  # without a cache, the mask code reads values, and a meta tensor has none
+            order = forward_order(type(model)(config))
             if set(order) == dict(model.named_parameters()).keys():
                 return order
     uses = _FirstUses(model)

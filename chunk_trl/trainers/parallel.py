@@ -62,7 +62,7 @@ def require_asked_engine(trainer: Any) -> None:
         raise InputError("DeepSpeed is asked for, but `accelerate launch --cpu` turns it off. Launch with torchrun.")
     if trainer.is_fsdp_enabled and "FULL" not in str(trainer.accelerator.state.fsdp_plugin.state_dict_type):
         raise InputError(
-            "With this FSDP state_dict_type the trainer saves no final model. Set fsdp_state_dict_type: FULL_STATE_DICT."
+            "With this state_dict_type FSDP saves no final model. Set fsdp_state_dict_type: FULL_STATE_DICT."
         )
 
 

@@ -155,7 +155,7 @@ def test_stopping_early_warns_with_the_share(tmp_path):
 @pytest.mark.parametrize("settings", [{"chunk_num": 5, "chunk_assist_rank": 2}, {"chunk_tuning": False}])
 def test_a_cycle_that_changes_no_weight_stops_the_run(tmp_path, settings):
     trainer = make_trainer(tiny_model(), tmp_path, learning_rate=0, max_steps=20, **settings)
-    with pytest.raises(RunError, match="No weight has changed.*learning rate"):
+    with pytest.raises(RunError, match=r"No weight has changed.*learning rate"):
         trainer.train()
     assert trainer.state.global_step <= 5
 
