@@ -103,6 +103,8 @@ def _plan(flags: Flags) -> Plan:
     try:
         return Plan.of(choose_for(flags, job, machine), compare=True)
     except TraceError as error:
+        if isinstance(error.__cause__, ValueError):  # how transformers and PEFT refuse settings
+            raise InputError(f"the run cannot start: {' '.join(str(error.__cause__).split())}") from error
         raise RunError(
             f"a step of {flags.model.model_name_or_path} cannot be traced ({error}). A recipe will still try to train "
             "it, with chunks sized from the weights alone."

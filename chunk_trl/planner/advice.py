@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig
 
 from chunk_trl.curlora import CURLoRAConfig
-from chunk_trl.planner.choice import Choice, choose
+from chunk_trl.planner.choice import MOST_CHUNKS, Choice, choose
 from chunk_trl.planner.job import Job, Machine
 from chunk_trl.planner.trace import TraceError
 
@@ -89,8 +89,11 @@ def _adapters(job: Job) -> Iterator[tuple[str, Job]]:
 
 
 def _fits(job: Job, machine: Machine) -> bool:
+    """One trace tells, at the leanest settings that `auto` could take."""
+    most = None if job.adapter is not None else min(MOST_CHUNKS, job.steps)
+    leanest = replace(job, chunk_num=job.chunk_num or most, checkpointing=job.checkpointing is not False)
     with suppress(TraceError):
-        return choose(job, machine).fits
+        return choose(leanest, machine).fits
     return False
 
 

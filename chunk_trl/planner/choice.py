@@ -76,7 +76,7 @@ class _Search:
 
     def _within(self, share: float) -> Choice:
         if self.job.checkpointing is not None or not self.sizes.can_checkpoint:
-            return self._fewest(bool(self.job.checkpointing), share)
+            return self._fewest(bool(self.job.checkpointing) and self.sizes.can_checkpoint, share)
         least = self.given or self._lower_bound(share)
         if self._spare(plain := self.settle(least, False), share) >= 0:
             return plain

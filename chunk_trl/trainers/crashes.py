@@ -56,7 +56,7 @@ class CrashSafety(_Trainer):
         self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kw: Any
     ) -> None:
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kw)
-        if not (self._signals and self._signals.arrived(self.args.device)):
+        if not (self._signals and self._signals.arrived(self.args.device, self.args.world_size)):
             return
         step = self.state.global_step
         # A ruined checkpoint would be the one that a resume picks.

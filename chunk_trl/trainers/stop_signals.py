@@ -24,13 +24,13 @@ class StopSignals:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        self._restore()
         if self._noted and kind is None:  # it came after the last step
             self.stop()
+        self._restore()
 
-    def arrived(self, device: torch.device) -> bool:
+    def arrived(self, device: torch.device, processes: int) -> bool:
         """Whether any process has had a signal. All must ask at the same point, and get the same answer."""
-        if dist.is_available() and dist.is_initialized():
+        if processes > 1 and dist.is_initialized():
             noted = torch.tensor(self._noted, device=device)
             dist.all_reduce(noted, dist.ReduceOp.MAX)
             if not (agreed := int(noted)):

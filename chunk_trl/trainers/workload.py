@@ -28,10 +28,14 @@ class _Lengths:
 
 
 def describe_machine(args: Any) -> Machine:
-    on_card = args.device.type == "cuda"
+    """With several processes, all must ask, and all get the least that any has: they need the same plan."""
+    card = torch.cuda.get_device_properties(args.device).total_memory if args.device.type == "cuda" else 0
+    sizes = torch.tensor([host_memory(), card])
+    if args.world_size > 1 and torch.distributed.is_initialized():
+        torch.distributed.all_reduce(sizes := sizes.to(args.device), torch.distributed.ReduceOp.MIN)
     return Machine(
-        host_bytes=host_memory(),
-        gpu_bytes=torch.cuda.get_device_properties(args.device).total_memory if on_card else None,
+        host_bytes=int(sizes[0]),
+        gpu_bytes=int(sizes[1]) or None,
         engine=engine_name(args, args.world_size),
         devices=args.world_size,
         devices_per_host=int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if args.world_size > 1 else 1,

@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+from chunk_trl.errors import InputError, RunError
+from chunk_trl.planner import needs
+from chunk_trl.planner.trace import TraceError
+from chunk_trl.trainers import planning, workload
+from tests.chunk_runs import make_trainer
+from tests.tiny import tiny_model
+
+
+@pytest.fixture
+def trainer_with(tmp_path, monkeypatch):
+    """A trainer on a host with this many bytes for each of the model's weights."""
+
+    def make(bytes_per_weight, **settings):
+        model = tiny_model(hidden_size=256, intermediate_size=512)
+        monkeypatch.setattr(needs, "CPU_PROCESS_BYTES", 0)
+        monkeypatch.setattr(workload, "host_memory", lambda: int(bytes_per_weight * model.num_parameters()))
+        return make_trainer(model, tmp_path, **{"max_steps": 100, **settings})
+
+    return make
+
+
+def test_a_small_model_is_not_traced(tmp_path, monkeypatch):
+    monkeypatch.setattr(planning, "choose", None)
+    assert planning.plan_chunks(make_trainer(tiny_model(), tmp_path), 10).chunk_num == 1
+
+
+def test_auto_fits_the_memory_and_completes_a_cycle(trainer_with):
+    trainer = trainer_with(12)
+    plan = planning.plan_chunks(trainer, 100)
+    assert 4 + 16 / plan.chunk_num < 0.75 * 12 < 4 + 16 / (plan.chunk_num - 2) and plan.cycle_steps <= 100
+    with pytest.raises(InputError, match=f"at least {plan.chunk_num} steps"):
+        planning.plan_chunks(trainer, 2)
+    trainer.model.model.layers[1:].requires_grad_(False)
+    assert planning.plan_chunks(trainer, 100).chunk_num < plan.chunk_num
+
+
+def test_what_cannot_fit_is_refused_with_a_way_out(trainer_with):
+    with pytest.raises(RunError, match=r"does not fit(.|\n)*bfloat16(.|\n)*set chunk_num"):
+        trainer_with(3.9, chunk_state="reset").train()
+
+
+def test_a_model_that_cannot_be_traced_gets_chunks_from_its_weights(trainer_with, monkeypatch):
+    def fail(*_):
+        raise TraceError
+
+    monkeypatch.setattr(planning, "choose", fail)
+    assert planning.plan_chunks(trainer_with(15), 100).chunk_num == 5
+
+
+def test_a_store_that_keeps_state_lengthens_the_visit(trainer_with):
+    plans = [planning.plan_chunks(trainer_with(99, chunk_num=4, chunk_state=s), 5000) for s in ("reset", "cpu", "disk")]
+    assert plans[0].interval < plans[1].interval < plans[2].interval
+
+
+def test_lengths_are_read_from_lists_and_tensors_too(tmp_path):
+    args, rows = make_trainer(tiny_model(), tmp_path).args, [{"input_ids": torch.zeros(size)} for size in (3, 30, 9)]
+    assert workload.describe_job(args, None, rows, None, 1).batch.length == 30
