@@ -4,7 +4,9 @@ import os
 import random
 import resource
 import signal
+import socket
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -72,13 +74,25 @@ def test_kills_at_seeded_moments_resume_to_the_same_bits(job, kind):
 
 
 @forks
-def test_a_recipe_saves_on_sigterm_and_exits_143(job):
-    def signal_inside_a_step():
-        step = ChunkSFTTrainer.training_step
-        ChunkSFTTrainer.training_step = lambda *args: (os.kill(os.getpid(), signal.SIGTERM), step(*args))[1]
+def test_sigterm_to_one_of_two_processes_makes_both_save_and_exit_143(job):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
 
-    (process := job.start("term", "--save_strategy no", signal_inside_a_step)).join()
-    assert process.exitcode == 143 and names(job.folder / "term") == ["checkpoint-1"]
+    def become(rank):
+        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo")
+        if rank == "1":
+            step = ChunkSFTTrainer.training_step
+            ChunkSFTTrainer.training_step = lambda *args: (os.kill(os.getpid(), signal.SIGTERM), step(*args))[1]
+
+    processes = [job.start("term", "--save_strategy no", partial(become, rank)) for rank in "01"]
+    for process in processes:
+        process.join(300)
+        process.kill()
+    assert [process.exitcode for process in processes] == [143, 143], job.log("term")
+    assert names(job.folder / "term") == ["checkpoint-1"] and job.flaws("term") == []
+    assert "rng_state_1.pth" in (job.folder / "term/checkpoint-1/checkpoint.json").read_text()
     assert "--resume_from_checkpoint auto" in job.log("term") and "Traceback" not in job.log("term")
 
 
