@@ -23,6 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import chunk_trl
 from chunk_trl.launch.adapter import adapter_config
+from chunk_trl.launch.device import limit_fragmentation
 from chunk_trl.launch.flags import Flags, parse_flags
 from chunk_trl.launch.model import load_model
 from chunk_trl.launch.sizing import settle
@@ -178,6 +179,7 @@ def measure(case: Case) -> Result:
         kind = getattr(chunk_trl, f"Chunk{case.task}Trainer")
         trainer = kind(model, args=flags.training, processing_class=tokenizer(), callbacks=[_MarkSteps()], **parts)
         trainer.remove_callback(PrinterCallback)
+        limit_fragmentation(model, flags.training.device)  # as a recipe does
         gc.collect()
         result = Result(choice.device_bytes, choice.host_bytes, live_tensor_bytes() - before)
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:

@@ -1,6 +1,8 @@
 """Which device and precision a run gets, and what the user should know about the hardware it leaves idle."""
 
+import ctypes
 import os
+import platform
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,8 +13,11 @@ import torch
 
 from chunk_trl.chunking.widening import cpu_has_bf16
 from chunk_trl.errors import InputError
+from chunk_trl.planner.job import host_memory
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
+_M_MMAP_THRESHOLD = -3
+_LARGE_SHARE = 1 / 12  # of RAM, for the weights: from about here on, `auto` fills the memory
 
 
 def find_device(given: Mapping[str, Any]) -> str:
@@ -62,6 +67,17 @@ def claim_device(args: Any) -> None:
     if args.device.type == "cpu" and args.world_size == 1 and _accelerate_chose_one_thread():
         cores = psutil.cpu_count(logical=False) or 1
         torch.set_num_threads(min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores)
+
+
+def limit_fragmentation(model: torch.nn.Module, device: torch.device) -> None:
+    """Make glibc give freed activations back to the system, if memory is short. Its heap would grow by gigabytes.
+
+    It is the same as MALLOC_MMAP_THRESHOLD_=1048576, and costs page faults, so a small model is spared it.
+    """
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or "MALLOC_MMAP_THRESHOLD_" in os.environ:
+        return
+    if sum(weight.numel() * weight.itemsize for weight in model.parameters()) > _LARGE_SHARE * host_memory():
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def _accelerate_chose_one_thread() -> bool:

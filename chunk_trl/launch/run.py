@@ -20,7 +20,7 @@ from chunk_trl.hub.publish import publish
 from chunk_trl.launch.adapter import adapter_config
 from chunk_trl.launch.adjust import adjust_trainer
 from chunk_trl.launch.checkpoints import find_flaw, list_checkpoints, read_json, require_same_model
-from chunk_trl.launch.device import claim_device, device_warnings
+from chunk_trl.launch.device import claim_device, device_warnings, limit_fragmentation
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.folder import OutputFolder
 from chunk_trl.launch.heldout import HeldOutChecks
@@ -118,6 +118,7 @@ class Run:
         """Train or resume, with the banner, the progress bar, and the held-out loss before, during and after."""
         adjust_trainer(trainer, self.flags)
         args, checkpoint = trainer.args, self._start.checkpoint
+        limit_fragmentation(trainer.model, args.device)
         if self._main:
             self._folder.lock()
             self._folder.decide()  # another run may have filled the folder while this one was loading

@@ -78,7 +78,7 @@ class _Search:
         if self.job.checkpointing is not None or not self.sizes.can_checkpoint:
             return self._fewest(bool(self.job.checkpointing) and self.sizes.can_checkpoint, share)
         least = self.given or self._lower_bound(share)
-        if self._spare(plain := self.settle(least, False), share) >= 0:
+        if (self.given or least == 1) and self._spare(plain := self.settle(least, False), share) >= 0:
             return plain
         checkpointed = self._fewest(True, share)
         if self.given or self._spare(checkpointed, share) < 0:

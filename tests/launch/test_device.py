@@ -1,4 +1,5 @@
 import os
+import platform
 from types import SimpleNamespace
 
 import pytest
@@ -126,3 +127,15 @@ def test_accelerates_single_thread_is_undone_unless_asked_for(monkeypatch, comma
     monkeypatch.setattr(torch, "set_num_threads", calls.append)
     device.claim_device(SimpleNamespace(device=torch.device("cpu"), n_gpu=0, world_size=1))
     assert calls == threads
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
+def test_a_model_that_fills_the_ram_gets_freed_tensors_returned_to_the_system(monkeypatch):
+    monkeypatch.delenv("MALLOC_MMAP_THRESHOLD_", raising=False)
+    calls, model = [], torch.nn.Linear(10, 10)
+    monkeypatch.setattr(device.ctypes, "CDLL", lambda _: SimpleNamespace(mallopt=lambda *given: calls.append(given)))
+    device.limit_fragmentation(model, CPU.device)
+    assert calls == []
+    monkeypatch.setattr(device, "host_memory", lambda: 1000)
+    device.limit_fragmentation(model, CPU.device)
+    assert calls == [(-3, 2**20)]
