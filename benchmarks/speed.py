@@ -36,7 +36,7 @@ def main() -> int:
     options = parser.parse_args()
 
     seconds, peaks = defaultdict(list), defaultdict(int)
-    for method in ["chunks", *TARGETS] * options.repeats + ["floor"]:
+    for method in ["chunks", *TARGETS] * options.repeats + ["floor"] * (not options.packed):
         result = trial(method, options.packed).run(options.data)
         steps = result["seconds"]
         seconds[method].append(mean(steps if len(steps) == CHUNKS else steps[1:]))
