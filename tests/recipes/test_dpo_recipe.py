@@ -1,7 +1,4 @@
 import math
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,8 +8,8 @@ from safetensors.torch import load_file
 from chunk_trl import cli
 from chunk_trl.trainers.reference import Reference
 from tests.launch.runs import write_rows
-
-ROOT = Path(__file__).resolve().parents[2]
+from tests.parallel.processes import in_two_processes
+from tests.parallel.scenarios import recipe
 
 
 def pairs_file(path, numbers):
@@ -45,15 +42,11 @@ def test_sft_then_dpo_then_the_hub(method, job, hub, capsys):
     assert "model.safetensors" in pushed and not [name for name in pushed if "ref" in name]
 
 
-def test_two_processes_share_the_reference_pass_and_give_one_process_s_weights(job):
+def test_two_processes_share_the_reference_pass_and_give_the_weights_of_one(job):
     flags = [*argv(job, job.model, count=260), "--chunk_num", "2", "--optim", "sgd", "--learning_rate", "0.5"]
     assert cli.main(["dpo", *flags, "--per_device_train_batch_size", "4"]) == 0
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2", "recipes/dpo.py"]
     two = ["--per_device_train_batch_size", "2", "--output_dir", str(job.out)]
-    done = subprocess.run(
-        [*launch, *flags, *two], cwd=ROOT, capture_output=True, text=True, env=os.environ, timeout=600
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert in_two_processes(recipe, "ddp", ["dpo", *flags, *two]) == [0, 0]
     assert job.report["world_size"] == 2
     one, both = (Reference.read(next(Path(out, ".reference").iterdir())) for out in (job.folder / "dpo", job.out))
     assert len(one.scores) == 4 * 4 + 3 and one.weights == both.weights
