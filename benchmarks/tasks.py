@@ -85,10 +85,10 @@ def squad(data: Path) -> tuple[Rows, Rows, float]:
 
 
 def scitldr(data: Path) -> tuple[Rows, Rows, float]:
-    """The first 320 training and 120 dev papers. The baseline is the abstract's first sentence."""
+    """The first 200 training and 80 dev papers. The baseline is the abstract's first sentence."""
     train, held_out = (
         [json.loads(line) for line in (data / "scitldr" / name).read_text("utf-8").split("\n")[:count]]
-        for name, count in (("train.jsonl", 320), ("dev.jsonl", 120))
+        for name, count in (("train.jsonl", 200), ("dev.jsonl", 80))
     )
     lead = text_scores([row["source"][0] for row in held_out], [row["target"] for row in held_out])
     return train, held_out, lead["rouge1"]

@@ -15,6 +15,7 @@ from chunk_trl.launch.tokenizer import load_tokenizer
 from chunk_trl.tasks.batches import Collator
 from chunk_trl.tasks.prepare import Split, prepare
 from chunk_trl.tasks.task import Task
+from chunk_trl.trainers.plain import keep_momentum
 
 FORMAT_VERSION = 1
 PREDICTIONS = "predictions.jsonl"
@@ -47,6 +48,8 @@ class TaskJob:
         self._source.fit(self.task)
         self._check_best_metric()
         self._train, self._held_out = (split and split.dataset for split in (self.data.train, self.data.held_out))
+        if auto_class and self._source.task_type != "CAUSAL_LM":
+            keep_momentum(self._args, self._source.rough_size)  # before the plan, which settles `auto`
         run.plan(self._train, self._held_out, auto_class=self._source.auto_class)
         self.model = self._source.load(self.task)
 

@@ -158,3 +158,14 @@ def test_only_a_shallow_backbone_under_a_task_head_gets_a_higher_default_rate(tm
     model.bert.embeddings.LayerNorm.bias.data.normal_()  # as in a pretrained model
     rate = build(model, kind, tmp_path, learning_rate=None, chunk_num=1).args.learning_rate
     assert rate == pytest.approx(default_learning_rate(model) * factor, rel=0.05)
+
+
+def test_under_a_task_head_chunks_keep_their_momentum_and_have_no_assist_unless_told(tmp_path):
+    def plan(**settings):
+        model = small_model("bert", "TokenClassification")
+        trainer = build(model, "TokenClassification", tmp_path, chunk_num=2, max_steps=2, **settings)
+        trainer.train()
+        return trainer.chunk_plan.state, trainer.chunk_plan.assist_rank
+
+    assert plan() == ("cpu", 0)
+    assert plan(chunk_state="reset", chunk_assist_rank=2) == ("reset", 2)
