@@ -105,7 +105,8 @@ def _problem(choice: Choice) -> str | None:
 
 
 def _count(number: float, noun: str) -> str:
-    return f"{round(number, 1):,.10g} {noun}{'s' * (number != 1)}"
+    number = round(number, 1 if number >= 1 else 3)
+    return f"{number:,.10g} {noun}{'s' * (number != 1)}"
 
 
 def _table(choice: Choice) -> str:
