@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from curlora_jobs import SMOLLM, Row, evaluate, load_base, make_parser, remembered, tokenize, train
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
@@ -101,14 +102,17 @@ def plot(runs: dict[str, dict[float, dict[str, Any]]], untrained: dict[str, Any]
     panels = {"perplexity": "WikiText-2 perplexity", "first_task_at_end": "Loss on the first task"}
     for axes, (key, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         axes.axhline(untrained[key], color="grey", linestyle=":", label="untrained")
-        for marker, (method, by_rate) in zip("os^", runs.items(), strict=True):
+        for marker, (method, by_rate) in zip("os^", runs.items(), strict=False):
             points = {rate: (task_gain(run, untrained), run[key]) for rate, run in by_rate.items()}
             (line,) = axes.plot(*zip(*points.values(), strict=True), marker=marker, label=method)
             for rate, point in points.items():
-                offset = (5, -11) if marker == "o" else (-30, 6)
+                offset = (5, -11) if marker == "o" else (-38, 5)
                 axes.annotate(f"{rate:.1e}", point, offset, textcoords="offset points", size=8, color=line.get_color())
         axes.set(title=f"{title} after all three tasks", xlabel="Task gain (mean fall in held-out loss, %)")
-        axes.set_ylabel("lower is better")
+        axes.set(yscale="log", ylabel="log scale; lower is better")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if key == "perplexity" else (1, 1.5, 2, 3, 5, 7)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.minorticks_off()
         axes.margins(0.12)
     figure.axes[0].legend(title="Labels are learning rates", fontsize=9, title_fontsize=9)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -118,14 +122,14 @@ def plot(runs: dict[str, dict[float, dict[str, Any]]], untrained: dict[str, Any]
 def main() -> None:
     parser = make_parser(__doc__, Path("outputs/forgetting.jsonl"))
     parser.add_argument("--model", default=SMOLLM)
-    parser.add_argument("--steps", type=int, default=12, help="for each task")
+    parser.add_argument("--steps", type=int, default=16, help="for each task")
     parser.add_argument("--batch_size", type=int, default=3)
-    parser.add_argument("--eval_rows", type=int, default=16, help="for each task")
+    parser.add_argument("--eval_rows", type=int, default=20, help="for each task")
     parser.add_argument("--windows", type=int, default=8, help=f"WikiText-2 passages of {WINDOW} tokens")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--curlora_rates", type=float, nargs="+", default=[6e-5, 2.5e-4, 1e-3])
     parser.add_argument("--lora_rates", type=float, nargs="+", default=[2.5e-4, 1e-3, 4e-3])
-    parser.add_argument("--paper_rates", type=float, nargs="+", default=[2.5e-4])
+    parser.add_argument("--paper_rates", type=float, nargs="*", default=[], help="the paper uses 2.5e-4")
     parser.add_argument("--plot", type=Path, default=Path("outputs/forgetting.png"))
     args = parser.parse_args()
     size = {name: getattr(args, name) for name in ("model", "steps", "batch_size", "eval_rows", "windows", "seed")}
@@ -150,7 +154,7 @@ def main() -> None:
         for rate in sorted(rates):
             runs[method][rate] = result(method, rate)
             show(method, rate, runs[method][rate])
-    plot(runs, untrained, args.plot)
+    plot({method: by_rate for method, by_rate in runs.items() if by_rate}, untrained, args.plot)
 
 
 if __name__ == "__main__":

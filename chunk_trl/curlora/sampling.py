@@ -8,6 +8,8 @@ SMOOTHING = 1e-3
 # Chosen so that the rate people know from LoRA and from the paper, 2.5e-4, is the right one. It also suits a new
 # head or new embeddings, which share the optimizer with U.
 GAIN = 12.0
+_AMPLE_RANK = 64
+_MOST_BOOST = 4
 
 
 def layer_generator(seed: int, layer_name: str) -> torch.Generator:
@@ -22,6 +24,11 @@ def draw_indices(norms: torch.Tensor, rank: int, generator: torch.Generator) -> 
     return torch.multinomial(1 / (squares / squares.sum() + SMOOTHING), rank, replacement=False, generator=generator)
 
 
+def low_rank_boost(rank: int, width: int) -> float:
+    """A narrow slice of a wide layer sees little of each input, so the same change of W does less to the output."""
+    return min(max(min(_AMPLE_RANK, width / 8) / rank, 1), _MOST_BOOST)
+
+
 def draw_factors(
     weight: torch.Tensor, rank: int, generator: torch.Generator, *, orthonormal: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -30,14 +37,15 @@ def draw_factors(
     Raw columns and rows are correlated, so Adam's step in U is stretched along a few directions, by an amount that
     grows with the rank and with the square of W's scale. Orthonormal bases of the same spans reach the same updates
     and stretch nothing. C then carries the factor GAIN·‖W‖/rank: moving every entry of U by ε changes W by
-    GAIN·ε of its norm, whatever the rank, the layer's shape or the model.
+    GAIN·ε of its norm, whatever the layer's shape or the model. Only low ranks get more: see `low_rank_boost`.
     """
     weight = weight.detach().float()
     column_norms, row_norms = (torch.linalg.vector_norm(weight, dim=dim).cpu() for dim in (0, 1))
     columns = weight[:, draw_indices(column_norms, rank, generator)].cpu()
     rows = weight[draw_indices(row_norms, rank, generator)].cpu()
     if orthonormal:
-        columns = _basis(columns) * (GAIN * torch.linalg.vector_norm(row_norms) / rank)
+        gain = GAIN * low_rank_boost(rank, max(weight.shape))
+        columns = _basis(columns) * (gain * torch.linalg.vector_norm(row_norms) / rank)
         rows = _basis(rows.T).T
     return columns.contiguous(), rows.contiguous()
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from chunk_trl.curlora.sampling import GAIN, draw_factors, draw_indices, layer_generator
+from chunk_trl.curlora.sampling import GAIN, draw_factors, draw_indices, layer_generator, low_rank_boost
 from tests.curlora.adapted import adapted, named
 from tests.tiny import tiny_model
 
@@ -58,13 +58,17 @@ def test_orthonormal_factors_span_the_drawn_columns_and_rows():
     torch.testing.assert_close(left @ torch.linalg.pinv(left) @ columns, columns)
 
 
-@pytest.mark.parametrize("rank", [1, 8, 32])
-@pytest.mark.parametrize(("shape", "scale"), [((32, 32), 0.02), ((200, 40), 0.2), ((40, 200), 3.0)])
-def test_one_adam_step_changes_the_same_share_of_any_weight_at_any_rank(rank, shape, scale):
+@pytest.mark.parametrize(("rank", "boost"), [(1, 4), (16, 4), (32, 2), (64, 1), (128, 1)])
+@pytest.mark.parametrize(("shape", "scale"), [((512, 512), 0.02), ((600, 130), 0.2), ((130, 600), 3.0)])
+def test_one_adam_step_changes_the_same_share_of_any_weight_and_more_at_low_ranks(rank, boost, shape, scale):
     weight = random_weight(*shape, scale)
     columns, rows = draw_factors(weight, rank, layer_generator(0, "a"), orthonormal=True)
     step = 1e-4 * random_weight(rank, rank).sign()
-    assert ((columns @ step @ rows).norm() / weight.norm()).item() == pytest.approx(GAIN * 1e-4, rel=1e-4)
+    assert ((columns @ step @ rows).norm() / weight.norm()).item() == pytest.approx(boost * GAIN * 1e-4, rel=1e-4)
+
+
+def test_a_rank_that_is_a_good_part_of_a_small_layer_gets_no_boost():
+    assert low_rank_boost(4, 32) == low_rank_boost(16, 16) == 1
 
 
 def test_a_weight_of_lower_rank_still_gives_a_full_basis():

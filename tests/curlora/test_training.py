@@ -103,7 +103,7 @@ def test_new_half_precision_values_are_taken_and_deepspeed_gets_its_way(monkeypa
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_merge_into_a_quantized_base_warns_and_stays_quantized(bits, tmp_path):
-    model = adapted(base=load_base(tmp_path, bits), alpha=3.0)
+    model = adapted(base=load_base(tmp_path, bits))
     unmerged, base = logits(model), logits(load_base(tmp_path, bits))
     with pytest.warns(UserWarning, match="chunk-trl merge"):
         merged = model.merge_and_unload()
