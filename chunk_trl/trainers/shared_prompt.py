@@ -11,9 +11,10 @@ from peft import PeftModel
 from torch import Tensor
 
 # Families in which tokens meet only in attention, under the mask and the positions that they are given.
-FAMILIES = frozenset(
-    ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "granite", "olmo2", "smollm3")
-) | {"gpt2", "gpt_neox"}
+FAMILIES = frozenset(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "granite", "olmo2", "smollm3")) | {
+    "gpt2",
+    "gpt_neox",
+}
 _LEAST_SAVING = 0.1  # attention costs more in the longer rows
 _IGNORED = -100
 _PLAIN_INPUTS = {"input_ids", "attention_mask", "labels", "use_cache", "fused_lm_head"}

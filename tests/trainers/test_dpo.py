@@ -287,6 +287,7 @@ def test_without_chunk_tuning_it_is_trls_trainer_and_says_what_that_costs(tmp_pa
 
 def test_the_default_rate_is_a_tenth_of_sfts(tmp_path):
     args = ChunkSFTConfig(str(tmp_path), **QUIET | {"learning_rate": None, "chunk_num": 2})
-    ChunkSFTTrainer(tiny_model(), args, train_dataset=Dataset.from_dict({"text": ["a"]}), processing_class=TOKENIZER)
+    full_batch = Dataset.from_dict({"text": ["a" * 300]})
+    ChunkSFTTrainer(tiny_model(), args, train_dataset=full_batch, processing_class=TOKENIZER)
     rate = make(tiny_model(), tmp_path, learning_rate=None, chunk_num=2).args.learning_rate
     assert rate == pytest.approx(args.learning_rate / 10)
