@@ -43,8 +43,12 @@ class Outcome:
         return mean(map(final_loss, self.runs))
 
     @property
+    def times(self) -> list[float]:
+        return [sum(run["seconds"]) for run in self.runs]
+
+    @property
     def seconds(self) -> float:
-        return mean(sum(run["seconds"]) for run in self.runs)
+        return mean(self.times)
 
     @property
     def peak_bytes(self) -> int:
@@ -70,8 +74,8 @@ def best_of(ledger: Ledger, job: str, method: str, seeds: Sequence[int]) -> Outc
 
 
 def in_equal_time(ledger: Ledger, ours: Outcome, lora: Outcome) -> Outcome:
-    """Ours for as many steps as fit into LoRA's time, less a twentieth, with the schedule stretched to match."""
-    steps = int(0.95 * JOBS["gsm8k"].steps * lora.seconds / ours.seconds)
+    """Ours for as many steps as our slowest run would make in 95% of LoRA's fastest, with the schedule to match."""
+    steps = int(0.95 * JOBS["gsm8k"].steps * min(lora.times) / max(ours.times))
     trials = (trial("gsm8k", "chunks", seed, chunks=8) for seed in range(len(ours.runs)))
     return Outcome([ledger.result(replace(each, steps=steps, evaluate_at=(steps,))) for each in trials])
 

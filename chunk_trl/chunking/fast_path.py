@@ -99,7 +99,7 @@ class FastPath(TorchFunctionMode):
         super().__init__()
         self.layer, self.site = layer, site
         self.own_forward = layer.__dict__.get("forward")
-        self.inner = layer.forward
+        self.stock_forward = layer.forward
         plain = self.own_forward is None and type(layer).forward is nn.Linear.forward
         layer.forward = self._plain_linear if plain else self._forward
 
@@ -114,7 +114,7 @@ class FastPath(TorchFunctionMode):
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         with self:
-            return self.inner(*args, **kwargs)
+            return self.stock_forward(*args, **kwargs)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         weight, kwargs = self.layer.weight, kwargs or {}

@@ -19,7 +19,8 @@ def full_shape(weight: Tensor) -> torch.Size:
 
 def local_part(tensor: Tensor) -> Tensor:
     """The values that this process holds, without a copy."""
-    return tensor.data.to_local() if isinstance(tensor, DTensor) else getattr(tensor, "ds_tensor", tensor).data
+    values = getattr(tensor, "ds_tensor", tensor).data
+    return values.to_local() if isinstance(values, DTensor) else values
 
 
 def fill_local_part(tensor: DTensor, values: Tensor) -> None:

@@ -1,7 +1,7 @@
 """A linear layer with CURLoRA adapters."""
 
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer, check_adapters_to_merge
@@ -30,6 +30,10 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
     adapter_layer_names = ("curlora_U",)
     # C and R are frozen parameters and not buffers, since DPO copies only parameters into its reference adapter.
     other_param_names = ("curlora_C", "curlora_R", "curlora_dropout", "alpha")
+
+    if TYPE_CHECKING:  # or mypy takes what PEFT's base class provides for tensors and submodules
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __init__(self, base_layer: nn.Module) -> None:
         super().__init__()

@@ -141,7 +141,7 @@ def _usage(facts: Facts, repo_id: str, revision: str | None) -> str:
     if generates:
         inputs, outputs = _CHAT if facts.has_template else _TEXT, _GENERATE.format(answer=answer)
     else:
-        inputs, outputs = _PREDICT.get(pipeline, (_SENTENCE, "print(model(**inputs))"))
+        inputs, outputs = _PREDICT.get(pipeline or "", (_SENTENCE, "print(model(**inputs))"))
     at = f", revision={revision!r}" if revision else ""
     return _SNIPPET.format(loader=loader, repo_id=repo_id, revision=at, inputs=inputs, outputs=outputs)
 

@@ -235,12 +235,14 @@ class Run:
             revision = self.flags.model.model_revision
             self._baseline = take_baseline(trainer.model, trainer.processing_class, revision=revision)
 
-    def _show_warning(self, message: Warning | str, category: type[Warning], filename: str, *where: Any) -> None:
+    def _show_warning(
+        self, message: Warning | str, category: type[Warning], filename: str, *where: Any, **named: Any
+    ) -> None:
         """Our trainers' warnings are meant for the user: no file and line, and a place in the report."""
         if category is UserWarning and filename.startswith(_PACKAGE):
             self._warn(str(message))
         else:
-            self._show_elsewhere(message, category, filename, *where)
+            self._show_elsewhere(message, category, filename, *where, **named)
 
     def _warn(self, text: str) -> None:
         self._warnings.append(text)

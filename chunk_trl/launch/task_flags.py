@@ -39,10 +39,9 @@ def _parse(config_class: type, task: type[Task], argv: Sequence[str], prog: str)
     flags.training.trust_remote_code = flags.extra.trust_remote_code  # where TRL's configs have it
     if hub := task.published(flags.extra):
         flags.data.dataset_name = flags.data.dataset_name or hub[0]
-    if not flags.data.dataset_name:
+    if not flags.data.dataset_name and flags.given.get("do_train") is False:
         # With nothing to train on, held-out rows or rows to predict are data enough.
-        untrained = flags.given.get("do_train") is False
-        flags.data.dataset_name = untrained and (flags.data.eval_dataset_name or flags.extra.predict_dataset_name)
+        flags.data.dataset_name = flags.data.eval_dataset_name or flags.extra.predict_dataset_name
     if not flags.data.dataset_name:
         raise InputError("--dataset_name is missing. Give a file, a folder or a Hub id.")
     return flags

@@ -74,7 +74,9 @@ class TaskJob:
     def finish(self, trainer: Any) -> None:
         run, data = self._run, self.data
         run.train(trainer)
-        logged = next((entry for entry in reversed(trainer.state.log_history) if "eval_loss" in entry), {})
+        logged: dict[str, Any] = next(
+            (entry for entry in reversed(trainer.state.log_history) if "eval_loss" in entry), {}
+        )
         metrics = scores_of(logged)
         trainer.compute_metrics, self._args.prediction_loss_only = None, False
         stops = [self._tokenizer.eos_token_id] if self.model.can_generate() else []

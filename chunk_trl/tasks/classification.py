@@ -23,8 +23,10 @@ _TEXTS = (
     *(pair for task in GLUE.values() for pair in task.texts if len(pair) == 2),
     *((name,) for name in ("text", "sentence", "sentence1", "verse_text", "review", "tweet", "comment", "content")),
 )
-_LABELS = ("label", "labels", "gold_label", "is_duplicate", "class", "category", "sentiment", "target", "quality")
-_LABELS += ("score", "rating")
+_LABELS = (
+    *("label", "labels", "gold_label", "is_duplicate", "class", "category", "sentiment", "target", "quality"),
+    *("score", "rating"),
+)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
 

@@ -11,10 +11,14 @@ from chunk_trl.tasks.rows import Row, as_text
 from chunk_trl.tasks.sequences import SequenceTask
 from chunk_trl.tasks.task import Example, Feature, Purpose
 
-_SOURCES = ("source", "meaning_representation", "mr", "article", "document", "dialogue", "input", "src", "prompt")
-_SOURCES += ("question", "text")
-_TARGETS = ("target", "human_reference", "ref", "reference", "highlights", "summary", "output", "tgt", "completion")
-_TARGETS += ("answer",)
+_SOURCES = (
+    *("source", "meaning_representation", "mr", "article", "document", "dialogue", "input", "src", "prompt"),
+    *("question", "text"),
+)
+_TARGETS = (
+    *("target", "human_reference", "ref", "reference", "highlights", "summary", "output", "tgt", "completion"),
+    "answer",
+)
 _ROUGES = ("rouge1", "rouge2", "rougeL")
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han
 
@@ -50,7 +54,7 @@ class Generation(SequenceTask):
 
     def score(self, examples: Sequence[Example], predictions: Sequence[Any]) -> dict[str, float]:
         # E2E repeats a source once for each of its references, and is scored by source.
-        references = defaultdict(list)
+        references: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for example in examples:
             references[example.inputs] += example.target
         written = {example.inputs: text for example, text in zip(examples, predictions, strict=True)}

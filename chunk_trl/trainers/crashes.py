@@ -39,6 +39,7 @@ def is_disk_full(error: BaseException | None) -> bool:
 class CrashSafety(_Trainer):
     """However a run ends, every `checkpoint-N` in its folder is whole."""
 
+    control: Any
     _staging: Path | None = None
     _signals: StopSignals | None = None
     _saved_step: int | None = None

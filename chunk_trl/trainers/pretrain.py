@@ -18,7 +18,7 @@ from chunk_trl.errors import InputError
 from chunk_trl.trainers.scratch import model_for_trainer, require_context
 from chunk_trl.trainers.sft import ChunkSFTConfig, ChunkSFTTrainer
 
-_PACKING = {"packing": True, "packing_strategy": "wrapped"}
+_PACKING: dict[str, Any] = {"packing": True, "packing_strategy": "wrapped"}
 _FIXED = _PACKING | {"eval_packing": True, "completion_only_loss": False, "assistant_only_loss": False}
 
 

@@ -94,7 +94,8 @@ class ReferencePass:
 
     def _score(self, model: Any, pairs: list[Pair], batch_size: int, bar: Any) -> None:
         pairs.sort(key=lambda pair: -pair.chosen.size - pair.rejected.size)
-        multiple, found = self.args.pad_to_multiple_of or 1, []
+        multiple = self.args.pad_to_multiple_of or 1
+        found: list[Any] = []
         processes, rank = self.accelerator.num_processes, self.accelerator.process_index
         for start in range(0, len(pairs), batch_size * processes):
             turn = pairs[start : start + batch_size * processes]

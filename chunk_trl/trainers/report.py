@@ -47,7 +47,7 @@ def write_report(
     if switching and switching > _SWITCH_WAIT_LIMIT and plan.state != "reset":
         advice = "Raise --chunk_update_interval, or use --chunk_state reset."
         warnings = [*warnings, f"{switching:.0%} of the training time went to switching chunks. {advice}"]
-    last_eval = next((entry for entry in reversed(state.log_history) if "eval_loss" in entry), {})
+    last_eval: dict[str, Any] = next((entry for entry in reversed(state.log_history) if "eval_loss" in entry), {})
     scores = {key.removeprefix("eval_"): value for key, value in last_eval.items() if key.startswith("eval_")}
     settings = {name: getattr(args, name) for name in _SETTINGS if hasattr(args, name)}
     report = {

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -21,7 +22,8 @@ def weight_files(checkpoint: Path) -> list[Path]:
 
 def load_weights(model: nn.Module, files: list[Path]) -> None:
     """Changes nothing unless the files hold this model's tensors, all of them and no others."""
-    targets, shapes = model.state_dict(keep_vars=True), {}
+    targets = model.state_dict(keep_vars=True)
+    shapes: dict[str, Any] = {}
     for file in files:
         with safe_open(file, "pt") as saved:
             shapes |= {name: saved.get_slice(name).get_shape() for name in saved.keys()}  # noqa: SIM118
