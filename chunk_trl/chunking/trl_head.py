@@ -2,7 +2,7 @@
 
 TRL's loss reads `lm_head.weight` without calling the head, and builds that weight's whole gradient. Its forward
 function also holds each model family's logit scaling, which we do not want to repeat. So one model gets the same
-function with two of its global names bound anew; TRL's module and every other model are left as they are.
+function with three of its global names bound anew; TRL's module and every other model are left as they are.
 """
 
 import functools
@@ -16,15 +16,21 @@ from trl.kernels.chunked_logprob import _use_triton
 from trl.trainer.utils import maybe_gather_lm_head_ctx
 
 from chunk_trl.chunking.head import LogitTransform, ScoreTokens
+from chunk_trl.chunking.sharded import is_partitioned
 from chunk_trl.chunking.sites import SITES
 
 _OUTPUTS = ("log_probs", "entropy", "is_top1", "log_sum_sq_probs", "mean_logits")  # TRL's names, in our order
 
 
+def _gathered(*weights: Tensor | None) -> Any:
+    """TRL takes every head for a partitioned one once ZeRO-3 is configured, but the planner's is not."""
+    return maybe_gather_lm_head_ctx(*(weight for weight in weights if weight is not None and is_partitioned(weight)))
+
+
 class _ScoreGathered(ScoreTokens):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
-        with maybe_gather_lm_head_ctx(ctx.weight, ctx.bias):  # ZeRO-3 has split the head again by now
+        with _gathered(ctx.weight, ctx.bias):  # ZeRO-3 has split the head again by now
             return ScoreTokens.backward(ctx, *gradients)
 
 
@@ -49,7 +55,11 @@ def _skip_masked_positions(device: torch.device) -> bool:
     return device.type == "cpu" or _use_triton(device)
 
 
-_REBOUND = {"_ChunkedLogProbFunction": _Scorer, "_use_triton": _skip_masked_positions}
+_REBOUND = {
+    "_ChunkedLogProbFunction": _Scorer,
+    "_use_triton": _skip_masked_positions,
+    "maybe_gather_lm_head_ctx": _gathered,
+}
 
 
 def use_sliced_head(model: nn.Module) -> None:

@@ -29,6 +29,13 @@ def gather_when_saving(trainer: Any) -> None:
         config.config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
 
 
+def allow_released_weights(trainer: Any) -> None:
+    """ZeRO-3 may empty a frozen weight between its recomputation and its use, which checkpointing takes for a fault."""
+    options = trainer.args.activation_checkpointing_kwargs or {}
+    if (config := _config(trainer)) and config.is_zero3() and not options.get("use_reentrant"):
+        trainer.args.activation_checkpointing_kwargs = {"use_reentrant": False, "determinism_check": "none", **options}
+
+
 def adopt_learning_rate(trainer: Any) -> None:
     """A rate written in the JSON is one that the user gave."""
     config = _config(trainer)

@@ -89,6 +89,7 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
         parallel.require_asked_engine(self)
         self._switches = Switches.read(self.args.enable_chunk_prefetch)
         deepspeed_config.gather_when_saving(self)
+        deepspeed_config.allow_released_weights(self)
         deepspeed_config.adopt_learning_rate(self)
         self._derive_learning_rate()
 

@@ -72,7 +72,7 @@ def other_trainers(engine, folder, models):
 
     def adapter():
         parts = {"peft_config": CURLoRAConfig(r=4, task_type="CAUSAL_LM")}
-        return dict(RUN, max_steps=3, chunk_num="auto", parts=parts)
+        return dict(RUN, max_steps=3, chunk_num="auto", activation_checkpointing=True, parts=parts)
 
     jobs = {"dpo": chunked | dpo, "pretrain": chunked | pretrain, "curlora": adapter(), "curlora dpo": adapter() | dpo}
     if engine not in (None, "ddp", "zero3"):

@@ -90,7 +90,11 @@ def test_a_recipe_on_split_weights_leaves_a_model_that_passes_the_check(job, eng
     if recipe == "dpo":
         pairs = [{"prompt": f"{n}+1? ", "chosen": f"It is {n + 1}.", "rejected": "No idea."} for n in range(20)]
         write_rows(Path(job.train), pairs[:16]), write_rows(Path(job.held_out), pairs[16:])
-    argv = [recipe, *job.argv("--peft_type curlora --lora_r 4" if adapter else "--chunk_num 2")]
+    argv = [
+        recipe,
+        *job.argv("--peft_type curlora --lora_r 4" if adapter else "--chunk_num 2"),
+        "--activation_checkpointing",
+    ]
     assert in_two_processes(scenarios.recipe, engine, argv) == [0, 0]
     assert (job.report["engine"], job.report["world_size"]) == (engine, 2)
     assert job.report["eval_loss_after"] < job.report["eval_loss_before"]
