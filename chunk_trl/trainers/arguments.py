@@ -1,7 +1,7 @@
 """The chunk fields, to mix into any `TrainingArguments`."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -58,6 +58,11 @@ class ChunkArguments:
             self.bf16 = False
         getattr(super(), "__post_init__", lambda: None)()
         join_processes(self)
+
+
+def shared_settings(args: Any, kind: Any) -> dict[str, Any]:
+    """The values of `args` that the dataclass `kind` takes too, for turning a stock config into one of ours."""
+    return {each.name: getattr(args, each.name) for each in fields(kind) if each.init and hasattr(args, each.name)}
 
 
 def _accelerator_has_bf16() -> bool:

@@ -1,6 +1,6 @@
 """Direct preference optimization with chunk updates, and with one copy of the model."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ from transformers import TrainingArguments
 from trl import DPOConfig
 
 from chunk_trl.errors import InputError
-from chunk_trl.trainers.arguments import ChunkArguments
+from chunk_trl.trainers.arguments import ChunkArguments, shared_settings
 from chunk_trl.trainers.mixin import ChunkUpdateMixin
 from chunk_trl.trainers.one_model_dpo import OneModelDPOTrainer
 
@@ -66,8 +66,7 @@ class ChunkDPOTrainer(ChunkUpdateMixin, OneModelDPOTrainer):
             name = model if isinstance(model, str) else model.config.name_or_path
             args = ChunkDPOConfig(f"{name.split('/')[-1]}-DPO")
         elif not (isinstance(args, ChunkArguments) and isinstance(args, DPOConfig)):
-            shared = (field.name for field in fields(ChunkDPOConfig) if field.init and hasattr(args, field.name))
-            args = ChunkDPOConfig(**{name: getattr(args, name) for name in shared})
+            args = ChunkDPOConfig(**shared_settings(args, ChunkDPOConfig))
         super().__init__(model, ref_model, args, *others, **kwargs)
 
     def _while_saving(self, checkpoint: Path) -> None:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
-from chunk_trl.trainers.arguments import AUTO, ChunkArguments
+from chunk_trl.trainers.arguments import AUTO, ChunkArguments, shared_settings
 from chunk_trl.trainers.mixin import ChunkUpdateMixin
 from chunk_trl.trainers.planning import count_chunks, is_adapter
 from chunk_trl.trainers.workload import describe_machine
@@ -35,8 +35,7 @@ class TaskUpdateMixin(ChunkUpdateMixin):
         if args is None:
             args = self._arguments("tmp_trainer")
         elif not isinstance(args, ChunkArguments):
-            shared = (each.name for each in fields(self._arguments) if each.init and hasattr(args, each.name))
-            args = self._arguments(**{name: getattr(args, name) for name in shared})
+            args = self._arguments(**shared_settings(args, self._arguments))
         super().__init__(model, args, *others, **kwargs)
         if task_head(self.model):
             keep_momentum(self.args, sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from chunk_trl.data.corpus import COLUMNS
 from chunk_trl.data.documents import DOCUMENT_UNITS, Passage, split_documents
 from chunk_trl.data.store import features, store
 from chunk_trl.errors import InputError
+from chunk_trl.trainers.arguments import shared_settings
 from chunk_trl.trainers.scratch import model_for_trainer, require_context
 from chunk_trl.trainers.sft import ChunkSFTConfig, ChunkSFTTrainer
 
@@ -70,8 +71,7 @@ class ChunkPretrainTrainer(ChunkSFTTrainer):
             name = model if isinstance(model, str) else getattr(model, "config", model).name_or_path
             args = ChunkPretrainConfig(f"{name.split('/')[-1] or 'model'}-pretrained")
         elif not isinstance(args, ChunkPretrainConfig):
-            shared = (field.name for field in fields(ChunkPretrainConfig) if field.init and hasattr(args, field.name))
-            args = ChunkPretrainConfig(**{name: getattr(args, name) for name in shared} | _PACKING)
+            args = ChunkPretrainConfig(**shared_settings(args, ChunkPretrainConfig) | _PACKING)
         if isinstance(model, PreTrainedConfig) or (isinstance(model, str) and args.from_scratch):
             model = model_for_trainer(model, args, others, kwargs)
         self._loss_and_tokens = torch.zeros(2, dtype=torch.float64)

@@ -1,6 +1,6 @@
 """Supervised fine-tuning with chunk updates."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from datasets import Dataset
 from transformers import TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
-from chunk_trl.trainers.arguments import ChunkArguments
+from chunk_trl.trainers.arguments import ChunkArguments, shared_settings
 from chunk_trl.trainers.mixin import ChunkUpdateMixin
 from chunk_trl.trainers.planning import is_adapter
 from chunk_trl.trainers.rates import small_batch_factor
@@ -37,8 +37,7 @@ class ChunkSFTTrainer(ChunkUpdateMixin, EndlessStream, SFTTrainer):
             name = model if isinstance(model, str) else model.config.name_or_path
             args = ChunkSFTConfig(f"{name.split('/')[-1]}-SFT")
         elif not (isinstance(args, ChunkArguments) and isinstance(args, SFTConfig)):
-            shared = (field.name for field in fields(ChunkSFTConfig) if field.init and hasattr(args, field.name))
-            args = ChunkSFTConfig(**{name: getattr(args, name) for name in shared})
+            args = ChunkSFTConfig(**shared_settings(args, ChunkSFTConfig))
         super().__init__(model, args, *others, **kwargs)
 
     @property
