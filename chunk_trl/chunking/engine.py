@@ -18,12 +18,12 @@ from chunk_trl.chunking.partition import Chunk, matrix_shape, partition
 from chunk_trl.chunking.rounding import round_stochastically
 from chunk_trl.chunking.routes import Routes
 from chunk_trl.chunking.schedule import ChunkPlan
-from chunk_trl.chunking.sharded import full_shape, whole
 from chunk_trl.chunking.shortening import Shortening
 from chunk_trl.chunking.sites import Slice
 from chunk_trl.chunking.slots import ASSIST, DECAYED, MODULE_NAME, STEADY_DECAYED, STEADY_UNDECAYED, UNDECAYED, Slots
 from chunk_trl.chunking.switches import Switches
 from chunk_trl.chunking.transfers import Transfers
+from chunk_trl.split_weights import full_shape, whole
 
 
 class ChunkEngine:

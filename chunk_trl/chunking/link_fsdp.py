@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from chunk_trl.chunking.link import ShardingLink
-from chunk_trl.chunking.sharded import fill_local_part, whole
 from chunk_trl.chunking.slots import Slots
+from chunk_trl.split_weights import fill_local_part, whole
 
 
 class FSDPLink(ShardingLink):

@@ -21,6 +21,7 @@ from chunk_trl.hub import files, provenance, sharded, unquantized
 from chunk_trl.hub.base import SAMPLE, cached_commit, is_hub_id, mark
 from chunk_trl.hub.mergeable import why_unmergeable
 from chunk_trl.hub.standalone import chat_ids, digest, dtype_name, embeddings_are_equal, main_dtype, pick, score
+from chunk_trl.split_weights import full_shape, is_partitioned
 
 TEXTS = [
     "The river rises in the hills and reaches the sea after 240 km. In spring, when the snow melts, it floods.",
@@ -94,7 +95,7 @@ def _score(model: Any, probes: list[list[int]]) -> list[torch.Tensor]:
 
 
 def _probes(model: Any, tokenizer: Any) -> list[list[int]]:
-    rows = min(len(tokenizer), sharded.whole_shape(model.get_input_embeddings().weight)[0])
+    rows = min(len(tokenizer), full_shape(model.get_input_embeddings().weight)[0])
     longest = min(_LONGEST_PROBE, getattr(model.config, "max_position_embeddings", None) or _LONGEST_PROBE)
     probes = [tokenizer(text, truncation=True, max_length=longest - 4)["input_ids"] for text in TEXTS]
     if model.get_output_embeddings() is not None:
@@ -133,7 +134,7 @@ def _marks(model: nn.Module, adapter_config: Any) -> dict[str, str]:
         unquantized.plain_name(name): mark(weight)
         for name, weight in model.named_parameters()
         if type(weight) is nn.Parameter and weight.is_floating_point() and not weight.requires_grad
-        if not sharded.is_partitioned(weight)
+        if not is_partitioned(weight)
         if not (rewritten and ".base_layer." in name) and not (weight in resizable and weight.numel() < 2 * SAMPLE)
         if ".original_module." not in name and not {"default", "ref"} & set(name.split("."))
     }

@@ -8,19 +8,11 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from chunk_trl.hub.standalone import outputs
-
-
-def is_partitioned(weight: torch.Tensor) -> bool:
-    """Under ZeRO-3 a weight is empty except during its module's forward pass."""
-    return hasattr(weight, "ds_id")
+from chunk_trl.split_weights import is_partitioned
 
 
 def is_sharded(model: nn.Module) -> bool:
     return any(isinstance(m, FSDPModule) for m in model.modules()) or any(map(is_partitioned, model.parameters()))
-
-
-def whole_shape(weight: torch.Tensor) -> torch.Size:
-    return getattr(weight, "ds_shape", weight.shape)
 
 
 @torch.no_grad()

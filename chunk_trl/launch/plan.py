@@ -23,7 +23,7 @@ from chunk_trl.launch.tokenizer import load_tokenizer
 from chunk_trl.planner.job import ENGINES, Job, Machine
 from chunk_trl.planner.plan import Plan
 from chunk_trl.planner.trace import TraceError
-from chunk_trl.trainers.workload import engine_name
+from chunk_trl.trainers.workload import asked_engine
 
 _TASKS = {
     "sft": ("ChunkSFTConfig", data.prepare_sft, data.sft_settings),
@@ -113,7 +113,7 @@ def _plan(flags: Flags) -> Plan:
 
 def _machine(flags: Flags) -> Machine:
     machine, count = machine_of(flags), flags.extra.num_gpus
-    engine = flags.extra.engine or engine_name(flags.training, count)
+    engine = flags.extra.engine or asked_engine(flags.training, count)
     if count < 1:
         raise InputError(f"--num_gpus must be 1 or more, not {count}.")
     if count > 1 and machine.gpu_bytes is None:

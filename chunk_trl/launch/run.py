@@ -27,10 +27,10 @@ from chunk_trl.launch.heldout import HeldOutChecks
 from chunk_trl.launch.progress import Progress, banner, summary
 from chunk_trl.launch.sizing import keep_plan, settle
 from chunk_trl.planner.job import gib
-from chunk_trl.planner.needs import SHARDS_WEIGHTS
 from chunk_trl.planner.trace import TraceError
 from chunk_trl.trainers.crashes import is_disk_full
 from chunk_trl.trainers.meter import Meter
+from chunk_trl.trainers.parallel import splits_weights
 from chunk_trl.trainers.report import write_report
 
 _PACKAGE = str(Path(__file__).parents[1])
@@ -126,7 +126,7 @@ class Run:
             require_same_model(checkpoint, trainer.model)
         if self.flags.hub:
             require_mergeable(trainer.model)
-        if not _splits_weights(trainer):
+        if not splits_weights(trainer):
             self._take_baseline(trainer)
 
         held_out = trainer.eval_dataset
@@ -137,7 +137,7 @@ class Run:
         if isinstance(held_out, Sized) and "eval_strategy" not in self.flags.given and args.eval_strategy == "no":
             trainer.add_callback(HeldOutChecks(len(held_out)))
         trainer.add_callback(self._progress)
-        trainer.add_callback(self._meter)  # last, so that it counts the other callbacks' time as the step's
+        self._meter.enclose(trainer.callback_handler.callbacks)
         try:
             trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
         except _NoStepsLeft:
@@ -161,7 +161,7 @@ class Run:
             trainer.save_model(str(staging))
             if self._main:
                 trainer.state.save_to_json(str(staging / "trainer_state.json"))
-            if self._main or _splits_weights(trainer):
+            if self._main or splits_weights(trainer):
                 with fp32_products(trainer.model):
                     record_fingerprint(
                         trainer.model,
@@ -222,7 +222,7 @@ class Run:
 
     def _begin(self, trainer: Any) -> None:
         self._began = True
-        if _splits_weights(trainer) and trainer.state.global_step == 0:
+        if splits_weights(trainer) and trainer.state.global_step == 0:
             self._take_baseline(trainer)
         if self._main:
             self._folder.begin(self._start)
@@ -260,11 +260,6 @@ class _OnTrainBegin(TrainerCallback):
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._action()
-
-
-def _splits_weights(trainer: Any) -> bool:
-    """Such a model runs only once it is wrapped, and only in all processes at once."""
-    return trainer.parallel_engine in SHARDS_WEIGHTS
 
 
 def _resume_hint(folder: Path) -> str:

@@ -16,8 +16,8 @@ _CHOICES = {"chunk_strategy": STRATEGIES, "chunk_order": ORDERS, "chunk_state": 
 _LEAST = {"chunk_num": 1, "chunk_update_interval": 1, "chunk_assist_rank": 0}
 
 
-def _field(default: Any, text: str) -> Any:
-    return field(default=default, metadata={"help": text})
+def flag(default: Any, text: str, **metadata: Any) -> Any:
+    return field(default=default, metadata={"help": text, **metadata})
 
 
 @dataclass
@@ -30,16 +30,16 @@ class ChunkArguments:
     ```
     """
 
-    learning_rate: float | None = _field(None, "Peak learning rate. Unset, it is derived from the model and method.")
-    chunk_tuning: bool = _field(True, "Train one chunk of the weights at a time. False gives the stock trainer.")
+    learning_rate: float | None = flag(None, "Peak learning rate. Unset, it is derived from the model and method.")
+    chunk_tuning: bool = flag(True, "Train one chunk of the weights at a time. False gives the stock trainer.")
     # With None in the union, transformers' parser hands over the text, so a flag can be `auto` or a number.
-    chunk_num: int | str | None = _field(AUTO, "Number of chunks. `auto` fits the memory, and is 1 for an adapter.")
-    chunk_update_interval: int | str | None = _field(AUTO, "Optimizer steps per visit. `auto` completes a cycle.")
-    chunk_strategy: str = _field("row", "Which way a tensor is cut: `row` or `column`.")
-    chunk_order: str = _field("random", "Order of visits in a cycle: `ascending`, `descending` or `random`.")
-    chunk_state: str = _field(AUTO, "A resting chunk's optimizer state: `reset` drops it, `cpu` and `disk` keep it.")
-    chunk_assist_rank: int = _field(16, "Rank of the low-rank updates on resting weights. 0 is plain ChunkFT.")
-    enable_chunk_prefetch: bool = _field(True, "Move a kept state while the device computes, not while it waits.")
+    chunk_num: int | str | None = flag(AUTO, "Number of chunks. `auto` fits the memory, and is 1 for an adapter.")
+    chunk_update_interval: int | str | None = flag(AUTO, "Optimizer steps per visit. `auto` completes a cycle.")
+    chunk_strategy: str = flag("row", "Which way a tensor is cut: `row` or `column`.")
+    chunk_order: str = flag("random", "Order of visits in a cycle: `ascending`, `descending` or `random`.")
+    chunk_state: str = flag(AUTO, "A resting chunk's optimizer state: `reset` drops it, `cpu` and `disk` keep it.")
+    chunk_assist_rank: int = flag(16, "Rank of the low-rank updates on resting weights. 0 is plain ChunkFT.")
+    enable_chunk_prefetch: bool = flag(True, "Move a kept state while the device computes, not while it waits.")
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -28,11 +29,15 @@ class Meter(TrainerCallback):
     def seconds(self) -> float:
         return self.waiting + self.stepping
 
+    def enclose(self, callbacks: list[TrainerCallback]) -> None:
+        """Stand at both ends of a trainer's callbacks, so that their work, a switch of chunks too, is the step's."""
+        callbacks[:] = [_BatchArrival(self.end_wait), *callbacks, self]
+
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._tokens_before = state.num_input_tokens_seen
         self._skipping = state.global_step > 0  # a resumed run's first fetch winds through the rows already seen
 
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+    def end_wait(self) -> None:
         lap = self._lap()
         self.waiting += 0.0 if self._skipping else lap
         self._skipping = False
@@ -51,6 +56,14 @@ class Meter(TrainerCallback):
     def _lap(self) -> float:
         before, self._mark = self._mark, perf_counter()
         return self._mark - before
+
+
+class _BatchArrival(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._action()
 
 
 def peak_memory_bytes(device: torch.device) -> int:

@@ -13,13 +13,13 @@ from chunk_trl.chunking import optimizer_state
 from chunk_trl.chunking.engine import ChunkEngine
 from chunk_trl.chunking.order import forward_order
 from chunk_trl.chunking.schedule import ChunkPlan
-from chunk_trl.chunking.sharded import full_shape
 from chunk_trl.chunking.snapshot import Snapshot, read_snapshot, save_snapshot
 from chunk_trl.chunking.switches import Switches
 from chunk_trl.chunking.trl_head import use_sliced_head
 from chunk_trl.chunking.widening import fp32_products
 from chunk_trl.errors import InputError
 from chunk_trl.repacking import prevent_repacking
+from chunk_trl.split_weights import full_shape
 from chunk_trl.trainers import deepspeed_config, parallel, planning
 from chunk_trl.trainers.arguments import ChunkArguments
 from chunk_trl.trainers.crashes import CrashSafety
@@ -87,6 +87,7 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
         if self.args.chunk_tuning:
             use_sliced_head(self.model)
         parallel.require_asked_engine(self)
+        parallel.suit_fsdp_to_embedding(self)
         self._switches = Switches.read(self.args.enable_chunk_prefetch)
         deepspeed_config.gather_when_saving(self)
         deepspeed_config.allow_released_weights(self)
@@ -170,7 +171,7 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
                 f"{checkpoint} was written {kind}, so this run cannot go on from it. Resume with the settings it was "
                 "trained with, or start a new run with the checkpoint as its model."
             )
-        split = self.parallel_engine in ("zero3", "fsdp2")
+        split = parallel.splits_weights(self)
         self._stillness.watch([] if split else list(weights.values()), plan.cycle_steps if plan else 1)
         if not checkpoint:
             self._derive_learning_rate()

@@ -8,6 +8,7 @@ from torch import distributed
 from chunk_trl.chunking.link import Link
 from chunk_trl.chunking.snapshot import Snapshot
 from chunk_trl.errors import InputError
+from chunk_trl.planner.needs import SHARDS_WEIGHTS
 
 T = TypeVar("T")
 
@@ -19,6 +20,11 @@ def engine_name(trainer: Any) -> str:
     if trainer.is_fsdp_enabled:
         return f"fsdp{state.fsdp_plugin.fsdp_version}"
     return "ddp" if trainer.args.world_size > 1 else "single"
+
+
+def splits_weights(trainer: Any) -> bool:
+    """Such a model runs only once it is wrapped, and only in all processes at once."""
+    return engine_name(trainer) in SHARDS_WEIGHTS
 
 
 def make_link(trainer: Any) -> Link:
@@ -64,6 +70,27 @@ def require_asked_engine(trainer: Any) -> None:
         raise InputError(
             "With this state_dict_type FSDP saves no final model. Set fsdp_state_dict_type: FULL_STATE_DICT."
         )
+
+
+def suit_fsdp_to_embedding(trainer: Any) -> None:
+    """accelerate shards the input embedding as a unit of its own, with the output layer if the two are tied."""
+    model = trainer.model
+    if not (trainer.is_fsdp_enabled and hasattr(model, "get_input_embeddings")):
+        return
+    embedding, plugin = model.get_input_embeddings(), trainer.accelerator.state.fsdp_plugin
+    ends = {part for end in (embedding, model.get_output_embeddings()) if end is not None for part in end.modules()}
+    others = (weight for module in set(model.modules()) - ends for weight in module.parameters(recurse=False))
+    if any(weight is getattr(embedding, "weight", None) for weight in others):
+        raise InputError(
+            f"accelerate's FSDP cannot shard {type(model).__name__}, whose embedding serves several layers. "
+            "Use DeepSpeed ZeRO-3, which splits the weights too, or DDP."
+        )
+    # BERT lists the module around its embedding as a unit too, and sharding a weight twice fails.
+    around = {type(module).__name__ for module in model.modules() if embedding in module.children()}
+    units = set(getattr(model, "_no_split_modules", None) or ())
+    if plugin.transformer_cls_names_to_wrap is None and units & around:
+        present = {type(module).__name__ for module in model.modules()}
+        plugin.transformer_cls_names_to_wrap = sorted(units & present - around)
 
 
 def refuse_unsupported(trainer: Any) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from chunk_trl.data.corpus import COLUMNS
 from chunk_trl.data.documents import DOCUMENT_UNITS, Passage, split_documents
 from chunk_trl.data.store import features, store
 from chunk_trl.errors import InputError
-from chunk_trl.trainers.arguments import shared_settings
+from chunk_trl.trainers.arguments import flag, shared_settings
 from chunk_trl.trainers.scratch import model_for_trainer, require_context
 from chunk_trl.trainers.sft import ChunkSFTConfig, ChunkSFTTrainer
 
@@ -23,21 +23,17 @@ _PACKING: dict[str, Any] = {"packing": True, "packing_strategy": "wrapped"}
 _FIXED = _PACKING | {"eval_packing": True, "completion_only_loss": False, "assistant_only_loss": False}
 
 
-def _field(default: Any, text: str, **metadata: Any) -> Any:
-    return field(default=default, metadata={"help": text, **metadata})
-
-
 @dataclass
 class ChunkPretrainConfig(ChunkSFTConfig):
     """`ChunkSFTConfig` for raw text that is packed into blocks of `max_length`."""
 
-    document_unit: str = _field(
+    document_unit: str = flag(
         "file", "What an EOS token ends: a whole file or row, each line, or each paragraph.", choices=DOCUMENT_UNITS
     )
-    from_scratch: bool = _field(False, "Take only the model's config, and start from random weights.")
-    tokenizer_name_or_path: str | None = _field(None, "With from_scratch: a tokenizer other than the model's own.")
-    packing: bool = _field(True, "Always true in pretraining.")
-    packing_strategy: str = _field("wrapped", "Always `wrapped` in pretraining: a document goes on in the next block.")
+    from_scratch: bool = flag(False, "Take only the model's config, and start from random weights.")
+    tokenizer_name_or_path: str | None = flag(None, "With from_scratch: a tokenizer other than the model's own.")
+    packing: bool = flag(True, "Always true in pretraining.")
+    packing_strategy: str = flag("wrapped", "Always `wrapped` in pretraining: a document goes on in the next block.")
 
     def __post_init__(self) -> None:
         if self.document_unit not in DOCUMENT_UNITS:

@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from chunk_trl.chunking.sharded import is_partitioned, whole
 from chunk_trl.chunking.slots import MODULE_NAME
+from chunk_trl.split_weights import is_partitioned, whole
 
 
 class StockHooks:

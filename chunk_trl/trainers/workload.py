@@ -36,14 +36,14 @@ def describe_machine(args: Any) -> Machine:
     return Machine(
         host_bytes=int(sizes[0]),
         gpu_bytes=int(sizes[1]) or None,
-        engine=engine_name(args, args.world_size),
+        engine=asked_engine(args, args.world_size),
         devices=args.world_size,
         devices_per_host=int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if args.world_size > 1 else 1,
     )
 
 
-def engine_name(args: Any, devices: int) -> str:
-    """The engine that the arguments or the launcher ask for."""
+def asked_engine(args: Any, devices: int) -> str:
+    """What the arguments or the launcher ask for, which a plan needs before there is a trainer to run it."""
     if stage := getattr(args.deepspeed_plugin, "zero_stage", None):
         return f"zero{stage}"
     if args.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
