@@ -30,6 +30,9 @@ LARGEST_SHARE = 0.005  # but by no more than this share of the layer's weights: 
 TURN = 0.05  # radians that a full Adam step turns a row of `down`
 MOMENTUM = 0.6  # many layers get a gradient only now and then, and 0.9 keeps it for too long
 FOLD_STEPS = 8
+# Under a new task head that is slower than they are, the layers learn the commonest label and lose their features.
+LARGEST_SHARE_UNDER_HEAD = 0.0025
+HEAD_GAIN, LARGEST_HEAD_RATE = 10.0, 1e-3
 
 
 @dataclass(frozen=True)
@@ -83,8 +86,9 @@ def assisted_layers(model: nn.Module, trainable: Collection[str], rank: int) -> 
 
 
 class Assist:
-    def __init__(self, layers: list[AssistedLayer]) -> None:
+    def __init__(self, layers: list[AssistedLayer], *, under_head: bool) -> None:
         self.layers = layers
+        self._largest_share = LARGEST_SHARE_UNDER_HEAD if under_head else LARGEST_SHARE
         # One rate serves both factors. It is set for `down`, and each layer's scale makes it right for `up`.
         self.rate = TURN / math.sqrt(median([layer.width for layer in layers] or [1]))
         self._hooks: list[Any] = []
@@ -100,7 +104,7 @@ class Assist:
             directions = torch.randn(layer.width, layer.rank, generator=generator)
             down[0].copy_(torch.linalg.qr(directions).Q.T)
             with whole(layer.weight) as weight:
-                step = min(GAIN * learning_rate, LARGEST_SHARE * root_mean_square(weight))
+                step = min(GAIN * learning_rate, self._largest_share * root_mean_square(weight))
             SITES[layer.weight].factors = Factors(*down, *up, step * math.sqrt(layer.width / layer.rank) / self.rate)
             if shown:
                 self._hooks.append(layer.module.register_state_dict_post_hook(partial(self._show_folded, layer)))
@@ -108,6 +112,11 @@ class Assist:
     def optimizer_settings(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         betas = {"betas": (MOMENTUM, *defaults["betas"][1:])} if "betas" in defaults else {}
         return {"lr": self.rate, "weight_decay": 0.0, **betas}
+
+    def head_settings(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """Without assisted layers, a task head takes the run's own rate."""
+        rate = defaults["lr"]
+        return {"lr": max(rate, min(HEAD_GAIN * rate, LARGEST_HEAD_RATE))} if self.layers else {}
 
     def straighten(self) -> None:
         """Make the rows of `down` orthonormal again, leaving `up @ down` as it is."""

@@ -55,7 +55,7 @@ class ChunkEngine:
         self.active: int | None = None
         self.started = False
 
-        self.assist = Assist(assisted_layers(model, in_turn, plan.assist_rank))
+        self.assist = Assist(assisted_layers(model, in_turn, plan.assist_rank), under_head=bool(self.steady))
         needs = [self._sizes(chunk) for chunk in (*self.chunks, self.steady)]
         kinds = (DECAYED, UNDECAYED, STEADY_DECAYED, STEADY_UNDECAYED)
         sizes = {slot: max(need[slot] for need in needs) for slot in kinds}
@@ -72,10 +72,15 @@ class ChunkEngine:
 
     def parameter_groups(self, weight_decay: float, defaults: dict[str, Any]) -> list[dict[str, Any]]:
         """One group for each slot, in the slots' order. `defaults` are the optimizer's."""
-        settings = {slot: {"weight_decay": weight_decay} for slot in (DECAYED, STEADY_DECAYED)}
-        settings[ASSIST] = self.assist.optimizer_settings(defaults)
-        slots = self.slots.values.items()
-        return [{"params": [value], **settings.get(slot, {"weight_decay": 0.0})} for slot, value in slots]
+        head = self.assist.head_settings(defaults)
+        settings = {
+            DECAYED: {"weight_decay": weight_decay},
+            UNDECAYED: {"weight_decay": 0.0},
+            STEADY_DECAYED: {"weight_decay": weight_decay, **head},
+            STEADY_UNDECAYED: {"weight_decay": 0.0, **head},
+            ASSIST: self.assist.optimizer_settings(defaults),
+        }
+        return [{"params": [value], **settings[slot]} for slot, value in self.slots.values.items()]
 
     def start(self, link: Link, learning_rate: float, output_dir: Path, switches: Switches) -> None:
         self.link = link

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,10 @@ from chunk_trl.launch.tokenizer import load_tokenizer
 from chunk_trl.tasks.batches import Collator
 from chunk_trl.tasks.prepare import Split, prepare
 from chunk_trl.tasks.task import Task
-from chunk_trl.trainers.plain import keep_momentum
 
 FORMAT_VERSION = 1
 PREDICTIONS = "predictions.jsonl"
+_LEAST_ROWS_JUDGED = 10  # fewer may all get one answer by chance
 
 
 class TaskJob:
@@ -32,6 +33,7 @@ class TaskJob:
     def __init__(self, run: Any, kind: type[Task], auto_class: Any = None) -> None:
         flags = run.flags
         self._run, self._args = run, flags.training
+        self._one_note = False
         self._tokenizer = load_tokenizer(flags)
         self._source = TaskModel(flags, run.peft_config, self._tokenizer, auto_class)
         self.task = kind(flags.extra, self._source.frame)
@@ -48,8 +50,6 @@ class TaskJob:
         self._source.fit(self.task)
         self._check_best_metric()
         self._train, self._held_out = (split and split.dataset for split in (self.data.train, self.data.held_out))
-        if auto_class and self._source.task_type != "CAUSAL_LM":
-            keep_momentum(self._args, self._source.rough_size)  # before the plan, which settles `auto`
         run.plan(self._train, self._held_out, auto_class=self._source.auto_class)
         self.model = self._source.load(self.task)
 
@@ -84,7 +84,9 @@ class TaskJob:
             predictions = self._predict(trainer, data.predict) if data.predict else []
             if data.held_out and metrics.keys() <= {"loss"}:
                 found = predictions if data.predict is data.held_out else self._predict(trainer, data.held_out)
-                metrics |= self.task.score(data.held_out.examples, found)
+                metrics |= self._score(data.held_out, found)
+            if self._one_note and data.held_out and len(data.held_out.examples) >= _LEAST_ROWS_JUDGED:
+                self._warn_of_one_answer(data.held_out)
             for variant, split in data.variants.items():
                 scores = self.task.score(split.examples, self._predict(trainer, split))
                 metrics |= {f"{name}_{variant}": value for name, value in scores.items()}
@@ -100,7 +102,21 @@ class TaskJob:
 
     def _compute_metrics(self, prediction: EvalPrediction) -> dict[str, float]:
         assert self.data.held_out
-        return self.task.score(self.data.held_out.examples, self.data.held_out.decode(prediction.predictions))
+        return self._score(self.data.held_out, self.data.held_out.decode(prediction.predictions))
+
+    def _score(self, held_out: Split, predictions: list[Any]) -> dict[str, float]:
+        self._one_note = self.task.is_one_note(held_out.examples, predictions)
+        return self.task.score(held_out.examples, predictions)
+
+    def _warn_of_one_answer(self, held_out: Split) -> None:
+        """Learning how common each label is lowers the loss, so the verdict cannot tell."""
+        text = f"All {len(held_out.examples):,} held-out rows got the same answer: the model has not learned the task."
+        if self.data.train:
+            text += (
+                " Train for longer, or, if the loss went flat early, start again with "
+                f"--learning_rate {self._args.learning_rate / 3:.2g} --warmup_steps 0.1."
+            )
+        warnings.warn(text, stacklevel=1)
 
     def _predict(self, trainer: Any, split: Split) -> list[Any]:
         return split.decode(trainer.predict(split.dataset).predictions)

@@ -96,14 +96,6 @@ class TaskModel:
             labels=labels if has_head else (),
         )
 
-    @property
-    def rough_size(self) -> int:
-        """About how many weights train."""
-        config = self.config.get_text_config()
-        width, layers, rows = (getattr(config, name, 0) for name in ("hidden_size", "num_hidden_layers", "vocab_size"))
-        whole = 12 * layers * width**2 * (1 + self.config.is_encoder_decoder) + rows * width
-        return 0 if self._peft_config or self._adapter else whole
-
     def fit(self, task: Task) -> None:
         """Give the config the task's labels, once the data has been read."""
         text_config = self.config.get_text_config()

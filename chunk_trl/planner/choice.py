@@ -9,7 +9,7 @@ from chunk_trl.planner.job import Job, Machine
 from chunk_trl.planner.trace import trace
 
 MOST_CHUNKS = 1024
-AUTO_STATE = "reset"  # it takes no memory, and has learned better than kept moments: see docs/quality.md
+AUTO_STATE = "reset"  # it takes no memory, and with the assist it learns as well as kept moments
 SHARE_OF_HOST = 0.75  # what `auto` fills, as RAM is shared with other programs
 # Checkpointing makes a step about 1.4 times as slow, and so, by the square root of a weight's steps, do twice the
 # chunks.

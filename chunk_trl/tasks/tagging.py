@@ -130,6 +130,10 @@ class Tagging(Task):
     def shown(self, example: Example, prediction: Any) -> dict[str, Any]:
         return {"tokens": example.inputs, "prediction": prediction}
 
+    def is_one_note(self, examples: Sequence[Example], predictions: Sequence[Any]) -> bool:
+        wanted = {tag for example in examples for tag in example.target}
+        return len({tag for tags in predictions for tag in tags}) == 1 < len(wanted)
+
     def score(self, examples: Sequence[Example], predictions: Sequence[Any]) -> dict[str, float]:
         from seqeval.metrics import accuracy_score
         from seqeval.metrics.sequence_labeling import precision_recall_fscore_support

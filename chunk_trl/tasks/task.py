@@ -103,6 +103,11 @@ class Task(ABC):
         """A prediction as it is written to predictions.jsonl."""
         return {"prediction": prediction}
 
+    def is_one_note(self, examples: Sequence[Example], predictions: Sequence[Any]) -> bool:
+        """Whether a model gave one answer throughout, to rows that want several."""
+        given = {self.shown(*pair)["prediction"] for pair in zip(examples, predictions, strict=True)}
+        return len(given) == 1 and any(example.target != examples[0].target for example in examples)
+
 
 def known_task(given: str | None, known: Collection[str]) -> str:
     name = (given or "").lower().replace("-", "")

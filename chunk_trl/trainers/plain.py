@@ -2,28 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
-from chunk_trl.trainers.arguments import AUTO, ChunkArguments, shared_settings
+from chunk_trl.trainers.arguments import ChunkArguments, shared_settings
 from chunk_trl.trainers.mixin import ChunkUpdateMixin
-from chunk_trl.trainers.planning import count_chunks, is_adapter
-from chunk_trl.trainers.workload import describe_machine
+from chunk_trl.trainers.planning import is_adapter
 
 _RATE_FACTOR_TIMES_LAYERS, _MOST_RATE_FACTOR = 15, 2.5
-_MOST_CHUNKS_MADE_UP_FOR = 4
-_KEPT_BYTES, _SHARE_OF_HOST = 12, 0.4
 
 
 @dataclass
 class ChunkTrainingArguments(ChunkArguments, TrainingArguments):
-    """transformers' `TrainingArguments` with the fields of `ChunkArguments`, and by default no assist."""
-
-    chunk_assist_rank: int = field(default=0, metadata={"help": "Rank of the low-rank updates on resting weights."})
+    """transformers' `TrainingArguments` with the fields of `ChunkArguments`."""
 
 
 class TaskUpdateMixin(ChunkUpdateMixin):
@@ -37,8 +32,6 @@ class TaskUpdateMixin(ChunkUpdateMixin):
         elif not isinstance(args, ChunkArguments):
             args = self._arguments(**shared_settings(args, self._arguments))
         super().__init__(model, args, *others, **kwargs)
-        if task_head(self.model):
-            keep_momentum(self.args, sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad))
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         with self._every_row_in_order():
@@ -61,30 +54,18 @@ class TaskUpdateMixin(ChunkUpdateMixin):
 
     @property
     def _rate_factor(self) -> float:  # type: ignore[override]
-        """A backbone must move far to serve a new head. docs/tasks.md has the evidence for both parts."""
+        """A backbone must move far to serve a new head. docs/tasks.md has the evidence."""
         if is_adapter(self.model) or not task_head(self.model):
             return 1.0
         # Only a shallow one gets more than a language model, since deep encoders are known to collapse.
         layers = getattr(self.model.config, "num_hidden_layers", None) or _RATE_FACTOR_TIMES_LAYERS
-        factor = min(max(_RATE_FACTOR_TIMES_LAYERS / layers, 1.0), _MOST_RATE_FACTOR)
-        # Without the assist, the rate has grown as the root of the chunks. A new head needs the power 2/3.
-        plain = self.args.chunk_tuning and not self.args.chunk_assist_rank
-        return factor * (min(count_chunks(self), _MOST_CHUNKS_MADE_UP_FOR) ** (1 / 6) if plain else 1)
+        return min(max(_RATE_FACTOR_TIMES_LAYERS / layers, 1.0), _MOST_RATE_FACTOR)
 
     def _steady_weights(self) -> list[str]:
         head = {id(weight) for module in task_head(self.model) for weight in module.parameters()}
         trainable = {name: id(weight) in head for name, weight in self.model.named_parameters() if weight.requires_grad}
         # A head that trains alone is what the chunks are cut from.
         return [] if all(trainable.values()) else [name for name, in_head in trainable.items() if in_head]
-
-
-def keep_momentum(args: Any, weights: int) -> None:
-    """Make `chunk_state=auto` keep the optimizer's state, if that takes little of the host's memory.
-
-    A batch holds only a few labels, so its gradient is mostly noise, which an Adam that has just been reset follows.
-    """
-    if args.chunk_state == AUTO and _KEPT_BYTES * weights <= _SHARE_OF_HOST * describe_machine(args).host_bytes:
-        args.chunk_state = "cpu"
 
 
 def task_head(model: nn.Module) -> list[nn.Module]:

@@ -31,9 +31,9 @@ def command(folder, recipe):
     write(data / "train.jsonl", rows)
     write(data / "dev.jsonl", rows[:0:-1])  # an odd number, so the processes cannot share them evenly
     argv = [recipe, "--model_name_or_path", str(model), "--dataset_name", str(data), "--output_dir", str(out)]
-    argv += "--use_cpu --disable_tqdm true --save_strategy no --do_predict --chunk_num 3 --learning_rate 1e-2".split()
-    argv += f"--per_device_train_batch_size 4 --per_device_eval_batch_size 2 {flags}".split()
-    return argv
+    quiet = "--use_cpu --disable_tqdm true --save_strategy no --do_predict"
+    batches = "--per_device_train_batch_size 4 --per_device_eval_batch_size 2"
+    return [*argv, *f"{quiet} {batches} --chunk_num 3 --learning_rate 1e-2 {flags}".split()]
 
 
 @pytest.mark.parametrize(

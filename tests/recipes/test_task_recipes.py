@@ -12,7 +12,7 @@ from chunk_trl.launch.task_job import TaskJob
 from tests.tasks import small
 from tests.tasks.small import predictions, run_recipe, save_small, write
 
-LEARN = "--chunk_num 3 --learning_rate 1e-2 --chunk_assist_rank 0"
+LEARN = "--chunk_num 3 --learning_rate 1e-2"
 pytestmark = pytest.mark.filterwarnings("ignore:.*are trained on too")
 
 
@@ -36,6 +36,7 @@ def test_glue_learns_predicts_by_name_pushes_and_scores_again(tmp_path, models, 
     assert report["metrics"] == {"accuracy": 1, "f1": 1, "matthews_correlation": 1}
     assert report["eval_loss_after"] < report["eval_loss_before"] and report["coverage"] == 1
     assert [(row["id"], row["prediction"]) for row in predictions(out)] == [("x", "no"), ("y", "yes")]
+    assert not any("same answer" in warning for warning in report["warnings"])
     assert "accuracy 1.0000" in capsys.readouterr().out
     assert (
         transformers.pipeline("text-classification", str(out), device="cpu")("the meal was fine")[0]["label"] == "yes"
@@ -165,6 +166,22 @@ def test_a_head_for_other_labels_of_the_same_number_is_not_kept(tmp_path):
     before, after = (load_file(folder / "model.safetensors") for folder in (model, out))
     assert (before["classifier.weight"] - after["classifier.weight"]).abs().max() > 1e-2
     assert any("gets a new head" in warning for warning in report["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "rows"),
+    [
+        ("glue", [row | {"label": "no" if n % 4 else "yes"} for n, row in enumerate(small.reviews())]),
+        ("ner", [{"tokens": ["bo"] * 4, "tags": ["O"] * 3 + ["O" if n % 4 else "B-PER"]} for n in range(12)]),
+    ],
+)
+def test_a_model_that_learns_only_the_commonest_label_gets_a_warning(tmp_path, models, capsys, recipe, rows):
+    rows = [row | {"text": "the film"} for row in rows] if recipe == "glue" else rows
+    data, out = both_splits(tmp_path, rows), tmp_path / "out"
+    report = run_recipe(recipe, models["bert"], data, out, f"{LEARN} --max_steps 18")
+    assert report["eval_loss_after"] < report["eval_loss_before"]
+    [warning] = (text for text in report["warnings"] if f"All {len(rows)} held-out rows got the same answer" in text)
+    assert "--learning_rate 0.0033" in warning and warning in capsys.readouterr().err
 
 
 def test_a_model_is_saved_even_if_scoring_it_fails(tmp_path, models, monkeypatch):

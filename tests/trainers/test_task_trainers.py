@@ -16,7 +16,7 @@ from chunk_trl import (
 )
 from chunk_trl.tasks.batches import Collator
 from chunk_trl.trainers.rates import default_learning_rate
-from tests.chunk_runs import QUIET, AfterStep, chunk_masks
+from tests.chunk_runs import QUIET, AfterStep, assert_same_bits, chunk_masks, weights_of
 from tests.tasks.small import small_model, word_tokenizer
 
 CHUNKS = 6
@@ -160,12 +160,36 @@ def test_only_a_shallow_backbone_under_a_task_head_gets_a_higher_default_rate(tm
     assert rate == pytest.approx(default_learning_rate(model) * factor, rel=0.05)
 
 
-def test_under_a_task_head_chunks_keep_their_momentum_and_have_no_assist_unless_told(tmp_path):
-    def plan(**settings):
-        model = small_model("bert", "TokenClassification")
-        trainer = build(model, "TokenClassification", tmp_path, chunk_num=2, max_steps=2, **settings)
-        trainer.train()
-        return trainer.chunk_plan.state, trainer.chunk_plan.assist_rank
+@pytest.mark.parametrize(
+    ("rate", "assist_rank", "head_rate"), [(2e-5, 16, 2e-4), (3e-4, 16, 1e-3), (1e-2, 16, 1e-2), (2e-5, 0, 2e-5)]
+)
+def test_with_the_assist_a_task_head_takes_longer_steps_up_to_a_limit(tmp_path, rate, assist_rank, head_rate):
+    model, steps = small_model("bert", "TokenClassification"), AfterStep()
+    start = copy.deepcopy(model.state_dict())
+    settings = dict(chunk_num=2, chunk_order="ascending", max_steps=2, chunk_assist_rank=assist_rank)
+    build(model, "TokenClassification", tmp_path, {"callbacks": [steps]}, learning_rate=rate, **settings).train()
+    # Adam's first step is its rate.
+    moved = {name: (value - start[name]).abs().max().item() for name, value in steps.seen[0].items()}
+    assert [moved["classifier.weight"], moved["classifier.bias"]] == pytest.approx([head_rate] * 2, rel=0.01)
+    assert moved["bert.embeddings.word_embeddings.weight"] == pytest.approx(rate, rel=0.01)
 
-    assert plan() == ("cpu", 0)
-    assert plan(chunk_state="reset", chunk_assist_rank=2) == ("reset", 2)
+
+@pytest.mark.parametrize(("kind", "share"), [("TokenClassification", 0.0025), ("MaskedLM", 0.005)])
+def test_the_assist_is_on_by_default_and_takes_half_the_step_under_a_task_head(tmp_path, kind, share):
+    model, steps, name = small_model("bert", kind), AfterStep(), "bert.encoder.layer.1.output.dense.weight"
+    start = model.get_parameter(name).data.clone()
+    trainer = build(model, kind, tmp_path, {"callbacks": [steps]}, chunk_num=2, chunk_order="ascending", max_steps=2)
+    trainer.train()
+    assert (trainer.chunk_plan.state, trainer.chunk_plan.assist_rank) == ("reset", 16)
+    assert ((steps.seen[0][name] - start).norm() / start.norm()).item() == pytest.approx(share, rel=0.05)
+
+
+def test_a_resume_under_a_task_head_is_bit_exact(tmp_path):
+    def trained(folder, resume=None):
+        model = small_model("distilbert", "SequenceClassification")
+        settings = dict(chunk_num=3, max_steps=12, learning_rate=5e-5, save_strategy="steps", save_steps=5)
+        build(model, "SequenceClassification", folder, **settings).train(resume)
+        return weights_of(model)
+
+    unbroken = trained(tmp_path / "a")
+    assert_same_bits(trained(tmp_path / "b", str(tmp_path / "a" / "checkpoint-5")), unbroken)
