@@ -1,6 +1,6 @@
 """Load the model to train: whole, quantized under an adapter, or with the adapter of an earlier run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -24,11 +24,13 @@ def load_model(
     *,
     config: Any = None,
     settle_head: Callable[[Any, list[str]], list[str]] | None = None,
+    unquantized: Sequence[str] = (),
 ) -> Any:
     """The model of `--model_name_or_path`. If that is an adapter: its base, with the adapter ready to train on.
 
     `config` takes the place of the model's own. `settle_head(model, names)` gets the tensors that the checkpoint lacks
-    or has in another shape, and returns those of them that a new task head does not account for.
+    or has in another shape, and returns those of them that a new task head does not account for. The modules in
+    `unquantized` stay floats on a quantized base.
     """
     name, options = locate(str(flags.model.model_name_or_path)), hub_options(flags)
     revision = options["revision"]
@@ -43,7 +45,7 @@ def load_model(
         flag = f"the base model of {name},"
         base, options["revision"] = locate(adapter["base_model_name_or_path"], flag), adapter.get("revision")
 
-    options |= {"dtype": flags.model.dtype, **_quantization(flags, bool(adapter or method_name(flags)))}
+    options |= {"dtype": flags.model.dtype, **_quantization(flags, bool(adapter or method_name(flags)), unquantized)}
     if flags.model.attn_implementation:
         options["attn_implementation"] = flags.model.attn_implementation
     if flags.training.device.type == "cuda" and not (flags.training.deepspeed_plugin or flags.training.fsdp):
@@ -71,7 +73,7 @@ def load_model(
     return model
 
 
-def _quantization(flags: Flags, has_adapter: bool) -> dict[str, Any]:
+def _quantization(flags: Flags, has_adapter: bool, unquantized: Sequence[str]) -> dict[str, Any]:
     if not (flags.model.load_in_4bit or flags.model.load_in_8bit):
         return {}
     flag = "--load_in_4bit" if flags.model.load_in_4bit else "--load_in_8bit"
@@ -83,6 +85,7 @@ def _quantization(flags: Flags, has_adapter: bool) -> dict[str, Any]:
     if compute == "auto":
         compute = "bfloat16" if flags.training.bf16 else "float16" if flags.training.fp16 else "float32"
     config = get_quantization_config(replace(flags.model, dtype=compute))
+    config.llm_int8_skip_modules = list(unquantized) or None  # for 4 bits too; None spares the output layer
     return {"quantization_config": config, "device_map": {"": flags.training.device}}
 
 

@@ -123,8 +123,10 @@ class TaskModel:
             self.config.problem_type = "regression" if len(task.labels) == 1 else "single_label_classification"
 
     def load(self, task: Task) -> Any:
-        settle_head = self._settle_head if self._head_class else None
-        model = load_model(self._flags, self._tokenizer, self.auto_class, config=self.config, settle_head=settle_head)
+        head: dict[str, Any] = {"settle_head": self._settle_head} if self._head_class else {}
+        if head and (self._flags.model.load_in_4bit or self._flags.model.load_in_8bit):
+            head["unquantized"] = _head_names(self._without_weights())  # it trains whole
+        model = load_model(self._flags, self._tokenizer, self.auto_class, config=self.config, **head)
         base = model.get_base_model() if isinstance(model, PeftModel) else model
         if self.task_type != "CAUSAL_LM":
             # Their losses are means over one batch. Unless told so, Trainer adds up accumulated batches instead.
@@ -137,6 +139,11 @@ class TaskModel:
         if self.virtual_tokens and self._trains and self.task_type.endswith("_CLS"):
             record = {"format_version": FORMAT_VERSION, "id2label": self.config.id2label}
             (folder / LABELS).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+
+    def _without_weights(self) -> nn.Module:
+        trusted = hub_options(self._flags)["trust_remote_code"]
+        with torch.device("meta"):
+            return self.auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=trusted)
 
     def _check_kind(self) -> None:
         name = self._flags.model.model_name_or_path

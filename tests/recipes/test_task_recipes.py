@@ -8,6 +8,7 @@ import transformers
 from peft import PeftModel
 from safetensors.torch import load_file
 
+from chunk_trl import cli
 from chunk_trl.launch.task_job import TaskJob
 from tests.tasks import small
 from tests.tasks.small import predictions, run_recipe, save_small, write
@@ -130,6 +131,27 @@ def test_an_adapter_trains_and_scores_the_same_when_loaded_again(tmp_path, model
     scores = run_recipe(recipe, out, data, tmp_path / "again", f"{own} --do_train false --seed 1")
     assert scores["eval_loss"] == pytest.approx(report["eval_loss_after"], rel=1e-4)
     assert scores["metrics"] == report["metrics"]
+
+
+@pytest.mark.parametrize(
+    ("adapter", "recipe", "family", "rows"),
+    [
+        ("lora --load_in_4bit", "glue", "bert", small.reviews()),
+        ("curlora --load_in_4bit", "qa", "distilbert", small.questions()),
+        ("lora --load_in_8bit", "ner", "distilbert", small.sentences()),
+        ("lora --load_in_4bit", "generation --max_target_length 3", "t5", small.descriptions()),
+    ],
+)
+def test_an_adapter_on_a_quantized_base_trains_its_head_in_floats_and_merges(tmp_path, adapter, recipe, family, rows):
+    data, out, (recipe, _, own) = both_splits(tmp_path, rows), tmp_path / "out", recipe.partition(" ")
+    model = save_small(tmp_path / "model", family, hidden_size=64)  # a whole block of a quantized row
+    report = run_recipe(recipe, model, data, out, f"{own} --peft_type {adapter} --max_steps 8 --learning_rate 5e-3")
+    assert report["eval_loss_after"] < report["eval_loss_before"]
+    assert all(value.is_floating_point() for name, value in load_file(out / "adapter_model.safetensors").items())
+    scores = run_recipe(recipe, out, data, tmp_path / "again", f"{own} --do_train false {adapter.split()[1]}")
+    assert scores["eval_loss"] == pytest.approx(report["eval_loss_after"], rel=1e-3)
+    assert cli.main(["merge", str(out), str(tmp_path / "merged")]) == 0
+    assert cli.main(["check", str(tmp_path / "merged")]) == 0
 
 
 def test_adalora_prunes_to_its_rank_and_resumes(tmp_path, models):
