@@ -3,7 +3,8 @@
     python benchmarks/tasks.py --data ../shared/data [--jobs poem_sentiment squad] [--seeds 0 1]
 
 Each run is the recipe itself at its default rate, on one thread. Its saved model is then loaded again and scored. Time
-is the CPU time of the training steps. Finished runs are kept in --output, so a second start goes on where it stopped.
+is the CPU time of the training steps. Finished runs are kept in --output, so a second start goes on where it stopped;
+delete that file after changing the code. All of it takes about 80 minutes, and a missed target exits with 1.
 """
 
 import argparse
@@ -31,6 +32,7 @@ from chunk_trl.tasks.generation import text_scores
 DISTILBERT, T5 = "distilbert/distilbert-base-uncased", "google-t5/t5-small"
 METHODS = {"dense": "--chunk_tuning false", "chunks": "--chunk_num 4"}
 TRAINING = "--train_sampling_strategy group_by_length --save_strategy no --do_eval false --logging_steps 0.2"
+LEAST_SHARE = 0.95
 Rows = list[dict[str, Any]]
 
 
@@ -59,36 +61,28 @@ def ner_wikigold(data: Path) -> tuple[Rows, Rows, float]:
 
 
 def squad(data: Path) -> tuple[Rows, Rows, float]:
-    """Each context is cut to the sentence of its answer, a third of the cost. The baseline answers with all of it."""
+    """The baseline answers with the sentence that shares most words with the question."""
 
     def read(name: str, skip: str | None) -> Rows:
-        rows = []
-        for article in json.loads((data / "squad" / name).read_text("utf-8"))["data"]:
-            for paragraph in article["paragraphs"] if article["title"] != skip else ():
-                context = paragraph["context"]
-                breaks = [
-                    0,
-                    *(m.end() for m in re.finditer(r"(?<=[a-z0-9)\"][.?!]) +(?=[A-Z])", context)),
-                    len(context),
-                ]
-                for question in paragraph["qas"]:
-                    first, *others = question["answers"]
-                    start = max(at for at in breaks if at <= first["answer_start"])
-                    end = min(at for at in breaks if at >= first["answer_start"] + len(first["text"]))
-                    answers = [first | {"answer_start": first["answer_start"] - start}, *others]
-                    rows.append({"question": question["question"], "context": context[start:end], "answers": answers})
-        return rows
+        articles = json.loads((data / "squad" / name).read_text("utf-8"))["data"]
+        paragraphs = [part for article in articles if article["title"] != skip for part in article["paragraphs"]]
+        return [question | {"context": part["context"]} for part in paragraphs for question in part["qas"]]
+
+    def nearest_sentence(row: dict[str, Any]) -> str:
+        asked = set(re.findall(r"\w+", row["question"].lower()))
+        sentences = re.split(r"(?<=[.?!]) +(?=[A-Z])", row["context"])
+        return max(sentences, key=lambda sentence: len(asked.intersection(re.findall(r"\w+", sentence.lower()))))
 
     train, held_out = read("xquad.en.json", "Super_Bowl_50"), read("tiny-dev.json", None)
     accepted = [[answer["text"] for answer in row["answers"]] for row in held_out]
-    return train, held_out, answer_scores([row["context"] for row in held_out], accepted)["f1"]
+    return train, held_out, answer_scores(list(map(nearest_sentence, held_out)), accepted)["f1"]
 
 
 def scitldr(data: Path) -> tuple[Rows, Rows, float]:
-    """The first 200 training and 80 dev papers. The baseline is the abstract's first sentence."""
+    """The first 800 training and 200 dev papers. The baseline is the abstract's first sentence."""
     train, held_out = (
         [json.loads(line) for line in (data / "scitldr" / name).read_text("utf-8").split("\n")[:count]]
-        for name, count in (("train.jsonl", 200), ("dev.jsonl", 80))
+        for name, count in (("train.jsonl", 800), ("dev.jsonl", 200))
     )
     lead = text_scores([row["source"][0] for row in held_out], [row["target"] for row in held_out])
     return train, held_out, lead["rouge1"]
@@ -102,6 +96,7 @@ class Job:
     metric: str
     training: str
     reading: str = ""
+    seeds: tuple[int, ...] = (42, 43, 44)
 
 
 JOBS = {
@@ -109,14 +104,15 @@ JOBS = {
         poem_sentiment, "glue", DISTILBERT, "accuracy", "--num_train_epochs 2 --per_device_train_batch_size 16"
     ),
     "ner_wikigold": Job(ner_wikigold, "ner", DISTILBERT, "f1", "--num_train_epochs 1"),
-    "squad": Job(squad, "qa", DISTILBERT, "f1", "--num_train_epochs 1"),
+    "squad": Job(squad, "qa", DISTILBERT, "f1", "--num_train_epochs 2", seeds=(42,)),
     "scitldr": Job(
         scitldr,
         "generation",
         T5,
         "rouge1",
-        "--num_train_epochs 1 --per_device_train_batch_size 4",
-        "--source_prefix 'summarize: ' --max_source_length 192 --max_target_length 48",
+        "--num_train_epochs 1",
+        "--source_prefix 'summarize: ' --max_source_length 256 --max_target_length 48",
+        seeds=(42,),
     ),
 }
 
@@ -144,11 +140,11 @@ def measure(job: Job, train: Rows, held_out: Rows, flags: str) -> dict[str, Any]
     return figures | scores["metrics"] | {"eval_loss": scores["eval_loss"]}
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="The folder of the four data sets.")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[42])
+    parser.add_argument("--seeds", nargs="+", type=int, help="Unset: three, and one for the two long jobs.")
     parser.add_argument("--output", type=Path, default=Path("outputs/benchmarks/tasks.json"))
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -157,10 +153,11 @@ def main() -> None:
 
     table = ["| Data | Metric | Steps | Baseline | Dense | 4 chunks | Share of dense | Time, dense | Time, chunks |"]
     table.append("|---" * 9 + "|")
+    missed = []
     for name in options.jobs:
         job, results = JOBS[name], {method: [] for method in METHODS}
         train, held_out, baseline = job.rows(options.data)
-        for seed in options.seeds:
+        for seed in options.seeds or job.seeds:
             for method, own in METHODS.items():
                 flags = f"{job.training} {own} --seed {seed}"
                 if (key := f"{name} {job.reading} {flags}") not in done:
@@ -173,8 +170,11 @@ def main() -> None:
             f"| {name} | {job.metric} | {results['dense'][0]['steps']} | {baseline:.3f} | {dense:.3f} | {chunks:.3f} "
             f"| {chunks / dense:.1%} | {slow:.0f} s | {fast:.0f} s ({fast / slow:.2f}) |"
         )
-    print("\n".join(table))
+        if chunks < LEAST_SHARE * dense or fast >= slow:
+            missed.append(f"MISSED: {name} reaches {LEAST_SHARE:.0%} of the dense score in less time")
+    print("\n".join(table + missed))
+    return int(bool(missed))
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())
