@@ -1,9 +1,11 @@
-"""AdaLoRA's rank schedule. PEFT leaves it to the training loop, and without it the method is plain LoRA."""
+"""AdaLoRA in a recipe: its rank schedule, which PEFT leaves to the training loop, and a loss that is the task's."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
+from peft import PeftModel, PeftType
 from transformers import TrainerCallback, TrainerState
 
 from chunk_trl.errors import InputError
@@ -16,6 +18,29 @@ def adalora_settings(rank: int | None) -> dict[str, int]:
     """`rank` is the mean rank at the end. As in the paper, the layers start with half as much again."""
     ranks = {"target_r": rank, "init_r": (3 * rank + 1) // 2} if rank else {}
     return {"total_step": _UNKNOWN_STEPS, **ranks}
+
+
+def is_adalora(model: Any) -> bool:
+    return isinstance(model, PeftModel) and model.active_peft_config.peft_type == PeftType.ADALORA
+
+
+def keep_penalty_out_of_loss(model: PeftModel) -> None:
+    """The orthogonality penalty gives its gradient, but adds nothing to the loss that is shown.
+
+    PEFT adds it to every loss, which then falls in a run that learns nothing, and raises on a frozen adapter.
+    """
+    model.base_model.forward = partial(_forward, model.base_model, model.active_peft_config)
+
+
+def _forward(tuner: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+    outputs = tuner.model.forward(*args, **kwargs)
+    if torch.is_grad_enabled() and isinstance(getattr(outputs, "loss", None), torch.Tensor):
+        weights = list(tuner.named_parameters())
+        wide = [w for name, w in weights if ".lora_A." in name] + [w.T for name, w in weights if ".lora_B." in name]
+        errors = [(factor @ factor.T - torch.eye(len(factor), device=factor.device)).norm() for factor in wide]
+        penalty = config.orth_reg_weight * torch.stack(errors).mean()
+        outputs.loss = outputs.loss + (penalty - penalty.detach())
+    return outputs
 
 
 def schedule_ranks(trainer: Any) -> None:
@@ -43,6 +68,8 @@ class _Pruning(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         config, steps = self._config, state.max_steps
+        if steps <= config.tinit + config.tfinal < config.total_step < _UNKNOWN_STEPS:  # a saved adapter's longer run
+            config.tinit, config.tfinal = (n * steps // config.total_step for n in (config.tinit, config.tfinal))
         config.total_step = steps
         config.tinit = config.tinit or int(_WARM_SHARE * steps)
         config.tfinal = config.tfinal or int(_FINAL_SHARE * steps)

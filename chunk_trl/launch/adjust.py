@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from peft import PeftModel, PeftType
-
-from chunk_trl.launch.adalora import schedule_ranks
+from chunk_trl.launch.adalora import is_adalora, keep_penalty_out_of_loss, schedule_ranks
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.freezing import freeze_layers
 
@@ -13,5 +11,6 @@ def adjust_trainer(trainer: Any, flags: Flags) -> None:
     freeze_layers(trainer.model, flags.model.freeze_layers)
     if flags.given.get("do_eval") is False:
         trainer.eval_dataset = None
-    if isinstance(trainer.model, PeftModel) and trainer.model.active_peft_config.peft_type == PeftType.ADALORA:
+    if is_adalora(trainer.model):
+        keep_penalty_out_of_loss(trainer.model)
         schedule_ranks(trainer)

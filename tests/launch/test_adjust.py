@@ -4,13 +4,36 @@ import json
 
 import pytest
 import torch
+from peft import AdaLoraConfig, get_peft_model
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from chunk_trl.launch.adalora import keep_penalty_out_of_loss
 
 
 @pytest.mark.parametrize("method", ["adalora", "ia3", "p_tuning", "prefix_tuning", "prompt_tuning"])
 def test_each_method_trains_under_chunkfts_flags(job, method):
     assert job.run(f"--peft_type {method} --lora_rank 2 --TaskType CAUSAL_LM --chunk_tuning --max_seq_length 256") == 0
     assert job.report["method"] == method and job.report["eval_loss_after"] < job.report["eval_loss_before"]
+
+
+def test_adalora_shows_the_plain_loss_and_has_the_gradients_of_pefts_penalized_one():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    base, ids = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=20, **sizes)), torch.randint(20, (2, 6))
+    model = get_peft_model(base, AdaLoraConfig(task_type="CAUSAL_LM", total_step=9, init_lora_weights=False))
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    stock = model(ids, labels=ids).loss
+    keep_penalty_out_of_loss(model)
+    ours = model(ids, labels=ids)["loss"]
+    assert ours == base(ids, labels=ids).loss and ours < stock - 1
+    torch.testing.assert_close(torch.autograd.grad(ours, weights), torch.autograd.grad(stock, weights))
+
+
+def test_an_adalora_run_starts_from_the_loss_of_its_base(job):
+    assert job.run("--do_train false") == 0
+    loss = json.loads((job.out / "scores.json").read_text())["eval_loss"]
+    assert job.run("--peft_type adalora") == 0 and job.report["eval_loss_before"] == pytest.approx(loss)
 
 
 def test_an_adapter_in_a_frozen_layer_stays_at_zero(job):

@@ -115,6 +115,8 @@ def test_tasks_learns_to_rank_and_its_held_out_loss_is_of_the_right_answers(tmp_
     [
         ("lora", "glue", "bert", small.reviews()),
         ("curlora", "qa", "distilbert", small.questions()),
+        ("adalora", "glue", "distilbert", small.reviews()),
+        ("adalora", "generation --max_target_length 3", "t5", small.descriptions()),
         ("ia3", "ner", "distilbert", small.sentences()),
         ("p_tuning", "ner", "bert", small.sentences()),
         ("prompt_tuning", "qa", "bert", small.questions()),
@@ -169,6 +171,10 @@ def test_adalora_prunes_to_its_rank_and_resumes(tmp_path, models):
     torch.testing.assert_close(load_file(tmp_path / "on" / "adapter_model.safetensors"), weights)
     base = transformers.AutoModelForSequenceClassification.from_pretrained(models["distilbert"])
     PeftModel.from_pretrained(base, out).merge_and_unload()
+
+    run_recipe("glue", out, data, tmp_path / "more", "--max_steps 3")  # fewer than the first run's 1 + 3 unpruned steps
+    more = load_file(tmp_path / "more" / "adapter_model.safetensors")
+    assert sum(weight.count_nonzero() for name, weight in more.items() if "lora_E" in name) == 12 * 2
 
 
 def test_frozen_layers_keep_their_weights_and_the_others_train(tmp_path, models):
