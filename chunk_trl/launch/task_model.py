@@ -164,6 +164,7 @@ class TaskModel:
             )
 
     def _settle_head(self, model: Any, missing: list[str]) -> list[str]:
+        self._require_backbone(model, missing)
         head = _head_names(model)
         new = [name for name in missing if name.startswith(tuple(f"{module}." for module in head))]
         if new and not (self._trains or self._adapter):
@@ -182,6 +183,17 @@ class TaskModel:
                     if layer.bias is not None:
                         nn.init.zeros_(layer.bias)
         return [name for name in missing if name not in new]
+
+    def _require_backbone(self, model: Any, missing: list[str]) -> None:
+        """The QA classes of Llama and Qwen name their backbone otherwise than the family's own checkpoints do."""
+        backbone = {name for name, _ in model.named_parameters() if name.startswith(f"{model.base_model_prefix}.")}
+        if self.task_type == "QUESTION_ANS" and backbone and backbone <= set(missing):
+            raise InputError(
+                f"transformers' {type(model).__name__} finds none of its weights in "
+                f"{self._flags.model.model_name_or_path}, which names them otherwise. Use `chunk-trl tasks --task_name "
+                "squad`, where the model writes its answers. Or save the backbone alone, with "
+                "AutoModel.from_pretrained(...).save_pretrained(DIR), put the tokenizer there too, and give that."
+            )
 
     def _set_generation(self, generation: Any, task: SequenceTask) -> None:
         """Set on the model, so that the saved one writes as it was scored."""

@@ -104,6 +104,8 @@ def prepare(
     lines = ["Data: " + "; ".join(f"{_size(split)} {role}" for role, split in counts.items() if split) + "."]
     if task.labels and len(task.labels) > 1:
         lines.append(f"Labels: {', '.join(task.labels[:40])}{', ...' * (len(task.labels) > 40)}.")
+    elif task.labels and "mse" in task.metrics:
+        lines.append("Labels: numbers, for regression. If they are classes, add --problem_type classification.")
     lines += [f"Note: {note}" for note in dict.fromkeys(reader.reading.notes)]
     lines += [f"Note: in {rows(count)}, {remark}." for remark, count in task.remarks.items() if count]
     return TaskData(training, scored, variants, predicted, "\n".join(lines))

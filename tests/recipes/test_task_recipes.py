@@ -52,12 +52,13 @@ def test_glue_learns_predicts_by_name_pushes_and_scores_again(tmp_path, models, 
     assert predictions(tmp_path / "new") == predictions(out)
 
 
-def test_glue_regresses_and_accumulated_batches_give_the_loss_of_one(tmp_path, models):
+def test_glue_regresses_and_accumulated_batches_give_the_loss_of_one(tmp_path, models, capsys):
     rows = [row | {"label": 2.5 if row["label"] == "yes" else -1} for row in small.reviews()]
     data, losses = both_splits(tmp_path, rows), []
     for name, flags in {"one": "--max_steps 45", "two": "--max_steps 3 --gradient_accumulation_steps 2"}.items():
         flags += f" {LEARN} --per_device_train_batch_size {8 if name == 'one' else 4} --logging_steps 1"
         report = run_recipe("glue", models["bert"], data, tmp_path / name, flags)
+        assert "Labels: numbers, for regression" in capsys.readouterr().out
         history = json.loads((tmp_path / name / "trainer_state.json").read_text())["log_history"]
         losses.append(next(entry["loss"] for entry in history if "loss" in entry))
         assert name == "two" or report["metrics"]["pearson"] > 0.95
@@ -185,6 +186,24 @@ def test_frozen_layers_keep_their_weights_and_the_others_train(tmp_path, models)
     assert {name for name in shared if not torch.equal(before[name], after[name])} == {
         name for name in shared if ".layer.0." in name
     }
+
+
+def test_qa_on_a_llama_names_a_way_that_works(tmp_path, models, capsys):
+    data, backbone = both_splits(tmp_path, small.questions()), tmp_path / "backbone"
+    paths = [
+        "--model_name_or_path",
+        str(models["llama"]),
+        "--dataset_name",
+        str(data),
+        "--output_dir",
+        str(tmp_path / "no"),
+    ]
+    assert cli.main(["qa", *paths, "--use_cpu"]) == 2
+    assert "save the backbone alone" in capsys.readouterr().err
+    for auto_class in (transformers.AutoModel, transformers.AutoTokenizer):
+        auto_class.from_pretrained(models["llama"]).save_pretrained(backbone)
+    report = run_recipe("qa", backbone, data, tmp_path / "out", f"{LEARN} --max_steps 6")
+    assert report["eval_loss_after"] < report["eval_loss_before"]
 
 
 def test_a_head_for_other_labels_of_the_same_number_is_not_kept(tmp_path):
