@@ -138,7 +138,8 @@ def _load(folder: Path) -> tuple[Any, dict[str, Any]]:
     return loader.from_pretrained(folder, device_map="cuda:0" if on_gpu else None, **options)
 
 
-def _weights(model: Any, loading: dict[str, Any]) -> dict[str, Any]:
+def _weights(folder: Path, model: Any, loading: dict[str, Any]) -> dict[str, Any]:
+    written = json.loads((folder / "config.json").read_bytes())  # T5's config class says tied, whatever the file does
     state = {name: tensor for name, tensor in model.state_dict().items() if tensor.is_floating_point()}
     # A sum in fp32 finds NaN and infinity without a second tensor of the weight's size.
     broken = [name for name, tensor in state.items() if not tensor.sum(dtype=torch.float32).isfinite()]
@@ -152,7 +153,7 @@ def _weights(model: Any, loading: dict[str, Any]) -> dict[str, Any]:
         "mismatched": sorted(entry[0] for entry in loading["mismatched_keys"]),
         "not_finite": [name for name in broken if not state[name].float().isfinite().all()],
         "embedding_rows": model.get_input_embeddings().weight.shape[0],
-        "config_ties": bool(getattr(model.config, "tie_word_embeddings", False)),
+        "config_ties": bool(written.get("tie_word_embeddings", getattr(model.config, "tie_word_embeddings", False))),
         "embeddings_equal": embeddings_are_equal(model),
         "labels": list(map(model.config.id2label.get, range(model.config.num_labels)))
         if "Classification" in (_head(model) or "")
@@ -166,6 +167,7 @@ def _tokenizer(tokenizer: Any, texts: list[str]) -> dict[str, Any]:
     vocabulary = tokenizer.get_vocab()
     return {
         "size": max(vocabulary.values()) + 1,
+        "ends_in_mask": max(vocabulary.values()) == tokenizer.mask_token_id,
         "vocabulary": digest(vocabulary),
         "encoded": [tokenizer(text)["input_ids"] for text in texts],
         "template": digest(tokenizer.chat_template) if tokenizer.chat_template else None,
@@ -263,7 +265,7 @@ def observe(request: dict[str, Any]) -> dict[str, Any]:
 
     with part("weights"):
         model, loading = _load(folder)
-        seen["weights"] = _weights(model, loading)
+        seen["weights"] = _weights(folder, model, loading)
     with part("tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         seen["tokenizer"] = _tokenizer(tokenizer, request["texts"])

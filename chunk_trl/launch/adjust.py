@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from peft import PeftModel
+
+from chunk_trl.errors import InputError
 from chunk_trl.launch.adalora import is_adalora, keep_penalty_out_of_loss, schedule_ranks
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.freezing import freeze_layers
@@ -11,6 +14,16 @@ def adjust_trainer(trainer: Any, flags: Flags) -> None:
     freeze_layers(trainer.model, flags.model.freeze_layers)
     if flags.given.get("do_eval") is False:
         trainer.eval_dataset = None
+    adjust_loss(trainer)
+    if is_adalora(trainer.model):
+        schedule_ranks(trainer)
+
+
+def adjust_loss(trainer: Any) -> None:
+    """What scoring needs as well as training."""
+    virtual = isinstance(trainer.model, PeftModel) and trainer.model.active_peft_config.is_prompt_learning
+    if virtual and trainer.args.label_smoothing_factor:
+        # Trainer would take the loss itself, and pair the labels with the wrong positions.
+        raise InputError("--label_smoothing_factor does not work with virtual tokens. Remove it, or use lora.")
     if is_adalora(trainer.model):
         keep_penalty_out_of_loss(trainer.model)
-        schedule_ranks(trainer)

@@ -9,8 +9,8 @@ from typing import Any, Self
 from transformers import PrinterCallback, ProgressCallback
 
 from chunk_trl.errors import InputError
-from chunk_trl.launch.adalora import is_adalora, keep_penalty_out_of_loss
 from chunk_trl.launch.adapter import method_name
+from chunk_trl.launch.adjust import adjust_loss
 from chunk_trl.launch.device import claim_device
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.run import Run
@@ -59,8 +59,7 @@ class Scoring:
     def train(self, trainer: Any) -> None:
         trainer.remove_callback(PrinterCallback)
         trainer.remove_callback(ProgressCallback)
-        if is_adalora(trainer.model):
-            keep_penalty_out_of_loss(trainer.model)
+        adjust_loss(trainer)
         if trainer.eval_dataset is not None and self.flags.given.get("do_eval") is not False:
             self._scores = scores_of(trainer.evaluate())
         elif not self.flags.training.do_predict:

@@ -49,21 +49,20 @@ class TaskJob:
         run.say(self.data.summary)
         self._source.fit(self.task)
         self._check_best_metric()
+        self._check_smoothing()
         self._train, self._held_out = (split and split.dataset for split in (self.data.train, self.data.held_out))
         run.plan(self._train, self._held_out, auto_class=self._source.auto_class)
         self.model = self._source.load(self.task)
 
     def trainer_parts(self) -> dict[str, Any]:
         args, task = self._args, self.task
-        base = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
-        trims = self._source.task_type == "CAUSAL_LM" and "logits_to_keep" in inspect.signature(base.forward).parameters
         # Generating is slow, so the checks during training take only the loss, unless more is asked for.
         by_score = str(args.metric_for_best_model or "loss").removeprefix("eval_") != "loss"
         scores = not task.generates or by_score or args.predict_with_generate
         if hasattr(args, "predict_with_generate"):
             args.predict_with_generate = task.generates
         return {
-            "data_collator": Collator(self._tokenizer.pad_token_id or 0, trims and not self._source.virtual_tokens),
+            "data_collator": self._collator(),
             "train_dataset": self._train,
             "eval_dataset": self._held_out,
             "processing_class": self._tokenizer,
@@ -100,6 +99,16 @@ class TaskJob:
         if data.predict and self._args.should_save:
             self._write(data.predict, predictions)
 
+    def _collator(self) -> Collator:
+        base = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+        pad = self._tokenizer.pad_token_id or 0
+        if self._source.task_type == "SEQ_2_SEQ_LM" and self._args.label_smoothing_factor:
+            if not hasattr(base, "prepare_decoder_input_ids_from_labels"):
+                raise InputError(f"--label_smoothing_factor does not work on {type(base).__name__}. Remove it.")
+            return Collator(pad, decoder_inputs=base.prepare_decoder_input_ids_from_labels)
+        trims = self._source.task_type == "CAUSAL_LM" and "logits_to_keep" in inspect.signature(base.forward).parameters
+        return Collator(pad, trims and not self._source.virtual_tokens)
+
     def _compute_metrics(self, prediction: EvalPrediction) -> dict[str, float]:
         assert self.data.held_out
         return self._score(self.data.held_out, self.data.held_out.decode(prediction.predictions))
@@ -128,6 +137,14 @@ class TaskJob:
             raise InputError(f"--metric_for_best_model {name} is not measured here. It takes loss, {', '.join(names)}.")
         if name == "mse" and "greater_is_better" not in self._run.flags.given:
             self._args.greater_is_better = False
+
+    def _check_smoothing(self) -> None:
+        if not self._args.label_smoothing_factor:
+            return
+        if "mse" in self.task.metrics:
+            raise InputError("--label_smoothing_factor needs classes, and these labels are numbers. Remove it.")
+        if self._source.task_type == "QUESTION_ANS":
+            warnings.warn("--label_smoothing_factor is not used: answer spans are not smoothed.", stacklevel=1)
 
     def _write(self, split: Split, predictions: list[Any]) -> None:
         path = Path(self._args.output_dir) / PREDICTIONS

@@ -27,6 +27,8 @@ def build_on_meta(job: Job, on_gpu: bool) -> Any:
     with torch.device("meta"), set_zero3_state():  # the second keeps DeepSpeed from sharding it
         model = job.build(config, dtype=job.dtype, attn_implementation=attention)
         head = model.get_output_embeddings()
+        if head is not None and has_own_head(config):
+            head.weight = nn.Parameter(torch.empty_like(head.weight))
         linear = [module for module in model.modules() if isinstance(module, LINEAR_LAYERS) and module is not head]
         for name, weight in model.named_parameters():
             weight.requires_grad_(weight.requires_grad and name not in job.frozen)
@@ -39,6 +41,11 @@ def build_on_meta(job: Job, on_gpu: bool) -> Any:
                 if weight.requires_grad and not isinstance(job.adapter, CURLoRAConfig):
                     weight.data = weight.data.bfloat16()  # as TRL does on a quantized base
     return model
+
+
+def has_own_head(config: Any) -> bool:
+    """Flan-T5, T5 1.1 or mT5. Built from its config, such a model has a tied head; its checkpoints have not."""
+    return config.model_type == "mt5" or not getattr(config, "scale_decoder_outputs", True)
 
 
 def make_hollow(model: nn.Module) -> None:

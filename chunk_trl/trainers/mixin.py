@@ -23,6 +23,7 @@ from chunk_trl.split_weights import full_shape
 from chunk_trl.trainers import deepspeed_config, parallel, planning
 from chunk_trl.trainers.arguments import ChunkArguments
 from chunk_trl.trainers.crashes import CrashSafety
+from chunk_trl.trainers.own_head import keep_own_head
 from chunk_trl.trainers.rates import default_learning_rate
 from chunk_trl.trainers.stillness import StillnessWatch
 from chunk_trl.trainers.stock_hooks import StockHooks
@@ -84,6 +85,7 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
         # current weights, and must not save a model that a watch would stop.
         self.callback_handler.callbacks[1:1] = [_EngineSteps(self), self.loss_watch, self._stillness]
         prevent_repacking(self.model)
+        keep_own_head(self.model)
         if self.args.chunk_tuning:
             use_sliced_head(self.model)
         parallel.require_asked_engine(self)

@@ -159,6 +159,13 @@ def test_another_tools_folder_passes_and_says_what_could_not_be_checked(tmp_path
     assert "without resizing" in causes(folder)["tokenizer"]
 
 
+def test_a_generating_model_needs_no_row_for_a_last_mask_token(tmp_path):
+    folder, tokenizer = save_base(tmp_path / "other"), chat_tokenizer()
+    tokenizer.add_special_tokens({"mask_token": "<mask>"})
+    tokenizer.save_pretrained(folder)
+    assert check_model(folder, max_new_tokens=1).passed
+
+
 def test_the_users_prompts_are_answered_as_plain_generate_answers_them(merged):
     prompts, tokenizer = ["Hi", "A much longer prompt \x1b[2J"], chat_tokenizer()
     result = check_model(merged, prompts=prompts, system="Be brief.", max_new_tokens=5)

@@ -57,3 +57,9 @@ def test_a_task_is_learned_and_scored_as_one_process_scores_it(tmp_path, engine,
 def test_fsdp_refuses_an_embedding_that_encoder_and_decoder_share(tmp_path):
     assert in_two_processes(scenarios.recipe, "fsdp2", command(tmp_path, "generation")) == [2, 2]
     assert not (tmp_path / "out" / "report.json").exists()
+
+
+def test_zero3_refuses_a_t5_whose_own_head_it_would_lose(tmp_path):
+    argv = command(tmp_path, "generation")
+    small.save_flan(tmp_path / "model")
+    assert in_two_processes(scenarios.recipe, "zero3", [*argv, "--max_steps", "3"]) == [2, 2]

@@ -188,17 +188,54 @@ def test_frozen_layers_keep_their_weights_and_the_others_train(tmp_path, models)
     }
 
 
+@pytest.mark.parametrize("method", ["--chunk_num 2", "--peft_type lora", "--peft_type ia3"])
+def test_a_t5_with_a_head_of_its_own_is_planned_saved_and_pushed_untied(tmp_path, hub, capsys, method):
+    base, out = tmp_path / "flan", tmp_path / "out"
+    flan = small.save_flan(base)
+    data, flags = both_splits(tmp_path, small.descriptions()), f"{method} --max_steps 4 --learning_rate 1e-2"
+    pushing = "--save_strategy steps --save_steps 2 --save_total_limit 2 --push_to_hub --hub_model_id tester/flan"
+    report = run_recipe("generation", base, data, out, f"{flags} --max_target_length 3 {pushing}")
+    assert "model.safetensors" in hub.repos["tester/flan"].files
+    if "chunk" in method:
+        assert f"trains     {flan.num_parameters():,} weights" in capsys.readouterr().out
+        assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] is False
+    resuming = f"{flags} --max_target_length 3 --resume_from_checkpoint {out}/checkpoint-2"
+    assert (
+        run_recipe("generation", base, data, tmp_path / "on", resuming)["eval_loss_after"] == report["eval_loss_after"]
+    )
+
+
+@pytest.mark.parametrize("family", ["t5", "llama"])
+def test_label_smoothing_gives_torchs_smoothed_loss_and_generates_without_the_answers(tmp_path, models, family):
+    rows, flags = (
+        small.descriptions(),
+        "--do_train false --do_predict --max_target_length 3 --per_device_eval_batch_size 4",
+    )
+    data, plain, smooth = both_splits(tmp_path, rows), tmp_path / "plain", tmp_path / "smooth"
+    run_recipe("generation", models[family], data, plain, flags)
+    loss = run_recipe("generation", models[family], data, smooth, f"{flags} --label_smoothing_factor 0.3")["eval_loss"]
+    assert predictions(smooth) == predictions(plain)
+    tokenizer = small.word_tokenizer(family)
+    source, target = (tokenizer([row[key] for row in rows], return_tensors="pt")["input_ids"] for key in rows[0])
+    if family == "t5":
+        logits = small.small_model(family)(source, labels=target).logits
+    else:
+        target = torch.nn.functional.pad(target[:, 1:], (0, 1), value=tokenizer.eos_token_id)
+        logits = small.small_model(family)(torch.cat([source, target], 1)).logits[:, -4:-1]
+    expected = torch.nn.functional.cross_entropy(logits.transpose(1, 2), target, label_smoothing=0.3)
+    assert loss == pytest.approx(expected.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("flags", ["--peft_type p_tuning", "--problem_type regression"])
+def test_label_smoothing_is_refused_where_it_would_go_wrong(tmp_path, models, capsys, flags):
+    data = both_splits(tmp_path, [row | {"label": int(row["label"] == "yes")} for row in small.reviews()])
+    run_recipe("glue", models["bert"], data, tmp_path / "out", f"{flags} --label_smoothing_factor 0.1", status=2)
+    assert "Error: --label_smoothing_factor" in capsys.readouterr().err
+
+
 def test_qa_on_a_llama_names_a_way_that_works(tmp_path, models, capsys):
     data, backbone = both_splits(tmp_path, small.questions()), tmp_path / "backbone"
-    paths = [
-        "--model_name_or_path",
-        str(models["llama"]),
-        "--dataset_name",
-        str(data),
-        "--output_dir",
-        str(tmp_path / "no"),
-    ]
-    assert cli.main(["qa", *paths, "--use_cpu"]) == 2
+    run_recipe("qa", models["llama"], data, tmp_path / "no", status=2)
     assert "save the backbone alone" in capsys.readouterr().err
     for auto_class in (transformers.AutoModel, transformers.AutoTokenizer):
         auto_class.from_pretrained(models["llama"]).save_pretrained(backbone)

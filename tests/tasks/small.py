@@ -57,6 +57,16 @@ def save_small(folder, family, kind=None, **overrides):
     return folder
 
 
+def save_flan(folder):
+    """A T5 whose head is not its embedding."""
+    model = small_model("t5", tie_word_embeddings=False)
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.shared.weight) / 4)
+    model.config.tie_word_embeddings = False
+    model.save_pretrained(folder)
+    word_tokenizer("t5").save_pretrained(folder)
+    return model
+
+
 def reviews():
     pairs = product(THINGS, GOOD + BAD)
     return [{"text": f"the {thing} was {word}", "label": "yes" if word in GOOD else "no"} for thing, word in pairs]

@@ -1,0 +1,26 @@
+"""Flan-T5, T5 1.1 and mT5 have a head of their own, though transformers' config ties it for the whole T5 family."""
+
+from typing import Any
+
+from peft import PeftModel
+from transformers import PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled
+
+from chunk_trl.errors import InputError
+from chunk_trl.planner.skeleton import has_own_head
+
+
+def keep_own_head(model: Any) -> None:
+    """transformers leaves the head apart only if it sees on loading that its values are not the embedding's."""
+    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    if not (isinstance(base, PreTrainedModel) and base.config.is_encoder_decoder):
+        return
+    if (head := base.get_output_embeddings()) is None:
+        return
+    if has_own_head(base.config) and is_deepspeed_zero3_enabled():
+        raise InputError(
+            f"This {base.config.model_type} has a head of its own, and under ZeRO-3 transformers replaces it with the "
+            "embedding on loading. Use ZeRO-2."
+        )
+    if base is model and head.weight is not model.get_input_embeddings().weight:
+        model.config.tie_word_embeddings = False  # or other runtimes would drop the saved head
