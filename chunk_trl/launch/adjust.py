@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from peft import PeftModel
+from peft import PeftModel, PeftType
 
 from chunk_trl.errors import InputError
 from chunk_trl.launch.adalora import is_adalora, keep_penalty_out_of_loss, schedule_ranks
@@ -14,6 +14,12 @@ def adjust_trainer(trainer: Any, flags: Flags) -> None:
     freeze_layers(trainer.model, flags.model.freeze_layers)
     if flags.given.get("do_eval") is False:
         trainer.eval_dataset = None
+    method = trainer.model.active_peft_config.peft_type if isinstance(trainer.model, PeftModel) else None
+    if method == PeftType.PREFIX_TUNING and trainer.args.activation_checkpointing:
+        raise InputError(
+            "A prefix is a key-value cache, which checkpointing drops. Set --activation_checkpointing false "
+            "(GRADIENT_CHECKPOINTING=0 in the launcher), or use p_tuning, prompt_tuning or lora."
+        )
     adjust_loss(trainer)
     if is_adalora(trainer.model):
         schedule_ranks(trainer)

@@ -35,6 +35,12 @@ def load_model(
     name, options = locate(str(flags.model.model_name_or_path)), hub_options(flags)
     revision = options["revision"]
     adapter = read_adapter_config(name, revision)
+    trains = flags.given.get("do_train") is not False
+    if adapter and trains and adapter.get("num_virtual_tokens"):
+        raise InputError(
+            f"--model_name_or_path {name} holds virtual tokens, which PEFT cannot train further. Give its base model, "
+            "with the first run's flags and --resume_from_checkpoint; or score it with --do_train false."
+        )
     if adapter and method_name(flags):
         raise InputError(
             f"--model_name_or_path {name} is an adapter already. Drop --peft_type and --use_peft to train it further, "
@@ -67,7 +73,6 @@ def load_model(
         )
     _fit_embedding(model, tokenizer, flags, bool(adapter))
     if adapter:
-        trains = flags.given.get("do_train") is not False
         with loading(name):
             return PeftModel.from_pretrained(model, name, revision=revision, is_trainable=trains)
     return model

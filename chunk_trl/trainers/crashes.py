@@ -17,6 +17,7 @@ from transformers.trainer_utils import get_last_checkpoint, sort_checkpoints
 
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.trainers.checkpoint_files import STAGING, commit, discard, find_damage, sweep
+from chunk_trl.trainers.prompt_encoder import load_prompt_encoder, save_prompt_encoder
 from chunk_trl.trainers.stop_signals import StopSignals
 from chunk_trl.trainers.weight_loading import load_weights, weight_files
 
@@ -111,6 +112,11 @@ class CrashSafety(_Trainer):
             load_weights(self.model, files)
         else:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
+            load_prompt_encoder(self, Path(resume_from_checkpoint))
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        load_prompt_encoder(self, Path(self.state.best_model_checkpoint))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         try:
@@ -125,6 +131,7 @@ class CrashSafety(_Trainer):
         self._staging = staged.parent
         try:
             super()._save_checkpoint(model, trial)
+            save_prompt_encoder(self, staged)
         finally:
             self._staging = None
 

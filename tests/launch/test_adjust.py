@@ -36,6 +36,37 @@ def test_an_adalora_run_starts_from_the_loss_of_its_base(job):
     assert job.run("--peft_type adalora") == 0 and job.report["eval_loss_before"] == pytest.approx(loss)
 
 
+@pytest.mark.parametrize("flag", ["--activation_checkpointing", "--gradient_checkpointing"])
+def test_a_prefix_refuses_checkpointing(job, capsys, flag):
+    assert job.run(f"--peft_type prefix_tuning {flag}") == 2
+    assert "--activation_checkpointing false" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("method", ["p_tuning", "prefix_tuning", "prompt_tuning"])
+def test_saved_virtual_tokens_go_on_only_by_resuming(job, capsys, method):
+    assert job.run(f"--peft_type {method} --save_steps 2") == 0
+    first, loss, job.out = job.out, job.report["eval_loss_after"], job.folder / "on"
+    assert job.run(f"--model_name_or_path {first}") == 2 and "--resume_from_checkpoint" in capsys.readouterr().err
+    assert job.run(f"--peft_type {method} --save_steps 2 --resume_from_checkpoint {first}/checkpoint-2") == 0
+    assert job.report["eval_loss_after"] == pytest.approx(loss)
+
+
+def test_the_best_virtual_tokens_are_the_ones_saved(job):
+    assert job.run("--peft_type p_tuning --chunk_num 2 --save_steps 2 --eval_steps 2 --load_best_model_at_end") == 0
+    best = json.loads((job.out / "trainer_state.json").read_text())["best_metric"]
+    assert job.run(f"--model_name_or_path {job.out} --do_train false") == 0
+    assert json.loads((job.out / "scores.json").read_text())["eval_loss"] == pytest.approx(best)
+
+
+def test_a_checkpoint_without_its_prompt_encoder_resumes_with_a_warning(job):
+    assert job.run("--peft_type p_tuning --save_steps 2") == 0
+    checkpoint, job.out = job.out / "checkpoint-2", job.folder / "on"
+    for name in ("prompt_encoder.safetensors", "checkpoint.json"):
+        (checkpoint / name).unlink()
+    assert job.run(f"--peft_type p_tuning --resume_from_checkpoint {checkpoint}") == 0
+    assert any("start untrained" in warning for warning in job.report["warnings"])
+
+
 def test_an_adapter_in_a_frozen_layer_stays_at_zero(job):
     assert job.run("--peft_type lora --freeze_layers 0-1") == 0
     weights = load_file(job.out / "adapter_model.safetensors")
