@@ -4,7 +4,7 @@
 
 Each run is the recipe itself at its default rate, on one thread. Its saved model is then loaded again and scored. Time
 is the CPU time of the training steps. Finished runs are kept in --output, so a second start goes on where it stopped;
-delete that file after changing the code. All of it takes about 80 minutes, and a missed target exits with 1.
+delete that file after changing the code. All of it takes about 90 minutes, and a missed target exits with 1.
 """
 
 import argparse
@@ -151,8 +151,10 @@ def main() -> int:
     options.output.parent.mkdir(parents=True, exist_ok=True)
     done = json.loads(options.output.read_text()) if options.output.exists() else {}
 
-    table = ["| Data | Metric | Steps | Baseline | Dense | 4 chunks | Share of dense | Time, dense | Time, chunks |"]
-    table.append("|---" * 9 + "|")
+    columns = (
+        "Data | Metric | Steps | Seeds | Baseline | Dense | 4 chunks | Share of dense | Time, dense | Time, chunks"
+    )
+    table = [f"| {columns} |", "|---" * 10 + "|"]
     missed = []
     for name in options.jobs:
         job, results = JOBS[name], {method: [] for method in METHODS}
@@ -167,8 +169,8 @@ def main() -> int:
         dense, chunks = (mean(each[job.metric] for each in results[method]) for method in METHODS)
         slow, fast = (mean(each["seconds"] for each in results[method]) for method in METHODS)
         table.append(
-            f"| {name} | {job.metric} | {results['dense'][0]['steps']} | {baseline:.3f} | {dense:.3f} | {chunks:.3f} "
-            f"| {chunks / dense:.1%} | {slow:.0f} s | {fast:.0f} s ({fast / slow:.2f}) |"
+            f"| {name} | {job.metric} | {results['dense'][0]['steps']} | {len(results['dense'])} | {baseline:.3f} "
+            f"| {dense:.3f} | {chunks:.3f} | {chunks / dense:.1%} | {slow:.0f} s | {fast:.0f} s ({fast / slow:.2f}) |"
         )
         if chunks < LEAST_SHARE * dense or fast >= slow:
             missed.append(f"MISSED: {name} reaches {LEAST_SHARE:.0%} of the dense score in less time")
