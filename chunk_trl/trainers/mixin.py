@@ -26,7 +26,7 @@ from chunk_trl.trainers.crashes import CrashSafety
 from chunk_trl.trainers.own_head import keep_own_head
 from chunk_trl.trainers.rates import default_learning_rate
 from chunk_trl.trainers.stillness import StillnessWatch
-from chunk_trl.trainers.stock_hooks import StockHooks
+from chunk_trl.trainers.stock_hooks import StockHooks, freeze_unsaved
 from chunk_trl.trainers.watch import LossWatch
 
 _Trainer: Any = object  # stands for the trainer that follows the mixin
@@ -86,6 +86,7 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
         self.callback_handler.callbacks[1:1] = [_EngineSteps(self), self.loss_watch, self._stillness]
         prevent_repacking(self.model)
         keep_own_head(self.model)
+        freeze_unsaved(self.model)
         if self.args.chunk_tuning:
             use_sliced_head(self.model)
         parallel.require_asked_engine(self)

@@ -10,6 +10,13 @@ from chunk_trl.chunking.slots import MODULE_NAME
 from chunk_trl.split_weights import is_partitioned, whole
 
 
+def freeze_unsaved(model: Any) -> None:
+    """Loading thaws Marian's fixed table of positions, which saving leaves out: what it learned would be lost."""
+    if unsaved := getattr(model, "_keys_to_ignore_on_save", None):
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(weight.requires_grad and name not in unsaved)
+
+
 class StockHooks:
     """Turns private methods into four plain events, which a subclass handles."""
 

@@ -233,6 +233,14 @@ def test_label_smoothing_is_refused_where_it_would_go_wrong(tmp_path, models, ca
     assert "Error: --label_smoothing_factor" in capsys.readouterr().err
 
 
+def test_fixed_weights_that_are_never_saved_do_not_train_so_a_resume_is_exact(tmp_path):
+    model, data = save_small(tmp_path / "model", "marian"), both_splits(tmp_path, small.descriptions())
+    flags = f"{LEARN} --max_steps 4 --max_target_length 3 --save_strategy steps --save_steps 2"
+    whole = run_recipe("generation", model, data, tmp_path / "out", flags)
+    flags += f" --resume_from_checkpoint {tmp_path}/out/checkpoint-2"
+    assert run_recipe("generation", model, data, tmp_path / "on", flags)["eval_loss_after"] == whole["eval_loss_after"]
+
+
 def test_qa_on_a_llama_names_a_way_that_works(tmp_path, models, capsys):
     data, backbone = both_splits(tmp_path, small.questions()), tmp_path / "backbone"
     run_recipe("qa", models["llama"], data, tmp_path / "no", status=2)

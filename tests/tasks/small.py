@@ -22,11 +22,14 @@ _BERT |= dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
 _DISTIL = dict(dim=16, hidden_dim=24, n_layers=2, n_heads=2, dropout=0.0, attention_dropout=0.0)
 _T5 = dict(d_model=16, d_kv=8, d_ff=24, num_layers=2, num_heads=2, dropout_rate=0.0, decoder_start_token_id=0)
 _NEO = dict(hidden_size=16, num_layers=2, num_heads=2, attention_types=[[["global", "local"], 1]], window_size=4)
+_MARIAN = dict(d_model=16, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=24, decoder_ffn_dim=24)
+_MARIAN |= dict(decoder_vocab_size=48, decoder_start_token_id=0)
 FAMILIES = {
     "bert": ("MaskedLM", _BERT),
     "roberta": ("MaskedLM", _BERT),
     "distilbert": ("MaskedLM", _DISTIL | dict(seq_classif_dropout=0.0, qa_dropout=0.0)),
     "t5": ("Seq2SeqLM", _T5),
+    "marian": ("Seq2SeqLM", _MARIAN),
     "gpt_neo": ("CausalLM", _NEO | dict(classifier_dropout=0.0)),
     "llama": ("CausalLM", dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2)),
 }
