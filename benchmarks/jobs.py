@@ -139,7 +139,7 @@ JOBS: dict[str, Job | ShapeJob] = {
     "gsm8k": Job("HuggingFaceTB/SmolLM2-135M", gsm8k, steps=64, batch_size=2),
     "gsm8k-packed": Job("HuggingFaceTB/SmolLM2-135M", gsm8k_packed, steps=32, batch_size=1),
     "wikitext": Job("distilbert/distilgpt2", wikitext, steps=32, batch_size=2, held_out_rows=24),
-    "alpaca": Job("HuggingFaceTB/SmolLM2-360M-Instruct", alpaca, steps=32, batch_size=2),
+    "alpaca": Job("HuggingFaceTB/SmolLM2-360M-Instruct", alpaca, steps=32, batch_size=2, held_out_rows=100),
     "scratch": Job("distilbert/distilgpt2", wikitext_small_vocabulary, 400, 4, held_out_rows=128, from_scratch=True),
 }
 

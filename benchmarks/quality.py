@@ -81,7 +81,7 @@ def in_equal_time(ledger: Ledger, ours: Outcome, lora: Outcome) -> Outcome:
 
 
 def run_job(ledger: Ledger, job: str) -> tuple[dict[str, Outcome], dict[str, bool]]:
-    seeds = range(3 if job == "gsm8k" else 1)
+    seeds = range(3 if job in ("gsm8k", "alpaca") else 1)
     found = {
         f"{chunks} chunks": Outcome([ledger.result(trial(job, "chunks", seed, chunks=chunks)) for seed in seeds])
         for chunks in SHARES[job]
