@@ -48,7 +48,7 @@ def job(tmp_path_factory):
 def test_every_private_method_that_is_extended_exists():
     own = {"_checkpoint", "_write_checkpoint", "_name_best_checkpoint", "_settings_to_keep", "_rotate"}
     extended = {name for name, value in vars(CrashSafety).items() if callable(value)} - own
-    assert len(extended) == 7 and all(hasattr(Trainer, name) for name in extended)
+    assert len(extended) == 8 and all(hasattr(Trainer, name) for name in extended)
 
 
 @forks
