@@ -174,7 +174,8 @@ def judge_tokenizer(seen: Seen, fingerprint: Record, *, present: bool) -> Findin
     rows = seen["weights"]["embedding_rows"]
     detail = f"{tokenizer['size']} tokens for {rows} embedding rows"
     # BART's summarizers were published without a row for the mask token, which only pretraining uses.
-    if tokenizer["size"] - (tokenizer["ends_in_mask"] and seen["weights"]["generates"]) > rows:
+    unused = 1 if tokenizer["ends_in_mask"] and seen["weights"]["generates"] else 0
+    if tokenizer["size"] - unused > rows:
         cause = "Tokens were added without resizing the embedding, or the tokenizer is another model's."
         return Finding("tokenizer", "fail", detail, cause)
     # Embeddings are padded by hundreds of rows for speed, but not by a tenth of a large vocabulary.

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from peft import PeftModel, PeftType
+from peft import PeftModel
 from transformers import TrainerCallback, TrainerState
 
 from chunk_trl.errors import InputError
@@ -18,10 +18,6 @@ def adalora_settings(rank: int | None) -> dict[str, int]:
     """`rank` is the mean rank at the end. As in the paper, the layers start with half as much again."""
     ranks = {"target_r": rank, "init_r": (3 * rank + 1) // 2} if rank else {}
     return {"total_step": _UNKNOWN_STEPS, **ranks}
-
-
-def is_adalora(model: Any) -> bool:
-    return isinstance(model, PeftModel) and model.active_peft_config.peft_type == PeftType.ADALORA
 
 
 def keep_penalty_out_of_loss(model: PeftModel) -> None:

@@ -6,9 +6,9 @@ import pytest
 import torch
 from peft import AdaLoraConfig, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, LlamaConfig
 
 from chunk_trl.launch.adalora import keep_penalty_out_of_loss
+from tests.tiny import tiny_model
 
 
 @pytest.mark.parametrize("method", ["adalora", "ia3", "p_tuning", "prefix_tuning", "prompt_tuning"])
@@ -19,8 +19,7 @@ def test_each_method_trains_under_chunkfts_flags(job, method):
 
 def test_adalora_shows_the_plain_loss_and_has_the_gradients_of_pefts_penalized_one():
     torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
-    base, ids = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=20, **sizes)), torch.randint(20, (2, 6))
+    base, ids = tiny_model("llama"), torch.randint(20, (2, 6))
     model = get_peft_model(base, AdaLoraConfig(task_type="CAUSAL_LM", total_step=9, init_lora_weights=False))
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     stock = model(ids, labels=ids).loss
