@@ -18,8 +18,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from chunk_trl import CURLoRAConfig, merge_adapter
-from chunk_trl.hub import findings, standalone
-from chunk_trl.hub.fingerprint import read_fingerprint, record_fingerprint, take_baseline
+from chunk_trl.hub.check import findings
+from chunk_trl.hub.fingerprint import probe
+from chunk_trl.hub.fingerprint.record import read_fingerprint, record_fingerprint, take_baseline
 
 ROWS = ["Natalia sold 48 clips in April and half as many in May: 72 in all.", "A robe takes 2 + 1 = 3 bolts of fibre."]
 # What each does to U. Flipping it pairs its entries with other columns of C and other rows of R.
@@ -48,7 +49,7 @@ def passes(label: str, adapter: Path, dtype: str) -> bool:
     merged = merge_adapter(adapter, adapter.with_name("merged"), dtype=dtype)
     record = read_fingerprint(merged.folder)
     model = AutoModelForCausalLM.from_pretrained(merged.folder)
-    scores = standalone.pick(standalone.score(model, record["probes"]), record["columns"])
+    scores = probe.pick(probe.score(model, record["probes"]), record["columns"])
     seen = {"weights": {"dtype": dtype, "quantized": False}, "scores": scores}
     rows = findings.judge_fingerprint(seen, record, None)
     print(f"{label}, {dtype} ({merged.rounded_away:.0%} rounded away)")

@@ -26,8 +26,8 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from trl import SFTConfig, SFTTrainer
 
 from chunk_trl.data import DataArguments, prepare_sft
-from chunk_trl.data.places import file_part
-from chunk_trl.data.reader import Row, SampleReader
+from chunk_trl.data.layouts.reader import Row, SampleReader
+from chunk_trl.data.sources.locate import file_part
 
 SIZES = (22_000, 220_000)
 MOST_TIME_RATIO = 13

@@ -38,7 +38,7 @@ def one_epoch(ours: bool, file: Path, count: int, checkpointing: bool) -> tuple[
     from trl import DPOConfig, DPOTrainer
 
     from chunk_trl import ChunkDPOConfig, ChunkDPOTrainer
-    from chunk_trl.trainers.meter import peak_memory_bytes
+    from chunk_trl.reporting.meter import peak_memory_bytes
 
     records = [record for record in json.loads(file.read_text()) if record["chosen"] != record["rejected"]]
     rows = [

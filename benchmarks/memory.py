@@ -27,7 +27,7 @@ from chunk_trl.launch.device import limit_fragmentation
 from chunk_trl.launch.flags import Flags, parse_flags
 from chunk_trl.launch.model import load_model
 from chunk_trl.launch.sizing import settle
-from chunk_trl.trainers.meter import peak_memory_bytes
+from chunk_trl.reporting.meter import peak_memory_bytes
 
 GIB, LARGEST_ERROR, CHUNKFT_7B = 2**30, 0.05, 13.72
 _STEP_END = "step end"

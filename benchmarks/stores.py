@@ -20,7 +20,7 @@ from memory import live_tensor_bytes, tokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig, PrinterCallback, TrainerCallback
 
 from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer
-from chunk_trl.trainers.meter import peak_memory_bytes
+from chunk_trl.reporting.meter import peak_memory_bytes
 
 CHUNKS, MIB = 8, 2**20
 

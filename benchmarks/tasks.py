@@ -24,10 +24,10 @@ from unittest.mock import patch
 import torch
 
 from chunk_trl import cli
-from chunk_trl.data.records import Reading
+from chunk_trl.data.readers.records import Reading
 from chunk_trl.tasks.answers import answer_scores
-from chunk_trl.tasks.conll import read_conll
 from chunk_trl.tasks.generation import text_scores
+from chunk_trl.tasks.readers.conll import read_conll
 
 DISTILBERT, T5 = "distilbert/distilbert-base-uncased", "google-t5/t5-small"
 METHODS = {"dense": "--chunk_tuning false", "chunks": "--chunk_num 4"}
@@ -128,7 +128,7 @@ def measure(job: Job, train: Rows, held_out: Rows, flags: str) -> dict[str, Any]
             if cli.main([job.recipe, *paths, *shlex.split(f"--use_cpu --disable_tqdm true {job.reading} {more}")]):
                 raise SystemExit(1)
 
-        with patch("chunk_trl.trainers.meter.perf_counter", time.process_time):
+        with patch("chunk_trl.reporting.meter.perf_counter", time.process_time):
             run(job.model, "train.jsonl", train, f"{TRAINING} {flags}")
         run(str(out), "dev.jsonl", held_out, "--do_train false --per_device_eval_batch_size 32")
         report, scores = (json.loads((out / name).read_text()) for name in ("report.json", "scores.json"))

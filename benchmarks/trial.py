@@ -99,7 +99,7 @@ def build_trainer(trial: Trial, rows: list[Row], output_dir: str) -> SFTTrainer:
     parts = {"train_dataset": Dataset.from_list(rows), "processing_class": job.tokenizer()}
     if trial.method in ("chunks", "widened", "curlora"):
         from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer, CURLoRAConfig
-        from chunk_trl.chunking import widening
+        from chunk_trl.models import widening
 
         if trial.method == "widened":
             model, widening.cpu_has_bf16 = model.bfloat16(), lambda: False

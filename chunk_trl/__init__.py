@@ -11,8 +11,8 @@ _HOMES = {
     "ChunkUpdateMixin": "chunk_trl.trainers.mixin",
     "ChunkSFTConfig": "chunk_trl.trainers.sft",
     "ChunkSFTTrainer": "chunk_trl.trainers.sft",
-    "ChunkDPOConfig": "chunk_trl.trainers.dpo",
-    "ChunkDPOTrainer": "chunk_trl.trainers.dpo",
+    "ChunkDPOConfig": "chunk_trl.trainers.dpo.trainer",
+    "ChunkDPOTrainer": "chunk_trl.trainers.dpo.trainer",
     "ChunkPretrainConfig": "chunk_trl.trainers.pretrain",
     "ChunkPretrainTrainer": "chunk_trl.trainers.pretrain",
     "ChunkTrainer": "chunk_trl.trainers.plain",
@@ -20,11 +20,11 @@ _HOMES = {
     "ChunkSeq2SeqTrainer": "chunk_trl.trainers.seq2seq",
     "ChunkSeq2SeqTrainingArguments": "chunk_trl.trainers.seq2seq",
     "ChunkQuestionAnsweringTrainer": "chunk_trl.trainers.question_answering",
-    "plan_run": "chunk_trl.launch.plan",
+    "plan_run": "chunk_trl.commands.plan",
     "MergeAndPushCallback": "chunk_trl.hub.callback",
-    "check_model": "chunk_trl.hub.check",
-    "merge_adapter": "chunk_trl.hub.merge",
-    "publish": "chunk_trl.hub.publish",
+    "check_model": "chunk_trl.hub.check.check_model",
+    "merge_adapter": "chunk_trl.hub.merge.merge_adapter",
+    "publish": "chunk_trl.hub.push.publish",
 }
 
 __all__ = ["CURLoRAConfig", *_HOMES]

@@ -22,11 +22,11 @@ _COMMANDS = {
     "ner": ("ner.py", "tag named entities"),
     "generation": ("generation.py", "generate a target from a source, such as a summary"),
     "tasks": ("tasks.py", "tune a causal model on a prompted benchmark task"),
-    "plan": ("chunk_trl.launch.plan:main", "say what fits in memory, before any weights are downloaded"),
-    "inspect": ("chunk_trl.launch.inspection:main", "show what the trainer would see, without loading weights"),
-    "merge": ("chunk_trl.hub.commands:merge", "merge an adapter into a plain transformers model"),
-    "check": ("chunk_trl.hub.commands:check", "prove by inference that a saved model works"),
-    "push": ("chunk_trl.hub.commands:push", "merge if needed, check, and upload to the Hub"),
+    "plan": ("chunk_trl.commands.plan:main", "say what fits in memory, before any weights are downloaded"),
+    "inspect": ("chunk_trl.commands.inspect:main", "show what the trainer would see, without loading weights"),
+    "merge": ("chunk_trl.commands.hub:merge", "merge an adapter into a plain transformers model"),
+    "check": ("chunk_trl.commands.hub:check", "prove by inference that a saved model works"),
+    "push": ("chunk_trl.commands.hub:push", "merge if needed, check, and upload to the Hub"),
 }
 
 

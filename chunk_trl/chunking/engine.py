@@ -11,26 +11,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from chunk_trl.chunking.assist import FOLD_STEPS, Assist, assisted_layers
-from chunk_trl.chunking.keeper import Keeper
-from chunk_trl.chunking.link import Link
+from chunk_trl.chunking.assist.low_rank import FOLD_STEPS, Assist, assisted_layers
+from chunk_trl.chunking.backends.base import Backend
+from chunk_trl.chunking.gradients.routing import GradientRouter
+from chunk_trl.chunking.gradients.sites import Slice
+from chunk_trl.chunking.gradients.truncation import BackwardTruncation
+from chunk_trl.chunking.offload.settings import OffloadSettings
+from chunk_trl.chunking.offload.state_swap import StateSwapper
+from chunk_trl.chunking.offload.transfers import Transfers
 from chunk_trl.chunking.partition import Chunk, matrix_shape, partition
 from chunk_trl.chunking.rounding import round_stochastically
-from chunk_trl.chunking.routes import Routes
 from chunk_trl.chunking.schedule import ChunkPlan
-from chunk_trl.chunking.shortening import Shortening
-from chunk_trl.chunking.sites import Slice
 from chunk_trl.chunking.slots import ASSIST, DECAYED, MODULE_NAME, STEADY_DECAYED, STEADY_UNDECAYED, UNDECAYED, Slots
-from chunk_trl.chunking.switches import Switches
-from chunk_trl.chunking.transfers import Transfers
-from chunk_trl.split_weights import full_shape, whole
+from chunk_trl.models.split_weights import full_shape, whole
 
 
 class ChunkEngine:
     """Takes over a model's trainable weights until `close()`. The `steady` ones are in no chunk, and always train.
 
     Once it is built, only the slots require gradients: build the optimizer from `parameter_groups`, wrap the model,
-    and call `start`. A step is then `begin_step`, forward passes inside `link.with_anchor`, backward passes,
+    and call `start`. A step is then `begin_step`, forward passes inside `backend.with_anchor`, backward passes,
     `before_update`, the optimizer's step, and `end_step`.
     """
 
@@ -61,8 +61,8 @@ class ChunkEngine:
         sizes = {slot: max(need[slot] for need in needs) for slot in kinds}
         sizes[ASSIST] = sum(layer.size for layer in self.assist.layers)
         self.slots = Slots(sizes, named[next(iter(self.shapes))].device)
-        self.routes = Routes(model, list(self.shapes), [layer.module for layer in self.assist.layers])
-        self._shortening = Shortening(model, order)
+        self.router = GradientRouter(model, list(self.shapes), [layer.module for layer in self.assist.layers])
+        self._truncation = BackwardTruncation(model, order)
         model.add_module(MODULE_NAME, self.slots)
 
     @property
@@ -82,28 +82,28 @@ class ChunkEngine:
         }
         return [{"params": [value], **settings[slot]} for slot, value in self.slots.values.items()]
 
-    def start(self, link: Link, learning_rate: float, output_dir: Path, switches: Switches) -> None:
-        self.link = link
-        link.start(self.model, self.slots, self.routes.wake)
-        link.settle()
-        self.routes.start()
-        self.assist.start(self.slots, learning_rate, self.plan.seed, shown=not link.splits_weights)
-        self._transfers = Transfers(link.device, switches)
-        self.keeper = Keeper(self.plan.state, link, self._transfers, output_dir)
-        self._narrow = any(weight.dtype.itemsize < 4 for weight in self.routes.weights.values())
+    def start(self, backend: Backend, learning_rate: float, output_dir: Path, settings: OffloadSettings) -> None:
+        self.backend = backend
+        backend.start(self.model, self.slots, self.router.wake)
+        backend.settle()
+        self.router.start()
+        self.assist.start(self.slots, learning_rate, self.plan.seed, shown=not backend.splits_weights)
+        self._transfers = Transfers(backend.device, settings)
+        self.swapper = StateSwapper(self.plan.state, backend, self._transfers, output_dir)
+        self._narrow = any(weight.dtype.itemsize < 4 for weight in self.router.weights.values())
         self._steady_slices = self._load(self.steady)
         self._chunk_slices: list[Slice] = []
         self.started = True
 
     def begin_step(self) -> None:
-        self.link.settle()
+        self.backend.settle()
         if self.plan.begins_visit(self.step):
             began = time.perf_counter()
             self._switch(self.plan.chunk_at(self.step))
             self.wait_seconds += time.perf_counter() - began
         self.slots.zero_gradients()
-        self.link.push()
-        if self.link.sharding:
+        self.backend.push()
+        if self.backend.sharding:
             self.before_update()  # DeepSpeed updates inside its backward call
 
     def before_update(self) -> None:
@@ -111,11 +111,11 @@ class ChunkEngine:
 
     def end_step(self, *, skipped: bool = False) -> None:
         """Write the masters back, so that the model is current. A `skipped` step does not count towards the visit."""
-        self.routes.sleep()
+        self.router.sleep()
         if skipped:
             return
-        self.link.settle()
-        self.link.pull()
+        self.backend.settle()
+        self.backend.pull()
         self.step += 1
         self.assist.straighten()
         if self.step % FOLD_STEPS == 0:
@@ -124,29 +124,29 @@ class ChunkEngine:
 
     def fold(self) -> None:
         """Put the assist into the weights now, for code that reads them without `state_dict()`."""
-        self.link.settle()
+        self.backend.settle()
         if self.assist.layers:
             self.assist.fold(self._generator(1))
             self._write_back()
 
     def folded(self) -> AbstractContextManager[None]:
         """For saving: inside it the weights themselves hold the assist, so `state_dict()` needs no copy of them."""
-        if self.link.sharding is None:
+        if self.backend.sharding is None:
             return self.assist.folded_in_place()
         self.fold()  # for good, since the sharding engine goes on to write the weights in a form of its own
         return nullcontext()
 
     def activate(self, chunk: int) -> None:
         """Copy a chunk's weights into the slots, and send their gradients there."""
-        self.routes.clear()
+        self.router.clear()
         self.active = chunk
         used = self._sizes(self.chunks[chunk])
         for slot in self.slots.sizes.keys() & {DECAYED, UNDECAYED}:
             self.slots.masters[slot][used[slot] :] = 0
         self._chunk_slices = self._load(self.chunks[chunk])
         for part in (*self._chunk_slices, *self._steady_slices):
-            self.routes.add(part)
-        self._shortening.start_at(self.chunks[chunk][0].name)
+            self.router.add(part)
+        self._truncation.start_at(self.chunks[chunk][0].name)
 
     def close(self) -> None:
         """Leave an ordinary model, with the `requires_grad` flags it came with.
@@ -155,21 +155,21 @@ class ChunkEngine:
         """
         if self.started:
             self.assist.close()
-            self.keeper.store.close()
-        self.routes.close()
-        self._shortening.remove()
+            self.swapper.store.close()
+        self.router.close()
+        self._truncation.remove()
         delattr(self.model, MODULE_NAME)
 
     def _switch(self, chunk: int) -> None:
-        if self.keeper.keeps and chunk == self.active:
+        if self.swapper.keeps and chunk == self.active:
             return
-        if self.keeper.keeps and self.active is not None:
+        if self.swapper.keeps and self.active is not None:
             for part, weights in self._places(self._chunk_slices if self._narrow else ()):
                 part.master.sub_(weights)
-            self.keeper.put(self.active, remainder=self._narrow)
+            self.swapper.put(self.active, remainder=self._narrow)
         self.activate(chunk)
-        self.keeper.take(chunk, remainder=self._narrow)
-        self.keeper.prefetch(self.plan.chunk_at(self.step + self.plan.interval))
+        self.swapper.take(chunk, remainder=self._narrow)
+        self.swapper.prefetch(self.plan.chunk_at(self.step + self.plan.interval))
         self._transfers.after_switch(chunk)
 
     def _load(self, chunk: Chunk) -> list[Slice]:
@@ -185,7 +185,7 @@ class ChunkEngine:
 
     def _write_back(self) -> None:
         # At the end of a visit `reset` drops the masters, and rounding to nearest would drop every small update too.
-        last_chance = self._narrow and not self.keeper.keeps and self.plan.begins_visit(self.step)
+        last_chance = self._narrow and not self.swapper.keeps and self.plan.begins_visit(self.step)
         generator = self._generator(0) if last_chance else None
         for part, weights in self._places(self._chunk_slices, write=True):
             if generator is not None and weights.dtype.itemsize < 4:
@@ -198,13 +198,13 @@ class ChunkEngine:
     def _places(self, slices: Iterable[Slice], *, write: bool = False) -> Iterator[tuple[Slice, Tensor]]:
         """Each slice with its place in the model."""
         for name, parts in groupby(slices, lambda part: part.piece.name):
-            with whole(self.routes.weights[name], write=write) as weight:
+            with whole(self.router.weights[name], write=write) as weight:
                 for part in parts:
                     yield part, weight.view(matrix_shape(weight.shape))[part.piece.index]
 
     def _generator(self, purpose: int) -> torch.Generator:
         # A CPU generator uses only the low 32 bits of its seed.
-        return torch.Generator(self.link.device).manual_seed((self.plan.seed * 1_000_003 + self.step) * 2 + purpose)
+        return torch.Generator(self.backend.device).manual_seed((self.plan.seed * 1_000_003 + self.step) * 2 + purpose)
 
     def _sizes(self, chunk: Chunk) -> Counter[str]:
         sizes: Counter[str] = Counter()

@@ -15,7 +15,7 @@ class Slots(nn.Module):
     """Lives in the model while it trains, since clipping and DDP see only `model.parameters()`, but is never saved.
 
     `masters` and `gradients` are whole and fp32 in every process. They are the parameters' own memory, unless a
-    sharding engine has split or cast the parameters; then a `Link` carries values between the two.
+    sharding engine has split or cast the parameters; then a `Backend` carries values between the two.
     """
 
     def __init__(self, sizes: dict[str, int], device: torch.device) -> None:

@@ -36,7 +36,7 @@ class Snapshot:
         engine.step = self.step
         engine.activate(self.active)
         with _reading(self.checkpoint), safe_open(folder / "slots.safetensors", "pt") as slots:
-            engine.keeper.load(folder, self.resting)
+            engine.swapper.load(folder, self.resting)
             corrections = load_file(folder / "unfold.safetensors")
             for name, master in engine.slots.masters.items():
                 master.copy_(slots.get_tensor(name))
@@ -47,7 +47,7 @@ def save_snapshot(engine: ChunkEngine, checkpoint: Path, *, shared_parts: bool) 
     """Every process calls this, since each may hold a shard of the resting state. One writes the `shared_parts`."""
     folder = checkpoint / FOLDER
     folder.mkdir(parents=True, exist_ok=True)
-    resting = engine.keeper.save(folder)
+    resting = engine.swapper.save(folder)
     if not shared_parts:
         return
     save_file(engine.slots.masters, folder / "slots.safetensors")
@@ -62,7 +62,7 @@ def save_snapshot(engine: ChunkEngine, checkpoint: Path, *, shared_parts: bool) 
         "resting": resting,
         "steady": [piece.name for piece in engine.steady],
         "assist_scales": [layer.factors.scale for layer in engine.assist.layers],
-        "sharding": engine.link.sharding,
+        "sharding": engine.backend.sharding,
     }
     (folder / "engine.json").write_text(json.dumps(record))
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub.check import MAX_NEW_TOKENS, check_model
-from chunk_trl.hub.merge import merge_adapter
-from chunk_trl.hub.publish import publish
+from chunk_trl.hub.check.check_model import MAX_NEW_TOKENS, check_model
+from chunk_trl.hub.merge.merge_adapter import merge_adapter
+from chunk_trl.hub.push.publish import publish
 
 _DTYPE_HELP = "float32, bfloat16 or float16 (default: auto, the dtype of training)"
 

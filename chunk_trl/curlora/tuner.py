@@ -11,7 +11,7 @@ from chunk_trl.curlora.config import CURLoRAConfig
 from chunk_trl.curlora.export import split_factors
 from chunk_trl.curlora.layer import CURLoRALinear
 from chunk_trl.curlora.targets import resolve_targets
-from chunk_trl.repacking import prevent_repacking
+from chunk_trl.models.repacking import prevent_repacking
 
 
 class CURLoRAModel(BaseTuner):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from trl import ScriptArguments
 
-from chunk_trl.data.layouts import FORMATS
+from chunk_trl.data.layouts.columns import FORMATS
 
 
 @dataclass

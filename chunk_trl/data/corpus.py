@@ -11,17 +11,17 @@ from datasets import Dataset, IterableDataset
 from tqdm import tqdm
 
 from chunk_trl.data.arguments import DataArguments
-from chunk_trl.data.blocks import DocumentEncoder, as_rows, pack
-from chunk_trl.data.documents import Passage, split_documents
-from chunk_trl.data.holdout import MOST_ROWS, SHARE, check_size, choose_held_out
 from chunk_trl.data.inspection import CorpusInspection, Tally, counted
+from chunk_trl.data.layouts.reader import Row, SampleReader
+from chunk_trl.data.layouts.samples import Raw
 from chunk_trl.data.pipeline import Kept, count_lost
-from chunk_trl.data.places import Part, listed
 from chunk_trl.data.prepare import PreparedData
-from chunk_trl.data.reader import Row, SampleReader
-from chunk_trl.data.samples import Raw
-from chunk_trl.data.sources import find_sources
+from chunk_trl.data.sources.holdout import MOST_ROWS, SHARE, check_size, choose_held_out
+from chunk_trl.data.sources.locate import Part, listed
+from chunk_trl.data.sources.selection import find_sources
 from chunk_trl.data.store import Stored, features, store
+from chunk_trl.data.tokenize.blocks import DocumentEncoder, as_rows, pack
+from chunk_trl.data.tokenize.documents import Passage, split_documents
 from chunk_trl.errors import InputError
 
 STREAM_BLOCKS_INSPECTED = 1000

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from chunk_trl.data.encoding import BEYOND_MAX_LENGTH, Encoded
-from chunk_trl.data.remarks import Remark
+from chunk_trl.data.tokenize.encoding import BEYOND_MAX_LENGTH, Encoded
+from chunk_trl.data.tokenize.remarks import Remark
 
 BAD_ROW = "bad row"
 _BAD_ROWS_NAMED = 5

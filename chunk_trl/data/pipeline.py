@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from chunk_trl.data.encoding import BeyondReach, Encoded, Encoder
 from chunk_trl.data.inspection import Tally
-from chunk_trl.data.places import Part
-from chunk_trl.data.reader import Dropped, Row, SampleReader
-from chunk_trl.data.records import BadRow, Broken, Drop
-from chunk_trl.data.samples import Chat, Pair
+from chunk_trl.data.layouts.reader import Dropped, Row, SampleReader
+from chunk_trl.data.layouts.samples import Chat, Pair
+from chunk_trl.data.readers.records import BadRow, Broken, Drop
+from chunk_trl.data.sources.locate import Part
+from chunk_trl.data.tokenize.encoding import BeyondReach, Encoded, Encoder
 from chunk_trl.errors import InputError
 
 _ROWS_PER_TASK = 128

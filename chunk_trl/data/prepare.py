@@ -10,15 +10,15 @@ from datasets import Dataset, IterableDataset
 from tqdm import tqdm
 
 from chunk_trl.data.arguments import DataArguments
-from chunk_trl.data.encoding import Encoder, SFTEncoder
-from chunk_trl.data.holdout import FEWEST_ROWS, check_size, choose_held_out
 from chunk_trl.data.inspection import Inspection, Tally, rows
-from chunk_trl.data.pairs import PairEncoder
+from chunk_trl.data.layouts.reader import SampleReader
 from chunk_trl.data.pipeline import Kept, Pipeline
-from chunk_trl.data.places import Part, listed
-from chunk_trl.data.reader import SampleReader
-from chunk_trl.data.sources import find_sources
+from chunk_trl.data.sources.holdout import FEWEST_ROWS, check_size, choose_held_out
+from chunk_trl.data.sources.locate import Part, listed
+from chunk_trl.data.sources.selection import find_sources
 from chunk_trl.data.store import Stored, features, store
+from chunk_trl.data.tokenize.encoding import Encoder, SFTEncoder
+from chunk_trl.data.tokenize.pairs import PairEncoder
 from chunk_trl.errors import InputError
 
 STREAM_ROWS_INSPECTED = 1000

@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from transformers.utils import cached_file
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub import files, shards
+from chunk_trl.model_folder import files, shards
 
 SAMPLE = 1024
 """How many leading values of each weight identify it."""

@@ -8,12 +8,12 @@ from typing import Any
 from transformers import TrainerCallback
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub.access import check_access, validate_id
-from chunk_trl.hub.check import MAX_NEW_TOKENS, Sampling
-from chunk_trl.hub.fingerprint import Baseline, record_fingerprint, take_baseline
-from chunk_trl.hub.merge import parse_dtype
+from chunk_trl.hub.check.check_model import MAX_NEW_TOKENS, Sampling
+from chunk_trl.hub.fingerprint.record import Baseline, record_fingerprint, take_baseline
+from chunk_trl.hub.merge.merge_adapter import parse_dtype
 from chunk_trl.hub.mergeable import require_mergeable
-from chunk_trl.hub.publish import PublishResult, publish
+from chunk_trl.hub.push.access import check_access, validate_id
+from chunk_trl.hub.push.publish import PublishResult, publish
 
 
 def _taught_stop(dataset: Any, tokenizer: Any) -> list[int]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub.provenance import method_name
+from chunk_trl.hub.fingerprint.provenance import method_name
 
 _ROUTED = ("POLY", "XLORA", "LILY", "SHADOW")
 

@@ -8,9 +8,9 @@ from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, PromptLearningConfig
 from trl import ModelConfig
 
 from chunk_trl.errors import InputError
-from chunk_trl.launch.adalora import adalora_settings
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.parser import suggestion
+from chunk_trl.trainers.callbacks.adalora import adalora_settings
 
 # Flag -> the names that PEFT's methods give that setting.
 _FIELDS = {

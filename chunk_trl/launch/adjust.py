@@ -5,9 +5,9 @@ from typing import Any
 from peft import PeftModel, PeftType
 
 from chunk_trl.errors import InputError
-from chunk_trl.launch.adalora import keep_penalty_out_of_loss, schedule_ranks
 from chunk_trl.launch.flags import Flags
-from chunk_trl.launch.freezing import freeze_layers
+from chunk_trl.models.freezing import freeze_layers
+from chunk_trl.trainers.callbacks.adalora import keep_penalty_out_of_loss, schedule_ranks
 
 
 def adjust_trainer(trainer: Any, flags: Flags) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 import psutil
 import torch
 
-from chunk_trl.chunking.widening import cpu_has_bf16
 from chunk_trl.errors import InputError
+from chunk_trl.models.widening import cpu_has_bf16
 from chunk_trl.planner.job import host_memory
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -91,18 +91,6 @@ def _accelerate_chose_one_thread() -> bool:
     except psutil.Error:
         return False
     return "accelerate" in command and not asked
-
-
-def describe_device(args: Any) -> str:
-    if args.device.type == "cuda":
-        card = torch.cuda.get_device_properties(args.device)
-        text = f"cuda, {card.name}, {card.total_memory / 2**30:.1f} GiB"
-    elif args.device.type == "cpu":
-        threads = torch.get_num_threads()
-        text = f"cpu, {threads} thread{'s' * (threads > 1)}"
-    else:
-        text = str(args.device)
-    return text + (f", in each of {args.world_size} processes" if args.world_size > 1 else "")
 
 
 def device_warnings(args: Any, dtype: str | None) -> list[str]:

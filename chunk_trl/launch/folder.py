@@ -12,9 +12,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from chunk_trl.errors import InputError
-from chunk_trl.launch.checkpoints import find_flaw, find_weights_flaw, list_checkpoints, read_json
 from chunk_trl.launch.flags import Flags
-from chunk_trl.trainers.checkpoint_files import discard, sweep
+from chunk_trl.trainers.checkpoints.files import discard, sweep
+from chunk_trl.trainers.checkpoints.validation import find_flaw, find_weights_flaw, list_checkpoints, read_json
 
 FORMAT_VERSION = 1
 _RECORD, _LOCK, _STAGING = ".run.json", ".run.lock", ".saving"

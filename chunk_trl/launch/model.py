@@ -14,7 +14,7 @@ from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import method_name
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
-from chunk_trl.repacking import prevent_repacking
+from chunk_trl.models.repacking import prevent_repacking
 
 
 def load_model(

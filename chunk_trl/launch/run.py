@@ -11,27 +11,27 @@ import torch
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.integrations import get_available_reporting_integrations
 
-from chunk_trl.chunking.widening import fp32_products
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.hub.access import check_access
-from chunk_trl.hub.fingerprint import Baseline, record_fingerprint, take_baseline
+from chunk_trl.hub.fingerprint.record import Baseline, record_fingerprint, take_baseline
 from chunk_trl.hub.mergeable import require_mergeable
-from chunk_trl.hub.publish import publish
+from chunk_trl.hub.push.access import check_access
+from chunk_trl.hub.push.publish import publish
 from chunk_trl.launch.adapter import adapter_config
 from chunk_trl.launch.adjust import adjust_trainer
-from chunk_trl.launch.checkpoints import find_flaw, list_checkpoints, read_json, require_same_model
 from chunk_trl.launch.device import claim_device, device_warnings, limit_fragmentation
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.folder import OutputFolder
-from chunk_trl.launch.heldout import HeldOutChecks
-from chunk_trl.launch.progress import Progress, banner, summary
 from chunk_trl.launch.sizing import keep_plan, settle
+from chunk_trl.models.widening import fp32_products
 from chunk_trl.planner.job import gib
 from chunk_trl.planner.trace import TraceError
-from chunk_trl.trainers.crashes import is_disk_full
-from chunk_trl.trainers.meter import Meter
-from chunk_trl.trainers.parallel import splits_weights
-from chunk_trl.trainers.report import write_report
+from chunk_trl.reporting.meter import Meter
+from chunk_trl.reporting.progress import Progress, banner, summary
+from chunk_trl.reporting.report import write_report
+from chunk_trl.trainers.callbacks.held_out import HeldOutChecks
+from chunk_trl.trainers.checkpoints.crash_safety import is_disk_full
+from chunk_trl.trainers.checkpoints.validation import find_flaw, list_checkpoints, read_json, require_same_model
+from chunk_trl.trainers.distributed.parallel import splits_weights
 
 _PACKAGE = str(Path(__file__).parents[1])
 

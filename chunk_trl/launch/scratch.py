@@ -7,7 +7,7 @@ from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import method_name
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.source import hub_options, loading, locate
-from chunk_trl.trainers.scratch import random_model, require_context, scratch_config
+from chunk_trl.models.random_init import random_model, require_context, scratch_config
 
 
 def load_config(flags: Flags, tokenizer: Any) -> Any:

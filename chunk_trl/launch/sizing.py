@@ -12,14 +12,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import adapter_config
 from chunk_trl.launch.flags import Flags
-from chunk_trl.launch.freezing import freeze_layers
 from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
+from chunk_trl.models.freezing import freeze_layers
 from chunk_trl.planner.advice import NF4_BITS
 from chunk_trl.planner.choice import Choice, choose
 from chunk_trl.planner.job import Job, Machine
 from chunk_trl.planner.needs import GPU_RESERVE
 from chunk_trl.planner.plan import Plan
-from chunk_trl.trainers.checkpoint_files import saved_settings
+from chunk_trl.trainers.checkpoints.files import saved_settings
 from chunk_trl.trainers.workload import describe_job, describe_machine
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}

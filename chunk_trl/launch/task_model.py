@@ -23,10 +23,10 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub.files import FINGERPRINT
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.model import load_model
 from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
+from chunk_trl.model_folder.files import FINGERPRINT
 from chunk_trl.tasks.labels import has_names
 from chunk_trl.tasks.sequences import SequenceTask
 from chunk_trl.tasks.task import Frame, Task

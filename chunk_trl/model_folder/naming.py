@@ -10,7 +10,7 @@ from typing import Any
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from chunk_trl.hub.shards import Stored
+from chunk_trl.model_folder.shards import Stored
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub import files
+from chunk_trl.model_folder import files
 
 SHARD_BYTES = 5 * 10**9
 BLOCK_ELEMENTS = 2**19

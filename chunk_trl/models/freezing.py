@@ -1,12 +1,12 @@
 """`--freeze_layers`: which weights a number, a range or a name stands for."""
 
+import difflib
 import re
 from collections.abc import Sequence
 
 from torch import nn
 
 from chunk_trl.errors import InputError
-from chunk_trl.launch.parser import suggestion
 
 _EMBEDDINGS = "embeddings"
 
@@ -38,7 +38,8 @@ def _modules(model: nn.Module, entry: str) -> list[nn.Module]:
         inside = {module for stack in _stacks(model) for module in stack.modules()}
         found += [module for module in modules.values() if isinstance(module, nn.Embedding) and module not in inside]
     if not found:
-        hint = suggestion(entry, {name.rpartition(".")[2] for name in modules})
+        nearest = difflib.get_close_matches(entry.lower(), {name.rpartition(".")[2] for name in modules}, n=1)
+        hint = f" Did you mean {nearest[0]}?" if nearest else ""
         raise InputError(
             f"--freeze_layers {entry}: the model has no such module.{hint} It takes layer numbers, ranges such as "
             f"0-3, {_EMBEDDINGS}, and module names."

@@ -7,7 +7,6 @@ from transformers import PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from chunk_trl.errors import InputError
-from chunk_trl.planner.skeleton import has_own_head
 
 
 def keep_own_head(model: Any) -> None:
@@ -24,3 +23,8 @@ def keep_own_head(model: Any) -> None:
         )
     if base is model and head.weight is not model.get_input_embeddings().weight:
         model.config.tie_word_embeddings = False  # or other runtimes would drop the saved head
+
+
+def has_own_head(config: Any) -> bool:
+    """Flan-T5, T5 1.1 or mT5. Built from its config, such a model has a tied head; its checkpoints have not."""
+    return config.model_type == "mt5" or not getattr(config, "scale_decoder_outputs", True)

@@ -52,7 +52,7 @@ class _Given:
     position: int
 
 
-class Hollow(TorchDispatchMode):
+class FakeTensors(TorchDispatchMode):
     """Inside the block new tensors are hollow, and their bytes are charged to `part` for as long as they live."""
 
     def __init__(self) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 from peft import PeftModel
 from torch import nn
 
+from chunk_trl.models.split_weights import full_shape
 from chunk_trl.planner.job import GIB, Job, Machine
 from chunk_trl.planner.optimizers import state_bytes
 from chunk_trl.planner.skeleton import build_on_meta
 from chunk_trl.planner.trace import CHUNK, WEIGHTS, Peak, tracing
-from chunk_trl.split_weights import full_shape
 
 GPU_RESERVE = 2 * GIB  # the CUDA context and fragmentation
 # What a process holds besides tensors: Python, the libraries, the tokenizer, and the allocator's slack.

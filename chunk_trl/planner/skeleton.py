@@ -10,9 +10,10 @@ from peft import get_peft_model
 from torch import Tensor, nn
 from transformers.modeling_utils import set_zero3_state
 
-from chunk_trl.chunking.fast_path import LINEAR_LAYERS
-from chunk_trl.chunking.sites import compute_dtype
+from chunk_trl.chunking.gradients.sites import compute_dtype
+from chunk_trl.chunking.gradients.sliced_layers import LINEAR_LAYERS
 from chunk_trl.curlora import CURLoRAConfig
+from chunk_trl.models.own_head import has_own_head
 from chunk_trl.planner.job import Job
 
 _ATTENTION_DROPOUTS = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
@@ -43,13 +44,8 @@ def build_on_meta(job: Job, on_gpu: bool) -> Any:
     return model
 
 
-def has_own_head(config: Any) -> bool:
-    """Flan-T5, T5 1.1 or mT5. Built from its config, such a model has a tied head; its checkpoints have not."""
-    return config.model_type == "mt5" or not getattr(config, "scale_decoder_outputs", True)
-
-
-def make_hollow(model: nn.Module) -> None:
-    """Under `Hollow`: replace every meta tensor, keeping ties."""
+def make_fake(model: nn.Module) -> None:
+    """Under `FakeTensors`: replace every meta tensor, keeping ties."""
     made: dict[int, tuple[Tensor, Tensor]] = {}
     for module in model.modules():
         held = {**vars(module), **dict(module.named_parameters(recurse=False, remove_duplicate=False))}

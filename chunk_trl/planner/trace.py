@@ -14,19 +14,19 @@ from torch import Tensor, nn
 from transformers.utils import logging
 from trl.trainer.utils import add_fused_lm_head, disable_dropout_in_model
 
-from chunk_trl.chunking import head
-from chunk_trl.chunking.assist import FOLD_STEPS
+from chunk_trl.chunking.assist.low_rank import FOLD_STEPS
+from chunk_trl.chunking.backends.base import Backend
 from chunk_trl.chunking.engine import ChunkEngine
-from chunk_trl.chunking.link import Link
+from chunk_trl.chunking.gradients import head
+from chunk_trl.chunking.gradients.trl_head import use_sliced_head
+from chunk_trl.chunking.offload.settings import OffloadSettings
 from chunk_trl.chunking.order import forward_order
 from chunk_trl.chunking.schedule import ChunkPlan
-from chunk_trl.chunking.switches import Switches
-from chunk_trl.chunking.trl_head import use_sliced_head
-from chunk_trl.chunking.widening import fp32_products
-from chunk_trl.planner.hollow import Hollow
+from chunk_trl.models.widening import fp32_products
+from chunk_trl.planner.fake_tensors import FakeTensors
 from chunk_trl.planner.job import Batch, Job
 from chunk_trl.planner.optimizers import make_optimizer
-from chunk_trl.planner.skeleton import build_on_meta, make_hollow
+from chunk_trl.planner.skeleton import build_on_meta, make_fake
 
 PARTS = WEIGHTS, CHUNK, ACTIVATIONS, HEAD = "weights", "chunk", "activations", "head"
 _TOKEN = 5
@@ -54,7 +54,7 @@ def trace(job: Job, chunk_num: int, checkpointing: bool, on_gpu: bool) -> Peak:
     with tracing():
         model = build_on_meta(job, on_gpu)
         reference = build_on_meta(job, on_gpu) if job.reference_model else None
-        with _head_tiles(on_gpu), Hollow() as memory:
+        with _head_tiles(on_gpu), FakeTensors() as memory:
             return _Steps(job, model, reference, memory, on_gpu).run(chunk_num, checkpointing)
 
 
@@ -74,7 +74,7 @@ def tracing() -> Iterator[None]:
 
 @contextmanager
 def _head_tiles(on_gpu: bool) -> Iterator[None]:
-    """Hollow tensors are on the CPU, where the head would work in smaller blocks than on a card."""
+    """FakeTensors tensors are on the CPU, where the head would work in smaller blocks than on a card."""
     usual = head.CPU_BLOCK_LOGITS
     head.CPU_BLOCK_LOGITS = head.TILE_LOGITS if on_gpu else usual
     try:
@@ -84,7 +84,7 @@ def _head_tiles(on_gpu: bool) -> Iterator[None]:
 
 
 class _Steps:
-    def __init__(self, job: Job, model: Any, reference: Any, memory: Hollow, on_gpu: bool) -> None:
+    def __init__(self, job: Job, model: Any, reference: Any, memory: FakeTensors, on_gpu: bool) -> None:
         self.job, self.model, self.reference, self.memory, self.on_gpu = job, model, reference, memory, on_gpu
         self.engine: ChunkEngine | None = None
         self.inner = model.get_base_model() if job.adapter is not None else model
@@ -113,11 +113,11 @@ class _Steps:
     def _prepare(self, checkpointing: bool) -> None:
         """What the trainers do to a model before its first step."""
         job = self.job
-        make_hollow(self.model)
+        make_fake(self.model)
         if job.task != "plain":
             add_fused_lm_head(self.inner, outputs=("log_probs", "entropy", "is_top1"))
         if self.reference is not None:
-            make_hollow(self.reference.requires_grad_(False).eval())
+            make_fake(self.reference.requires_grad_(False).eval())
             add_fused_lm_head(self.reference)
         if job.task == "dpo":
             disable_dropout_in_model(self.model)
@@ -158,7 +158,7 @@ class _Steps:
         # Every step but a run's first finds the optimizer's state there, and all but a step's first batch a gradient.
         self.optimizer = make_optimizer(job.optimizer, weights, self.on_gpu)
         if self.engine:
-            self.engine.start(Link(self.optimizer, torch.device("cpu")), 1e-5, Path(), Switches())
+            self.engine.start(Backend(self.optimizer, torch.device("cpu")), 1e-5, Path(), OffloadSettings())
             self.engine.begin_step()
             # Folding takes the assist's layers one at a time, so one of each shape shows its peak.
             self.engine.assist.layers = list(
@@ -193,7 +193,7 @@ class _Steps:
                 engine.begin_step()
         compute = partial(self._loss, self.job.batch)
         with self._products(), memory.charging(HEAD):
-            loss, anchor = engine.link.with_anchor(compute) if engine else (compute(), 0)
+            loss, anchor = engine.backend.with_anchor(compute) if engine else (compute(), 0)
             (loss + anchor).backward()
         with memory.charging(CHUNK):
             nn.utils.clip_grad_norm_(weights, 1.0)

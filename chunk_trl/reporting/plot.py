@@ -7,7 +7,7 @@ from statistics import fmean
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from chunk_trl.trainers.verdict import Curve
+from chunk_trl.reporting.verdict import Curve
 
 _MOST_CYCLE_MARKS = 40
 _MOST_POINTS = 2000

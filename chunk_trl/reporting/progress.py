@@ -9,9 +9,8 @@ from peft import PeftModel
 from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerControl, TrainerState, TrainingArguments
 
-from chunk_trl.chunking.widening import cpu_has_bf16
-from chunk_trl.launch.device import describe_device
-from chunk_trl.trainers.report import describe_method
+from chunk_trl.models.widening import cpu_has_bf16
+from chunk_trl.reporting.report import describe_method
 
 _LINES_PER_RUN = 20
 _WIDTH = 100
@@ -109,3 +108,15 @@ def _short(dtype: torch.dtype) -> str:
 
 def _table(rows: dict[str, str]) -> str:
     return "\n".join(f"{name:<11}{text}".replace("\n", "\n" + " " * 11) for name, text in rows.items())
+
+
+def describe_device(args: Any) -> str:
+    if args.device.type == "cuda":
+        card = torch.cuda.get_device_properties(args.device)
+        text = f"cuda, {card.name}, {card.total_memory / 2**30:.1f} GiB"
+    elif args.device.type == "cpu":
+        threads = torch.get_num_threads()
+        text = f"cpu, {threads} thread{'s' * (threads > 1)}"
+    else:
+        text = str(args.device)
+    return text + (f", in each of {args.world_size} processes" if args.world_size > 1 else "")

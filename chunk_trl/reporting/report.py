@@ -10,9 +10,9 @@ from typing import Any
 
 from peft import PeftModel
 
-from chunk_trl.trainers.meter import Meter, peak_memory_bytes
-from chunk_trl.trainers.plot import draw_losses
-from chunk_trl.trainers.verdict import Curve, judge
+from chunk_trl.reporting.meter import Meter, peak_memory_bytes
+from chunk_trl.reporting.plot import draw_losses
+from chunk_trl.reporting.verdict import Curve, judge
 
 FORMAT_VERSION = 1
 _DATA_WAIT_LIMIT = 0.30

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from chunk_trl.data.places import Part, listed
-from chunk_trl.data.records import BadRow, Broken, Reading, Record, quoted
+from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record, quoted
+from chunk_trl.data.sources.locate import Part, listed
 from chunk_trl.errors import InputError
 from chunk_trl.tasks import labels
 from chunk_trl.tasks.arguments import ClassificationArguments
 from chunk_trl.tasks.glue import GLUE, HUB_ID
-from chunk_trl.tasks.headerless import with_any_header
-from chunk_trl.tasks.rows import ID_COLUMNS, Row
+from chunk_trl.tasks.readers.headerless import with_any_header
+from chunk_trl.tasks.readers.rows import ID_COLUMNS, Row
 from chunk_trl.tasks.task import Example, Feature, Frame, Purpose, Task, known_task
 
 _MAPPED = (("text", "text2"), ("text",))

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from chunk_trl.data.places import Part
-from chunk_trl.data.records import BadRow, Broken, Reading, Record, quoted
+from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record, quoted
+from chunk_trl.data.sources.locate import Part
 from chunk_trl.errors import InputError
-from chunk_trl.tasks import squad
 from chunk_trl.tasks.answers import answer_scores
 from chunk_trl.tasks.arguments import ExtractionArguments
-from chunk_trl.tasks.rows import Row
+from chunk_trl.tasks.readers import squad
+from chunk_trl.tasks.readers.rows import Row
 from chunk_trl.tasks.task import Example, Feature, Frame, Purpose, Task
 
 _LONGEST_QUESTION = 64

@@ -7,7 +7,7 @@ from statistics import mean
 from typing import Any
 
 from chunk_trl.tasks.arguments import GenerationArguments
-from chunk_trl.tasks.rows import Row, as_text
+from chunk_trl.tasks.readers.rows import Row, as_text
 from chunk_trl.tasks.sequences import SequenceTask
 from chunk_trl.tasks.task import Example, Feature, Purpose
 

@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from chunk_trl.data.places import listed
-from chunk_trl.data.records import BadRow, quoted
-from chunk_trl.tasks.rows import as_text
+from chunk_trl.data.readers.records import BadRow, quoted
+from chunk_trl.data.sources.locate import listed
+from chunk_trl.tasks.readers.rows import as_text
 
 
 def as_number(text: str) -> float | None:

@@ -10,11 +10,11 @@ import numpy as np
 from datasets import Dataset, concatenate_datasets
 
 from chunk_trl.data.arguments import DataArguments
-from chunk_trl.data.holdout import check_size, choose_held_out
 from chunk_trl.data.inspection import rows
+from chunk_trl.data.sources.holdout import check_size, choose_held_out
 from chunk_trl.errors import InputError
-from chunk_trl.tasks.examples import ExampleReader
-from chunk_trl.tasks.splits import find_sources
+from chunk_trl.tasks.readers.examples import ExampleReader
+from chunk_trl.tasks.readers.splits import find_sources
 from chunk_trl.tasks.task import Example, Purpose, Task, require_libraries
 
 _BLOCK = 1000  # examples tokenized at a time; Python's lists take ten times the room of Arrow's

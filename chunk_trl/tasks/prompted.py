@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy
 
-from chunk_trl.data.places import Part
-from chunk_trl.data.records import Broken, Reading, Record
+from chunk_trl.data.readers.records import Broken, Reading, Record
+from chunk_trl.data.sources.locate import Part
 from chunk_trl.tasks.answers import answer_scores, compare_drop
 from chunk_trl.tasks.arguments import PromptedArguments
-from chunk_trl.tasks.rows import Row
+from chunk_trl.tasks.readers.rows import Row
+from chunk_trl.tasks.readers.squad import read_questions
 from chunk_trl.tasks.sequences import SequenceTask
-from chunk_trl.tasks.squad import read_questions
 from chunk_trl.tasks.suite import COLUMNS, SUITE
 from chunk_trl.tasks.task import IGNORED, Example, Feature, Frame, Purpose, known_task
 

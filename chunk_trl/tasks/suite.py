@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from chunk_trl.data.records import BadRow, quoted
-from chunk_trl.tasks import squad
+from chunk_trl.data.readers.records import BadRow, quoted
 from chunk_trl.tasks.answers import SPAN_SEPARATOR
 from chunk_trl.tasks.labels import label_name
-from chunk_trl.tasks.rows import Row, as_text, member
+from chunk_trl.tasks.readers import squad
+from chunk_trl.tasks.readers.rows import Row, as_text, member
 from chunk_trl.tasks.task import Example
 
 COLUMNS = squad.COLUMNS.union(

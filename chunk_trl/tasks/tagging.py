@@ -5,14 +5,14 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from chunk_trl.data.files import kind_by_name, open_text
-from chunk_trl.data.places import Part
-from chunk_trl.data.records import BadRow, Broken, Reading, Record, fold, quoted
+from chunk_trl.data.readers.files import kind_by_name, open_text
+from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record, fold, quoted
+from chunk_trl.data.sources.locate import Part
 from chunk_trl.errors import InputError
 from chunk_trl.tasks import labels, schemes
 from chunk_trl.tasks.arguments import TaggingArguments
-from chunk_trl.tasks.conll import read_conll
-from chunk_trl.tasks.rows import Row, as_text
+from chunk_trl.tasks.readers.conll import read_conll
+from chunk_trl.tasks.readers.rows import Row, as_text
 from chunk_trl.tasks.task import IGNORED, Example, Feature, Purpose, Task
 
 _WORDS = ("tokens", "words", "sentence", "text")

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Literal
 
-from chunk_trl.data.places import Part
-from chunk_trl.data.records import Broken, Reading, Record
+from chunk_trl.data.readers.records import Broken, Reading, Record
+from chunk_trl.data.sources.locate import Part
 from chunk_trl.errors import InputError
-from chunk_trl.tasks.rows import Row
+from chunk_trl.tasks.readers.rows import Row
 
 IGNORED = -100
 Purpose = Literal["train", "score", "predict"]

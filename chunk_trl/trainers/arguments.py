@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from chunk_trl.chunking.offload.stores import STORES
 from chunk_trl.chunking.schedule import ORDERS, STRATEGIES
-from chunk_trl.chunking.stores import STORES
 from chunk_trl.errors import InputError
-from chunk_trl.trainers.deepspeed_config import join_processes, require_deepspeed
+from chunk_trl.trainers.distributed.deepspeed_config import join_processes, require_deepspeed
 
 AUTO = "auto"
 _CHOICES = {"chunk_strategy": STRATEGIES, "chunk_order": ORDERS, "chunk_state": (AUTO, *STORES)}

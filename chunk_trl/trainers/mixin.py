@@ -9,25 +9,26 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from chunk_trl.chunking import optimizer_state
+from chunk_trl.chunking.backends import optimizer_state
 from chunk_trl.chunking.engine import ChunkEngine
+from chunk_trl.chunking.gradients.trl_head import use_sliced_head
+from chunk_trl.chunking.offload.settings import OffloadSettings
 from chunk_trl.chunking.order import forward_order
 from chunk_trl.chunking.schedule import ChunkPlan
 from chunk_trl.chunking.snapshot import Snapshot, read_snapshot, save_snapshot
-from chunk_trl.chunking.switches import Switches
-from chunk_trl.chunking.trl_head import use_sliced_head
-from chunk_trl.chunking.widening import fp32_products
 from chunk_trl.errors import InputError
-from chunk_trl.repacking import prevent_repacking
-from chunk_trl.split_weights import full_shape
-from chunk_trl.trainers import deepspeed_config, parallel, planning
+from chunk_trl.models.own_head import keep_own_head
+from chunk_trl.models.repacking import prevent_repacking
+from chunk_trl.models.split_weights import full_shape
+from chunk_trl.models.widening import fp32_products
+from chunk_trl.trainers import planning
 from chunk_trl.trainers.arguments import ChunkArguments
-from chunk_trl.trainers.crashes import CrashSafety
-from chunk_trl.trainers.own_head import keep_own_head
+from chunk_trl.trainers.callbacks.loss_watch import LossWatch
+from chunk_trl.trainers.callbacks.weight_watch import WeightWatch
+from chunk_trl.trainers.checkpoints.crash_safety import CrashSafety
+from chunk_trl.trainers.distributed import deepspeed_config, parallel
 from chunk_trl.trainers.rates import default_learning_rate
-from chunk_trl.trainers.stillness import StillnessWatch
 from chunk_trl.trainers.stock_hooks import StockHooks, freeze_unsaved
-from chunk_trl.trainers.watch import LossWatch
 
 _Trainer: Any = object  # stands for the trainer that follows the mixin
 
@@ -80,10 +81,10 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
                 f"{type(self).__name__} got {type(self.args).__name__}, which has no chunk fields. Pass a dataclass "
                 f"that extends both: `class MyArguments(ChunkArguments, {type(self.args).__name__})`."
             )
-        self.loss_watch, self._stillness = LossWatch(), StillnessWatch()
+        self.loss_watch, self._weight_watch = LossWatch(), WeightWatch()
         # Behind the stock flow callback, whose wish to save a watch may veto, and before all others: they must see
         # current weights, and must not save a model that a watch would stop.
-        self.callback_handler.callbacks[1:1] = [_EngineSteps(self), self.loss_watch, self._stillness]
+        self.callback_handler.callbacks[1:1] = [_EngineSteps(self), self.loss_watch, self._weight_watch]
         prevent_repacking(self.model)
         keep_own_head(self.model)
         freeze_unsaved(self.model)
@@ -91,7 +92,7 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
             use_sliced_head(self.model)
         parallel.require_asked_engine(self)
         parallel.suit_fsdp_to_embedding(self)
-        self._switches = Switches.read(self.args.enable_chunk_prefetch)
+        self._offload_settings = OffloadSettings.read(self.args.enable_chunk_prefetch)
         deepspeed_config.gather_when_saving(self)
         deepspeed_config.allow_released_weights(self)
         deepspeed_config.adopt_learning_rate(self)
@@ -130,7 +131,7 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
         compute = partial(super().compute_loss, model, inputs, *args, **kwargs)
         if not (self._engine and torch.is_grad_enabled()):
             return compute()
-        result, anchor = self._engine.link.with_anchor(compute)
+        result, anchor = self._engine.backend.with_anchor(compute)
         return (result[0] + anchor, *result[1:]) if isinstance(result, tuple) else result + anchor
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +176,7 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
                 "trained with, or start a new run with the checkpoint as its model."
             )
         split = parallel.splits_weights(self)
-        self._stillness.watch([] if split else list(weights.values()), plan.cycle_steps if plan else 1)
+        self._weight_watch.watch([] if split else list(weights.values()), plan.cycle_steps if plan else 1)
         if not checkpoint:
             self._derive_learning_rate()
         if plan and chunked:
@@ -204,7 +205,7 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
     def _after_optimizer(self) -> None:
         if self._engine:
             folder = Path(self.args.output_dir)
-            self._engine.start(parallel.make_link(self), self.args.learning_rate, folder, self._switches)
+            self._engine.start(parallel.make_backend(self), self.args.learning_rate, folder, self._offload_settings)
             if self._snapshot:
                 self._snapshot.restore(self._engine)
 
@@ -215,7 +216,7 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
 
     def _after_last_step(self) -> None:
         engine, self._coverage = self._engine, 1.0
-        if engine and engine.link.sharding:
+        if engine and engine.backend.sharding:
             engine.fold()
         self._close_engine()
         if engine and len(engine.plan.visited(engine.step)) < len(engine.plan.visited(engine.plan.steps)):

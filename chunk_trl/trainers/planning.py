@@ -12,12 +12,12 @@ from transformers import PreTrainedModel
 from chunk_trl.chunking.schedule import ChunkPlan
 from chunk_trl.chunking.snapshot import Snapshot
 from chunk_trl.errors import InputError, RunError
+from chunk_trl.models.split_weights import full_shape
 from chunk_trl.planner import needs, visits
 from chunk_trl.planner.choice import AUTO_STATE, MOST_CHUNKS, Choice, choose
 from chunk_trl.planner.job import Job, Machine
 from chunk_trl.planner.plan import Plan
 from chunk_trl.planner.trace import TraceError
-from chunk_trl.split_weights import full_shape
 from chunk_trl.trainers.arguments import AUTO
 from chunk_trl.trainers.workload import describe_job, describe_machine
 

@@ -9,14 +9,14 @@ import torch
 from datasets import Dataset, IterableDataset
 from transformers import PreTrainedConfig, TrainingArguments
 
-from chunk_trl.data.blocks import DocumentEncoder, as_rows, pack
-from chunk_trl.data.columnar import every_row
 from chunk_trl.data.corpus import COLUMNS
-from chunk_trl.data.documents import DOCUMENT_UNITS, Passage, split_documents
+from chunk_trl.data.readers.columnar import every_row
 from chunk_trl.data.store import features, store
+from chunk_trl.data.tokenize.blocks import DocumentEncoder, as_rows, pack
+from chunk_trl.data.tokenize.documents import DOCUMENT_UNITS, Passage, split_documents
 from chunk_trl.errors import InputError
+from chunk_trl.models.random_init import model_for_trainer, require_context
 from chunk_trl.trainers.arguments import flag, shared_settings
-from chunk_trl.trainers.scratch import model_for_trainer, require_context
 from chunk_trl.trainers.sft import ChunkSFTConfig, ChunkSFTTrainer
 
 _PACKING: dict[str, Any] = {"packing": True, "packing_strategy": "wrapped"}

@@ -6,8 +6,8 @@ from statistics import median
 
 from torch import Tensor, nn
 
-from chunk_trl.chunking.scale import root_mean_square
-from chunk_trl.split_weights import full_shape, local_part
+from chunk_trl.models.split_weights import full_shape, local_part
+from chunk_trl.models.weight_scale import root_mean_square
 
 ADAPTER_RATE = 2e-4
 SHARE_OF_SCALE = 5e-4

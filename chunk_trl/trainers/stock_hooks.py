@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from chunk_trl.chunking.slots import MODULE_NAME
-from chunk_trl.split_weights import is_partitioned, whole
+from chunk_trl.models.split_weights import is_partitioned, whole
 
 
 def freeze_unsaved(model: Any) -> None:

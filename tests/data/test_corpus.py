@@ -9,9 +9,11 @@ from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerFast
 from trl import DatasetMixtureConfig
 
-from chunk_trl.data import blocks, corpus, prepare_pretrain, text_files
-from chunk_trl.data.blocks import DocumentEncoder
-from chunk_trl.data.documents import Passage
+from chunk_trl.data import corpus, prepare_pretrain
+from chunk_trl.data.readers import text_files
+from chunk_trl.data.tokenize import blocks
+from chunk_trl.data.tokenize.blocks import DocumentEncoder
+from chunk_trl.data.tokenize.documents import Passage
 from chunk_trl.errors import InputError
 from tests.data.small import prepare, said, write_jsonl
 from tests.tiny import tiny_tokenizer

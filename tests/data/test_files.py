@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chunk_trl.data import json_files
-from chunk_trl.data.files import read_file
-from chunk_trl.data.layouts import COLUMNS
-from chunk_trl.data.records import MAX_NESTING, MAX_RECORD_CHARS, Reading
+from chunk_trl.data.layouts.columns import COLUMNS
+from chunk_trl.data.readers import json_files
+from chunk_trl.data.readers.files import read_file
+from chunk_trl.data.readers.records import MAX_NESTING, MAX_RECORD_CHARS, Reading
 from chunk_trl.errors import InputError
 from tests.data.small import PAIRS, answers, chat, numbered, prepare, said, write_jsonl
 

@@ -11,10 +11,11 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from chunk_trl import CURLoRAConfig, check_model, merge_adapter
+from chunk_trl.commands import hub as commands
 from chunk_trl.errors import InputError
-from chunk_trl.hub import commands, shards
-from chunk_trl.hub.findings import loops
-from chunk_trl.hub.fingerprint import read_fingerprint, record_fingerprint, take_baseline
+from chunk_trl.hub.check.findings import loops
+from chunk_trl.hub.fingerprint.record import read_fingerprint, record_fingerprint, take_baseline
+from chunk_trl.model_folder import shards
 from tests.hub.runs import adapter_run, chat_tokenizer, edit_json, edit_tensors, finish, full_run, nudge, save_base
 from tests.tiny import tiny_model
 

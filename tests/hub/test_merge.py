@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from chunk_trl import CURLoRAConfig, check_model, merge_adapter
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.hub import merge, scratch, shards
+from chunk_trl.hub.merge import merge_adapter as merge
+from chunk_trl.model_folder import atomic, shards
 from tests.hub.runs import (
     IDS,
     adapter_run,
@@ -343,7 +344,7 @@ def test_a_failure_midway_leaves_nothing(run, tmp_path, monkeypatch):
 
 
 def test_what_a_killed_merge_left_is_cleared_by_the_next(run, tmp_path):
-    left = tmp_path / f"{scratch._MARK}-{scratch.socket.gethostname()}-{2**22 + 1}-abc"
+    left = tmp_path / f"{atomic._MARK}-{atomic.socket.gethostname()}-{2**22 + 1}-abc"
     left.mkdir()
     merge_adapter(run.folder, tmp_path / "out")
     assert not left.exists()

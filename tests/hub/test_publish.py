@@ -12,9 +12,10 @@ from huggingface_hub.utils import _http
 from markdown_it import MarkdownIt
 
 from chunk_trl import check_model, merge_adapter, publish
+from chunk_trl.commands import hub as commands
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.hub import commands, shards
-from chunk_trl.hub.access import check_access
+from chunk_trl.hub.push.access import check_access
+from chunk_trl.model_folder import shards
 from tests.hub.runs import adapter_run, contents, edit_json, full_run, load_whole, logits, save_base
 from tests.loopback_hub import READ_TOKEN, TOKEN
 

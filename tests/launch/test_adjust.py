@@ -7,7 +7,7 @@ import torch
 from peft import AdaLoraConfig, get_peft_model
 from safetensors.torch import load_file
 
-from chunk_trl.launch.adalora import keep_penalty_out_of_loss
+from chunk_trl.trainers.callbacks.adalora import keep_penalty_out_of_loss
 from tests.tiny import tiny_model
 
 

@@ -140,7 +140,7 @@ def test_a_tight_cpu_gets_bf16_and_single_rows_and_a_resume_keeps_them(job, memo
 
 
 def test_a_model_that_cannot_be_traced_still_trains(job, monkeypatch, capsys):
-    monkeypatch.setattr(trace, "make_hollow", lambda model: torch.zeros(2).view(3))
+    monkeypatch.setattr(trace, "make_fake", lambda model: torch.zeros(2).view(3))
     assert job.run() == 0
     assert "cannot be traced" in capsys.readouterr().out and job.report["steps"] == 4
     assert cli.main(["plan", *job.argv()]) == 1

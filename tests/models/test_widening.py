@@ -3,7 +3,7 @@ import torch
 from datasets import Dataset
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from chunk_trl.chunking import widening
+from chunk_trl.models import widening
 from tests.chunk_runs import make_rows, make_trainer
 from tests.tiny import tiny_model
 

@@ -9,7 +9,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from transformers import TrainerCallback
 
 from chunk_trl import ChunkDPOConfig, ChunkDPOTrainer, ChunkPretrainConfig, ChunkPretrainTrainer, CURLoRAConfig, cli
-from chunk_trl.split_weights import full_shape, local_part
+from chunk_trl.models.split_weights import full_shape, local_part
 from tests.chunk_runs import make_rows, make_trainer
 from tests.parallel.processes import engine_settings
 from tests.tiny import tiny_model

@@ -6,7 +6,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 
 from chunk_trl import ChunkSFTConfig
 from chunk_trl.errors import InputError
-from chunk_trl.trainers import deepspeed_config
+from chunk_trl.trainers.distributed import deepspeed_config
 from tests.chunk_runs import make_trainer
 from tests.parallel.processes import PRESETS
 from tests.tiny import tiny_model

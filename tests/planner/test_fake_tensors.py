@@ -1,17 +1,17 @@
 import torch
 
-from chunk_trl.planner.hollow import Hollow
+from chunk_trl.planner.fake_tensors import FakeTensors
 
 
 def test_a_terabyte_is_counted_and_never_held():
-    with Hollow() as memory, memory.charging("weights"):
+    with FakeTensors() as memory, memory.charging("weights"):
         weight = torch.zeros(2**19, 2**19)
         (weight @ weight).add_(1)
     assert (memory.peak, dict(memory.parts_at_peak)) == (2**41, {"weights": 2**41})
 
 
 def test_views_and_changes_in_place_cost_nothing_and_freed_bytes_are_reused():
-    with Hollow() as memory, memory.charging("a"):
+    with FakeTensors() as memory, memory.charging("a"):
         first = torch.zeros(100, 10)
         kept = [first.T, first[3:], first.reshape(-1), first.mul_(2), torch.add(first, 1, out=first)]
         assert memory.peak == 4000
@@ -22,7 +22,7 @@ def test_views_and_changes_in_place_cost_nothing_and_freed_bytes_are_reused():
 
 def test_what_autograd_saves_lives_until_backward():
     def peak(needs_gradient):
-        with Hollow() as memory, memory.charging("a"):
+        with FakeTensors() as memory, memory.charging("a"):
             value = torch.zeros(1000, requires_grad=needs_gradient)
             for _ in range(10):
                 value = value.sin()
@@ -32,7 +32,7 @@ def test_what_autograd_saves_lives_until_backward():
 
 
 def test_masks_and_single_numbers_are_really_computed():
-    with Hollow():
+    with FakeTensors():
         mask = torch.arange(10) % 3 == 0
         assert torch.zeros(10, 7)[mask].shape == (4, 7)
         assert (torch.ones(()) + mask.sum()).item() == 5

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from chunk_trl import cli
-from chunk_trl.trainers.reference import Reference
+from chunk_trl.trainers.dpo.reference import Reference
 from tests.launch.runs import write_rows
 from tests.parallel.processes import in_two_processes
 from tests.parallel.scenarios import recipe

@@ -112,7 +112,7 @@ def test_a_slow_loader_is_warned_of(job, monkeypatch, capsys):
         return collate(self, rows)
 
     monkeypatch.setattr(DataCollatorForLanguageModeling, "torch_call", slow_collate)
-    monkeypatch.setattr("chunk_trl.trainers.meter.perf_counter", lambda: clock() + sum(delays))
+    monkeypatch.setattr("chunk_trl.reporting.meter.perf_counter", lambda: clock() + sum(delays))
     assert job.run() == 0
     assert job.report["data_wait_share"] > 0.9
     assert "went to waiting for data" in job.report["warnings"][-1]

@@ -4,13 +4,13 @@ import psutil
 import torch
 from transformers import TrainerCallback
 
-from chunk_trl.trainers.meter import Meter, peak_memory_bytes
+from chunk_trl.reporting.meter import Meter, peak_memory_bytes
 
 
 def play(monkeypatch, events, first_step=0, switch=0):
     """Send `(event, seconds since the one before)` to a meter, with 100 tokens and `switch` seconds a step."""
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr("chunk_trl.trainers.meter.perf_counter", lambda: clock.now)
+    monkeypatch.setattr("chunk_trl.reporting.meter.perf_counter", lambda: clock.now)
     meter, args = Meter(), SimpleNamespace(device=torch.device("cpu"))
     state = SimpleNamespace(global_step=first_step, num_input_tokens_seen=100 * first_step)
 

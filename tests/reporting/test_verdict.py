@@ -9,7 +9,7 @@ import pytest
 from datasets import Dataset
 
 from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer
-from chunk_trl.trainers.verdict import judge
+from chunk_trl.reporting.verdict import judge
 from tests.tiny import tiny_model, tiny_tokenizer
 
 SYMBOLS = 8

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from chunk_trl.data import json_files
+from chunk_trl.data.readers import json_files
 from chunk_trl.errors import InputError
 from chunk_trl.tasks.answers import answer_scores, compare_drop
 from chunk_trl.tasks.extraction import Extraction

@@ -18,12 +18,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from chunk_trl.chunking.fast_path import LINEAR_LAYERS
+from chunk_trl.chunking.gradients.sites import SITES, Factors
+from chunk_trl.chunking.gradients.sliced_layers import LINEAR_LAYERS
 from chunk_trl.chunking.rounding import round_stochastically
-from chunk_trl.chunking.scale import root_mean_square
-from chunk_trl.chunking.sites import SITES, Factors
 from chunk_trl.chunking.slots import ASSIST, Slots
-from chunk_trl.split_weights import full_shape, whole
+from chunk_trl.models.split_weights import full_shape, whole
+from chunk_trl.models.weight_scale import root_mean_square
 
 GAIN = 6.0  # a full Adam step moves a weight by this many learning rates,
 LARGEST_SHARE = 0.005  # but by no more than this share of the layer's weights: larger low-rank steps do harm

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from chunk_trl.chunking.optimizer_state import State
+from chunk_trl.chunking.backends.optimizer_state import State
 from chunk_trl.chunking.slots import Slots
 from chunk_trl.errors import RunError
 
 
-class Link:
+class Backend:
     """One process, or DDP: the optimizer updates the masters themselves."""
 
     splits_weights = False
@@ -54,7 +54,7 @@ class Link:
         return value
 
 
-class ShardingLink(Link):
+class ShardedBackend(Backend):
     """A sharding engine must see the slots used inside the model's own forward pass."""
 
     def start(self, model: nn.Module, slots: Slots, wake: Callable[[], None]) -> None:

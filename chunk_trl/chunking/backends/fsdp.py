@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from chunk_trl.chunking.link import ShardingLink
+from chunk_trl.chunking.backends.base import ShardedBackend
 from chunk_trl.chunking.slots import Slots
-from chunk_trl.split_weights import fill_local_part, whole
+from chunk_trl.models.split_weights import fill_local_part, whole
 
 
-class FSDPLink(ShardingLink):
+class FSDPBackend(ShardedBackend):
     splits_weights = True
 
     def start(self, model: nn.Module, slots: Slots, wake: Callable[[], None]) -> None:

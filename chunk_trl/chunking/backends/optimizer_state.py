@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chunk_trl.split_weights import local_part
+from chunk_trl.models.split_weights import local_part
 
 State = dict[str, Any]
 

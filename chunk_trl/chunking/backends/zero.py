@@ -6,8 +6,8 @@ from typing import Any
 from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
 from torch import nn
 
-from chunk_trl.chunking.link import ShardingLink
-from chunk_trl.chunking.optimizer_state import State
+from chunk_trl.chunking.backends.base import ShardedBackend
+from chunk_trl.chunking.backends.optimizer_state import State
 from chunk_trl.chunking.slots import Slots
 
 # Where stages 1 and 2, stage 3, and the bf16 form of stage 1 list each parameter group's shard. The public getters
@@ -15,7 +15,7 @@ from chunk_trl.chunking.slots import Slots
 _SHARDS = ("single_partition_of_fp32_groups", "fp32_partitioned_groups_flat", "fp32_groups_flat_partition")
 
 
-class ZeroLink(ShardingLink):
+class ZeroBackend(ShardedBackend):
     """`optimizer` is the DeepSpeed engine, and each slot is a parameter group of its own."""
 
     def start(self, model: nn.Module, slots: Slots, wake: Callable[[], None]) -> None:

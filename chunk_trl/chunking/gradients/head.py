@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chunk_trl.chunking.sites import Slice, add_product, compute_dtype
+from chunk_trl.chunking.gradients.sites import Slice, add_product, compute_dtype
 
 TILE_LOGITS = 2**24  # 64 MiB in fp32
 CPU_BLOCK_LOGITS = 2**18  # the softmax makes several passes, which are cheap while the block stays in the cache

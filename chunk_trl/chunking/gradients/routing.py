@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from chunk_trl.chunking.fast_path import FAST_LAYERS, FastPath
-from chunk_trl.chunking.sites import SITES, Site, Slice
+from chunk_trl.chunking.gradients.sites import SITES, Site, Slice
+from chunk_trl.chunking.gradients.sliced_layers import SLICED_LAYERS, SlicedLayer
 
 
-class Routes:
+class GradientRouter:
     """Weights are found through their modules, because FSDP2 puts other tensors there: its shards when it wraps the
     model, and the gathered weights during a pass."""
 
@@ -18,18 +18,18 @@ class Routes:
         self._homes = {name: model.get_submodule(name.rpartition(".")[0]) for name in names}
         self._sites = {name: Site() for name in names}
         self._assisted: list[tuple[nn.Module, str]] = []
-        self._fast_layers = defaultdict(list)
+        self._sliced_layers = defaultdict(list)
         by_id, assisted = {id(self._current(name)): name for name in names}, set(assisted)
         for module in model.modules():
-            if isinstance(module, FAST_LAYERS) and (name := by_id.get(id(module.weight))):
+            if isinstance(module, SLICED_LAYERS) and (name := by_id.get(id(module.weight))):
                 if module in assisted:
                     self._assisted.append((module, name))
                 else:
-                    self._fast_layers[name].append(module)
+                    self._sliced_layers[name].append(module)
         self.weights = {name: self._current(name) for name in names}
         self.slices: list[Slice] = []
-        self._lasting: list[FastPath] = []
-        self._passing: list[FastPath] = []
+        self._lasting: list[SlicedLayer] = []
+        self._passing: list[SlicedLayer] = []
         self._awake: dict[int, tuple[Tensor, Any]] = {}
         for weight in self.weights.values():
             weight.data, weight.grad = weight.data.contiguous(), None
@@ -40,12 +40,12 @@ class Routes:
         self.weights = {name: self._current(name) for name in self.weights}
         for name, weight in self.weights.items():
             SITES[weight] = self._sites[name]
-        self._lasting = [FastPath(module, self._sites[name]) for module, name in self._assisted]
+        self._lasting = [SlicedLayer(module, self._sites[name]) for module, name in self._assisted]
 
     def add(self, part: Slice) -> None:
         site = self._sites[part.piece.name]
         if not site.slices:
-            self._passing += [FastPath(layer, site) for layer in self._fast_layers[part.piece.name]]
+            self._passing += [SlicedLayer(layer, site) for layer in self._sliced_layers[part.piece.name]]
         site.slices.append(part)
         self.slices.append(part)
 

@@ -13,10 +13,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
-from chunk_trl.chunking.sites import Site, add_product, compute_dtype
+from chunk_trl.chunking.gradients.sites import Site, add_product, compute_dtype
 
 LINEAR_LAYERS = (nn.Linear, Conv1D)
-FAST_LAYERS = (*LINEAR_LAYERS, nn.Embedding)
+SLICED_LAYERS = (*LINEAR_LAYERS, nn.Embedding)
 
 
 class _Linear(torch.autograd.Function):
@@ -88,7 +88,7 @@ class _Embedding(torch.autograd.Function):
         return None, None, None, None
 
 
-class FastPath(TorchFunctionMode):
+class SlicedLayer(TorchFunctionMode):
     """Reroutes one layer's use of its weight, until `remove()`.
 
     The layer's own forward still runs, so subclasses (Gemma's scaled embedding, OPT's shifted positions) and

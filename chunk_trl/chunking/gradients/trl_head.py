@@ -15,9 +15,9 @@ from trl.kernels import ChunkedLogProbFunction
 from trl.kernels.chunked_logprob import _use_triton
 from trl.trainer.utils import maybe_gather_lm_head_ctx
 
-from chunk_trl.chunking.head import LogitTransform, ScoreTokens
-from chunk_trl.chunking.sites import SITES
-from chunk_trl.split_weights import is_partitioned
+from chunk_trl.chunking.gradients.head import LogitTransform, ScoreTokens
+from chunk_trl.chunking.gradients.sites import SITES
+from chunk_trl.models.split_weights import is_partitioned
 
 _OUTPUTS = ("log_probs", "entropy", "is_top1", "log_sum_sq_probs", "mean_logits")  # TRL's names, in our order
 

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 
-class Shortening:
+class BackwardTruncation:
     def __init__(self, model: nn.Module, order: list[str]) -> None:
         self._positions = {name: position for position, name in enumerate(order)}
         by_id = {id(weight): self._positions[name] for name, weight in model.named_parameters()}

@@ -11,7 +11,7 @@ _WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "
 
 
 @dataclass(frozen=True)
-class Switches:
+class OffloadSettings:
     """Each field is the variable `CHUNKFT_<FIELD>`. None of them changes a trained weight."""
 
     enable_prefetch: bool = True

@@ -6,23 +6,23 @@ weights. The first process keeps what all processes share, and broadcasts it. Ea
 
 from pathlib import Path
 
-from chunk_trl.chunking import optimizer_state
-from chunk_trl.chunking.link import Link
+from chunk_trl.chunking.backends import optimizer_state
+from chunk_trl.chunking.backends.base import Backend
+from chunk_trl.chunking.offload.stores import STORES
+from chunk_trl.chunking.offload.transfers import Transfers
 from chunk_trl.chunking.slots import DECAYED, UNDECAYED
-from chunk_trl.chunking.stores import STORES
-from chunk_trl.chunking.transfers import Transfers
 
 STORE_FOLDER = "chunk_store"
 
 
-class Keeper:
-    def __init__(self, kind: str, link: Link, transfers: Transfers, output_dir: Path) -> None:
-        self.link, self.transfers = link, transfers
+class StateSwapper:
+    def __init__(self, kind: str, backend: Backend, transfers: Transfers, output_dir: Path) -> None:
+        self.backend, self.transfers = backend, transfers
         self.keeps = STORES[kind].keeps
         self.held: set[int] = set()
-        self._slots = [slot for slot in (DECAYED, UNDECAYED) if slot in link.slots.sizes]
-        self._here = link.rank == 0 or link.sharding is not None
-        self.store = STORES[kind if self._here else "reset"](transfers, output_dir / STORE_FOLDER / f"{link.rank}")
+        self._slots = [slot for slot in (DECAYED, UNDECAYED) if slot in backend.slots.sizes]
+        self._here = backend.rank == 0 or backend.sharding is not None
+        self.store = STORES[kind if self._here else "reset"](transfers, output_dir / STORE_FOLDER / f"{backend.rank}")
 
     def put(self, chunk: int, *, remainder: bool) -> None:
         """With `remainder`, the masters have had the weights taken off them."""
@@ -32,10 +32,10 @@ class Keeper:
         self.store.make_room()
         resting = {}
         for slot in self._slots:
-            if remainder and self.link.rank == 0:
-                resting[f"{slot}.remainder"] = self.transfers.to_host(self.link.slots.masters[slot])
+            if remainder and self.backend.rank == 0:
+                resting[f"{slot}.remainder"] = self.transfers.to_host(self.backend.slots.masters[slot])
             with self.transfers.aside():
-                for key, value in optimizer_state.tensors(self.link.state(slot)).items():
+                for key, value in optimizer_state.tensors(self.backend.state(slot)).items():
                     resting[f"{slot}.{key}"] = self.transfers.to_host(value)
         self.store.put(chunk, resting)
 
@@ -44,24 +44,26 @@ class Keeper:
         if chunk not in self.held:
             with self.transfers.aside():
                 for slot in self._slots:
-                    optimizer_state.empty(self.link.state(slot))
+                    optimizer_state.empty(self.backend.state(slot))
             return
         self.held.remove(chunk)
-        resting, slots = self.store.take(chunk) if self._here else {}, self.link.slots
+        resting, slots = self.store.take(chunk) if self._here else {}, self.backend.slots
         for slot in self._slots:
             if remainder:
                 scratch = slots.gradients[slot]  # unused between steps
-                if self.link.rank == 0:
+                if self.backend.rank == 0:
                     scratch.copy_(resting[f"{slot}.remainder"], non_blocking=True)
-                slots.masters[slot].add_(self.link.broadcast(scratch))
-            state = self.link.state(slot)
+                slots.masters[slot].add_(self.backend.broadcast(scratch))
+            state = self.backend.state(slot)
             with self.transfers.aside():
                 for key, live in optimizer_state.tensors(state).items():
                     value = resting[f"{slot}.{key}"] if self._here else live
-                    optimizer_state.restore(state, key, value if self.link.sharding else self.link.broadcast(value))
+                    optimizer_state.restore(
+                        state, key, value if self.backend.sharding else self.backend.broadcast(value)
+                    )
 
     def prefetch(self, chunk: int) -> None:
-        if self._here and chunk in self.held and self.transfers.switches.enable_prefetch:
+        if self._here and chunk in self.held and self.transfers.settings.enable_prefetch:
             self.store.prefetch(chunk)
 
     def save(self, folder: Path) -> list[int]:
@@ -75,4 +77,4 @@ class Keeper:
             self.store.load(chunk, self._file(folder, chunk))
 
     def _file(self, folder: Path, chunk: int) -> Path:
-        return folder / f"resting-{chunk}-{self.link.rank}.safetensors"
+        return folder / f"resting-{chunk}-{self.backend.rank}.safetensors"

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from chunk_trl.chunking.transfers import Transfers
+from chunk_trl.chunking.offload.transfers import Transfers
 
 Resting = dict[str, Tensor]
 
@@ -79,7 +79,7 @@ class DiskStore(Store):
     def put(self, chunk: int, resting: Resting) -> None:
         arguments = (self._file(chunk), resting, self.transfers.arrival())
         self._writing = self._worker.submit(_write, *arguments)
-        if not self.transfers.switches.async_offload:
+        if not self.transfers.settings.async_offload:
             self.make_room()
 
     def prefetch(self, chunk: int) -> None:

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from chunk_trl.chunking.switches import Switches
+from chunk_trl.chunking.offload.settings import OffloadSettings
 
 
 class Transfers:
-    def __init__(self, device: torch.device, switches: Switches) -> None:
-        self.device, self.switches = device, switches
+    def __init__(self, device: torch.device, settings: OffloadSettings) -> None:
+        self.device, self.settings = device, settings
         self._cuda = device.type == "cuda"
-        self._pinned = self._cuda and switches.pin_memory
-        beside = self._pinned and switches.enable_prefetch and switches.async_offload
+        self._pinned = self._cuda and settings.pin_memory
+        beside = self._pinned and settings.enable_prefetch and settings.async_offload
         self._side = torch.cuda.Stream(device) if beside else None
 
     def to_host(self, tensor: Tensor) -> Tensor:
@@ -48,11 +48,11 @@ class Transfers:
             return torch.cuda.current_stream(self.device).record_event().synchronize
 
     def after_switch(self, chunk: int) -> None:
-        if self._cuda and self.switches.cuda_sync:
+        if self._cuda and self.settings.cuda_sync:
             torch.cuda.synchronize(self.device)
-        if self._cuda and self.switches.empty_cache:
+        if self._cuda and self.settings.empty_cache:
             torch.cuda.empty_cache()
-        if self.switches.debug_gpu_usage:
+        if self.settings.debug_gpu_usage:
             usage = "no GPU in use"
             if self._cuda:
                 now, peak = torch.cuda.memory_allocated(self.device), torch.cuda.max_memory_allocated(self.device)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import product
 
-from chunk_trl.data.records import BadRow, fold, quoted
+from chunk_trl.data.readers.records import BadRow, fold, quoted
 from chunk_trl.errors import InputError
 
 # For each part, the names it goes by. The first is the usual one.

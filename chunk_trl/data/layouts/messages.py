@@ -5,8 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from chunk_trl.data.json_values import Number, embedded, refuse_repeats
-from chunk_trl.data.records import MAX_MESSAGES, BadRow, fold, quoted
+from chunk_trl.data.readers.json_values import Number, embedded, refuse_repeats
+from chunk_trl.data.readers.records import MAX_MESSAGES, BadRow, fold, quoted
 
 Message = dict[str, Any]
 

@@ -8,12 +8,12 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
-from chunk_trl.data.json_values import refuse_repeats
-from chunk_trl.data.layouts import COLUMNS, FORMATS, Layout, detect, nothing_fits, parse_map
-from chunk_trl.data.messages import ROLES
-from chunk_trl.data.places import Part, listed
-from chunk_trl.data.records import BadRow, Broken, Drop, Reading, Record, fold, quoted
-from chunk_trl.data.samples import Sample, build, identity
+from chunk_trl.data.layouts.columns import COLUMNS, FORMATS, Layout, detect, nothing_fits, parse_map
+from chunk_trl.data.layouts.messages import ROLES
+from chunk_trl.data.layouts.samples import Sample, build, identity
+from chunk_trl.data.readers.json_values import refuse_repeats
+from chunk_trl.data.readers.records import BadRow, Broken, Drop, Reading, Record, fold, quoted
+from chunk_trl.data.sources.locate import Part, listed
 from chunk_trl.errors import InputError
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from chunk_trl.data.json_values import embedded
-from chunk_trl.data.layouts import Layout
-from chunk_trl.data.messages import Message, as_text, is_chat, number_calls, read_messages, read_tools
-from chunk_trl.data.records import BadRow, Drop, quoted
-from chunk_trl.data.vocabulary import shared_length
+from chunk_trl.data.layouts.columns import Layout
+from chunk_trl.data.layouts.messages import Message, as_text, is_chat, number_calls, read_messages, read_tools
+from chunk_trl.data.readers.json_values import embedded
+from chunk_trl.data.readers.records import BadRow, Drop, quoted
+from chunk_trl.data.tokenize.vocabulary import shared_length
 
 EMPTY_ANSWER = "empty answer"
 EQUAL_ANSWERS = "equal answers"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from chunk_trl.data.records import MAX_RECORD_CHARS, TOO_DEEP, TOO_LONG, Broken, Reading, Record, fold, too_deep
+from chunk_trl.data.readers.records import MAX_RECORD_CHARS, TOO_DEEP, TOO_LONG, Broken, Reading, Record, fold, too_deep
 from chunk_trl.errors import InputError
 
 _DATASET_BATCH = 64

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-from chunk_trl.data.columnar import read_parquet
-from chunk_trl.data.json_files import read_json
-from chunk_trl.data.records import Broken, Reading, Record
-from chunk_trl.data.tables import read_table
-from chunk_trl.data.text_files import read_lines, read_whole
+from chunk_trl.data.readers.columnar import read_parquet
+from chunk_trl.data.readers.json_files import read_json
+from chunk_trl.data.readers.records import Broken, Reading, Record
+from chunk_trl.data.readers.tables import read_table
+from chunk_trl.data.readers.text_files import read_lines, read_whole
 from chunk_trl.errors import InputError
 
 KINDS = {

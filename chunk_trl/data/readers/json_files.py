@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from chunk_trl.data.json_values import DECODER
-from chunk_trl.data.lines import numbered_lines
-from chunk_trl.data.records import (
+from chunk_trl.data.readers.json_values import DECODER
+from chunk_trl.data.readers.lines import numbered_lines
+from chunk_trl.data.readers.records import (
     MAX_NESTING,
     MAX_RECORD_CHARS,
     TOO_DEEP,

@@ -5,7 +5,7 @@ import json
 import math
 from typing import Any
 
-from chunk_trl.data.records import TOO_DEEP, BadRow, quoted, too_deep
+from chunk_trl.data.readers.records import TOO_DEEP, BadRow, quoted, too_deep
 
 # Python's parser needs hundreds of bytes for each character of a literal.
 _MAX_LITERAL_CHARS = 1_000_000

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TextIO
 
-from chunk_trl.data.records import MAX_RECORD_CHARS
+from chunk_trl.data.readers.records import MAX_RECORD_CHARS
 
 
 def numbered_lines(stream: TextIO) -> Iterator[tuple[int, str | None]]:

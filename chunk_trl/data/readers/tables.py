@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal, TextIO
 
-from chunk_trl.data.lines import numbered_lines
-from chunk_trl.data.records import MAX_RECORD_CHARS, TOO_LONG, Broken, Reading, Record, fold, quoted
+from chunk_trl.data.readers.lines import numbered_lines
+from chunk_trl.data.readers.records import MAX_RECORD_CHARS, TOO_LONG, Broken, Reading, Record, fold, quoted
 from chunk_trl.errors import InputError
 
 _HEADER_WITHIN_LINES = 50

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from chunk_trl.data.lines import numbered_lines
-from chunk_trl.data.records import MAX_RECORD_CHARS, TOO_LONG, Broken, Reading, Record
+from chunk_trl.data.readers.lines import numbered_lines
+from chunk_trl.data.readers.records import MAX_RECORD_CHARS, TOO_LONG, Broken, Reading, Record
 
 PIECE_CHARS = 4096
 _UNDECODED = re.compile("[\udc80-\udcff]")

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from chunk_trl.data.columnar import read_dataset
-from chunk_trl.data.files import CORPUS_KINDS, KINDS, kind_by_name, read_file
-from chunk_trl.data.records import Broken, Reading, Record
+from chunk_trl.data.readers.columnar import read_dataset
+from chunk_trl.data.readers.files import CORPUS_KINDS, KINDS, kind_by_name, read_file
+from chunk_trl.data.readers.records import Broken, Reading, Record
 from chunk_trl.errors import InputError
 
 # The key of data that does not say which split it is.

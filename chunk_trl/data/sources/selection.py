@@ -8,8 +8,8 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from chunk_trl.data.places import UNSPLIT, Part, file_part, listed, matching_files, open_place, usual_name
-from chunk_trl.data.records import Broken, Reading, Record
+from chunk_trl.data.readers.records import Broken, Reading, Record
+from chunk_trl.data.sources.locate import UNSPLIT, Part, file_part, listed, matching_files, open_place, usual_name
 from chunk_trl.errors import InputError
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from chunk_trl.data.messages import Message
+from chunk_trl.data.layouts.messages import Message
 
 # No new token, so that it suits any base model; and answers start on a fresh line, where a token starts too.
 PLAIN_TEMPLATE = """\

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
-from chunk_trl.data.documents import Passage
-from chunk_trl.data.encoding import Encoded
 from chunk_trl.data.pipeline import Kept
-from chunk_trl.data.vocabulary import Vocabulary
+from chunk_trl.data.tokenize.documents import Passage
+from chunk_trl.data.tokenize.encoding import Encoded
+from chunk_trl.data.tokenize.vocabulary import Vocabulary
 
 PIECE_CHARS = 16_384
 _BATCH_CHARS = 262_144  # a fast tokenizer spreads a batch over the cores

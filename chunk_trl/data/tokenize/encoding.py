@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from chunk_trl.data.as_text import plain_template
-from chunk_trl.data.records import BadRow, Drop
-from chunk_trl.data.remarks import Remark
-from chunk_trl.data.samples import EMPTY_ANSWER, Chat, Raw, Sample, Tokens
-from chunk_trl.data.template import Template
-from chunk_trl.data.turns import Conversation, Transcript
-from chunk_trl.data.vocabulary import Vocabulary, shared_length
+from chunk_trl.data.layouts.samples import EMPTY_ANSWER, Chat, Raw, Sample, Tokens
+from chunk_trl.data.readers.records import BadRow, Drop
+from chunk_trl.data.tokenize.as_text import plain_template
+from chunk_trl.data.tokenize.remarks import Remark
+from chunk_trl.data.tokenize.template import Template
+from chunk_trl.data.tokenize.turns import Conversation, Transcript
+from chunk_trl.data.tokenize.vocabulary import Vocabulary, shared_length
 
 IGNORED = -100
 BEYOND_MAX_LENGTH = "no answer token within max_length"

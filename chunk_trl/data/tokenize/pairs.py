@@ -1,10 +1,10 @@
 """Tokenize preference pairs into the columns that TRL's DPO collator reads."""
 
-from chunk_trl.data.encoding import BeyondReach, Encoded, Encoder
-from chunk_trl.data.records import BadRow, Drop
-from chunk_trl.data.remarks import Remark
-from chunk_trl.data.samples import EQUAL_ANSWERS, Chat, Pair, Raw, Sample
-from chunk_trl.data.turns import Conversation
+from chunk_trl.data.layouts.samples import EQUAL_ANSWERS, Chat, Pair, Raw, Sample
+from chunk_trl.data.readers.records import BadRow, Drop
+from chunk_trl.data.tokenize.encoding import BeyondReach, Encoded, Encoder
+from chunk_trl.data.tokenize.remarks import Remark
+from chunk_trl.data.tokenize.turns import Conversation
 
 
 class PairEncoder(Encoder):

@@ -5,9 +5,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from chunk_trl.data.messages import Message
-from chunk_trl.data.records import BadRow, quoted
-from chunk_trl.data.vocabulary import Vocabulary, shared_length
+from chunk_trl.data.layouts.messages import Message
+from chunk_trl.data.readers.records import BadRow, quoted
+from chunk_trl.data.tokenize.vocabulary import Vocabulary, shared_length
 from chunk_trl.errors import InputError
 
 MARK = "Zq7mark"

@@ -7,12 +7,12 @@ after the text that it will follow at inference.
 import re
 from dataclasses import dataclass, field
 
-from chunk_trl.data import as_text
-from chunk_trl.data.messages import Message
-from chunk_trl.data.remarks import Remark
-from chunk_trl.data.samples import Chat
-from chunk_trl.data.template import MARK, Template
-from chunk_trl.data.vocabulary import shared_length
+from chunk_trl.data.layouts.messages import Message
+from chunk_trl.data.layouts.samples import Chat
+from chunk_trl.data.tokenize import as_text
+from chunk_trl.data.tokenize.remarks import Remark
+from chunk_trl.data.tokenize.template import MARK, Template
+from chunk_trl.data.tokenize.vocabulary import shared_length
 
 _THINKING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _NO_THINKING = re.compile(r"\s*<think>\s*</think>\s*")

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.hub import files, findings, standalone
-from chunk_trl.hub.findings import Finding
-from chunk_trl.hub.fingerprint import read_fingerprint
-from chunk_trl.hub.merge import merge_adapter
-from chunk_trl.hub.scratch import scratch_beside
+from chunk_trl.hub.check import findings
+from chunk_trl.hub.check.findings import Finding
+from chunk_trl.hub.fingerprint import probe
+from chunk_trl.hub.fingerprint.record import read_fingerprint
+from chunk_trl.hub.merge.merge_adapter import merge_adapter
+from chunk_trl.model_folder import files
+from chunk_trl.model_folder.atomic import scratch_beside
 
 MAX_NEW_TOKENS = 64
 _CHAT_PROMPTS = ["What is the capital of France?", "What is 7 times 8?", "Describe the sea in one sentence."]
@@ -93,7 +95,7 @@ def observe_in_fresh_process(request: dict[str, Any]) -> dict[str, Any]:
         ranks = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
         environment = {k: v for k, v in os.environ.items() if k not in ranks and not k.startswith("ACCELERATE_")}
         process = subprocess.run(
-            [sys.executable, "-P", standalone.__file__, str(asked), str(answered)],
+            [sys.executable, "-P", probe.__file__, str(asked), str(answered)],
             env={**environment, "HF_HUB_OFFLINE": "1"},
             stdin=subprocess.DEVNULL,
             capture_output=True,

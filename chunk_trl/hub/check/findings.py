@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub import files, shards
-from chunk_trl.hub.distance import NO_UPDATE, Distance, compare, quantization_gap
+from chunk_trl.hub.fingerprint.distance import NO_UPDATE, Distance, compare, quantization_gap
+from chunk_trl.model_folder import files, shards
 
 Status = Literal["pass", "fail", "warn", "skip"]
 Seen = dict[str, Any]

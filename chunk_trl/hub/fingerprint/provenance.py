@@ -10,8 +10,8 @@ from typing import Any
 from huggingface_hub.repocard import metadata_load
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub import files
 from chunk_trl.hub.base import is_hub_id
+from chunk_trl.model_folder import files
 
 _SETTINGS = (
     "learning_rate",

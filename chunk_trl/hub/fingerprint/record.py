@@ -17,11 +17,12 @@ from peft import PeftModel
 from torch import nn
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub import files, provenance, sharded, unquantized
 from chunk_trl.hub.base import SAMPLE, cached_commit, is_hub_id, mark
+from chunk_trl.hub.fingerprint import provenance, sharded, unquantized
+from chunk_trl.hub.fingerprint.probe import chat_ids, digest, dtype_name, embeddings_are_equal, main_dtype, pick, score
 from chunk_trl.hub.mergeable import why_unmergeable
-from chunk_trl.hub.standalone import chat_ids, digest, dtype_name, embeddings_are_equal, main_dtype, pick, score
-from chunk_trl.split_weights import full_shape, is_partitioned
+from chunk_trl.model_folder import files
+from chunk_trl.models.split_weights import full_shape, is_partitioned
 
 TEXTS = [
     "The river rises in the hills and reaches the sea after 240 km. In spring, when the snow melts, it floods.",

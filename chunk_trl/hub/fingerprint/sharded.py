@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from chunk_trl.hub.standalone import outputs
-from chunk_trl.split_weights import is_partitioned
+from chunk_trl.hub.fingerprint.probe import outputs
+from chunk_trl.models.split_weights import is_partitioned
 
 
 def is_sharded(model: nn.Module) -> bool:

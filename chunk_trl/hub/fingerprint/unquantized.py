@@ -14,9 +14,9 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub import naming
 from chunk_trl.hub.base import SAMPLE, differing, find_base
-from chunk_trl.hub.shards import Stored
+from chunk_trl.model_folder import naming
+from chunk_trl.model_folder.shards import Stored
 
 
 def plain_name(name: str) -> str:

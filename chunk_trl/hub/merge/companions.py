@@ -5,9 +5,9 @@ from pathlib import Path
 
 import transformers
 
-from chunk_trl.hub import files
 from chunk_trl.hub.base import Base
-from chunk_trl.hub.standalone import as_list, end_of_turn
+from chunk_trl.hub.fingerprint.probe import as_list, end_of_turn
+from chunk_trl.model_folder import files
 
 _OF_THE_RUN = (files.FINGERPRINT, files.REPORT, files.PLOT)
 

@@ -11,9 +11,9 @@ from peft.utils.other import get_pattern_key
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from chunk_trl.hub.adapter import PREFIX, Adapter
-from chunk_trl.hub.fingerprint import rewrites_base
-from chunk_trl.hub.skeleton import embedding_name, weight_name
+from chunk_trl.hub.fingerprint.record import rewrites_base
+from chunk_trl.hub.merge.adapter import PREFIX, Adapter
+from chunk_trl.hub.merge.skeleton import embedding_name, weight_name
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:embedding_)?(?P<side>[AB])(?:\.weight)?")
 _TOKENS = ".token_adapter.trainable_tokens_delta"

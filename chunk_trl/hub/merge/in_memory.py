@@ -11,13 +11,13 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub.adapter import Adapter
 from chunk_trl.hub.base import Base
-from chunk_trl.hub.edits import DoesNotFit
-from chunk_trl.hub.rounding import Rounding, cast, squared_norm
-from chunk_trl.hub.shards import SHARD_BYTES
-from chunk_trl.hub.skeleton import weight_name
-from chunk_trl.hub.standalone import embeddings_are_equal
+from chunk_trl.hub.fingerprint.probe import embeddings_are_equal
+from chunk_trl.hub.merge.adapter import Adapter
+from chunk_trl.hub.merge.edits import DoesNotFit
+from chunk_trl.hub.merge.rounding import Rounding, cast, squared_norm
+from chunk_trl.hub.merge.skeleton import weight_name
+from chunk_trl.model_folder.shards import SHARD_BYTES
 
 # Rounding is estimated on this many leading values of each weight, since a second copy would double the memory.
 _SAMPLE = 2**16

@@ -9,19 +9,20 @@ from typing import Any
 import torch
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub import files, naming, provenance, shards
-from chunk_trl.hub.adapter import Adapter, read_adapter
 from chunk_trl.hub.base import SAMPLE, Base, differing, find_base, wrong_base
-from chunk_trl.hub.companions import copy_companions, copy_from_adapter
-from chunk_trl.hub.distance import quantization_gap
-from chunk_trl.hub.edits import DoesNotFit, needs_peft, plan_edits
-from chunk_trl.hub.inmemory import load_base, merge_in_memory
+from chunk_trl.hub.fingerprint import provenance
+from chunk_trl.hub.fingerprint.distance import quantization_gap
+from chunk_trl.hub.fingerprint.probe import dtype_name
+from chunk_trl.hub.merge.adapter import Adapter, read_adapter
+from chunk_trl.hub.merge.companions import copy_companions, copy_from_adapter
+from chunk_trl.hub.merge.edits import DoesNotFit, needs_peft, plan_edits
+from chunk_trl.hub.merge.in_memory import load_base, merge_in_memory
+from chunk_trl.hub.merge.rounding import Rounding
+from chunk_trl.hub.merge.skeleton import build_skeleton, weight_name
+from chunk_trl.hub.merge.streaming import merge_streaming
 from chunk_trl.hub.mergeable import why_unmergeable
-from chunk_trl.hub.rounding import Rounding
-from chunk_trl.hub.scratch import refuse_taken, whole_or_absent
-from chunk_trl.hub.skeleton import build_skeleton, weight_name
-from chunk_trl.hub.standalone import dtype_name
-from chunk_trl.hub.streaming import merge_streaming
+from chunk_trl.model_folder import files, naming, shards
+from chunk_trl.model_folder.atomic import refuse_taken, whole_or_absent
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub.adapter import PREFIX, Adapter
-from chunk_trl.hub.unquantized import plain_name
+from chunk_trl.hub.fingerprint.unquantized import plain_name
+from chunk_trl.hub.merge.adapter import PREFIX, Adapter
 
 _TASKS = {
     "CAUSAL_LM": "AutoModelForCausalLM",

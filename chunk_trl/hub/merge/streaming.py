@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from chunk_trl.hub import naming, shards
-from chunk_trl.hub.edits import DoesNotFit, Edit
-from chunk_trl.hub.rounding import Rounding, cast, squared_norm
-from chunk_trl.hub.shards import Planned, Stored
+from chunk_trl.hub.merge.edits import DoesNotFit, Edit
+from chunk_trl.hub.merge.rounding import Rounding, cast, squared_norm
+from chunk_trl.model_folder import naming, shards
+from chunk_trl.model_folder.shards import Planned, Stored
 
 _UNCHANGED = Edit()
 

@@ -8,7 +8,7 @@ from huggingface_hub.hf_api import ModelInfo
 from huggingface_hub.utils import validate_repo_id
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub.retry import HUB_ERRORS, explain, is_passing, status_of, with_retries
+from chunk_trl.hub.push.retry import HUB_ERRORS, explain, is_passing, status_of, with_retries
 
 
 def validate_id(repo_id: str | None) -> str:

@@ -9,10 +9,11 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub import files, provenance
 from chunk_trl.hub.base import find_base, is_hub_id
-from chunk_trl.hub.check import CheckResult, printable
-from chunk_trl.hub.fingerprint import read_fingerprint
+from chunk_trl.hub.check.check_model import CheckResult, printable
+from chunk_trl.hub.fingerprint import provenance
+from chunk_trl.hub.fingerprint.record import read_fingerprint
+from chunk_trl.model_folder import files
 
 _TASKS = {
     "ForSequenceClassification": ("AutoModelForSequenceClassification", "text-classification"),

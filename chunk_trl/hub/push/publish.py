@@ -10,15 +10,16 @@ import torch
 from huggingface_hub import HfApi
 
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.hub import card, files
-from chunk_trl.hub.access import find_repo, find_token, validate_id
-from chunk_trl.hub.check import MAX_NEW_TOKENS, CheckResult, Sampling, examine
-from chunk_trl.hub.merge import merge_adapter, parse_dtype
-from chunk_trl.hub.retry import HUB_ERRORS, explain, status_of, with_retries
-from chunk_trl.hub.scratch import scratch_beside
-from chunk_trl.hub.staging import stage, staged_files
-from chunk_trl.hub.standalone import dtype_name
-from chunk_trl.hub.upload import Upload, remote_files, stale_files
+from chunk_trl.hub.check.check_model import MAX_NEW_TOKENS, CheckResult, Sampling, examine
+from chunk_trl.hub.fingerprint.probe import dtype_name
+from chunk_trl.hub.merge.merge_adapter import merge_adapter, parse_dtype
+from chunk_trl.hub.push import card
+from chunk_trl.hub.push.access import find_repo, find_token, validate_id
+from chunk_trl.hub.push.retry import HUB_ERRORS, explain, status_of, with_retries
+from chunk_trl.hub.push.staging import stage, staged_files
+from chunk_trl.hub.push.upload import Upload, remote_files, stale_files
+from chunk_trl.model_folder import files
+from chunk_trl.model_folder.atomic import scratch_beside
 
 
 @dataclass(frozen=True)

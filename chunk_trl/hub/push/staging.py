@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub import files, shards
+from chunk_trl.model_folder import files, shards
 
 _SCRUBBED = (files.CONFIG, files.GENERATION_CONFIG, "tokenizer_config.json", *files.PROCESSOR)
 _PRIVATE_KEYS = re.compile(r"_?name_or_path|token|use_auth_token|hub_token|hf_token|cache_dir")

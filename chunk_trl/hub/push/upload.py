@@ -9,9 +9,9 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from huggingface_hub.errors import RevisionNotFoundError
 from huggingface_hub.hf_api import RepoFile
 
-from chunk_trl.hub import files
-from chunk_trl.hub.access import find_repo, refuse_public
-from chunk_trl.hub.retry import with_retries
+from chunk_trl.hub.push.access import find_repo, refuse_public
+from chunk_trl.hub.push.retry import with_retries
+from chunk_trl.model_folder import files
 
 
 @dataclass

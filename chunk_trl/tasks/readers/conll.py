@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
-from chunk_trl.data.files import open_text
-from chunk_trl.data.lines import numbered_lines
-from chunk_trl.data.records import TOO_LONG, Broken, Reading, Record, quoted
+from chunk_trl.data.readers.files import open_text
+from chunk_trl.data.readers.lines import numbered_lines
+from chunk_trl.data.readers.records import TOO_LONG, Broken, Reading, Record, quoted
 
 _WORD_HEADERS, _TAG_HEADERS = {"word", "token", "form", "text"}, {"tag", "label", "ner", "ner_tag", "entity"}
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from chunk_trl.data.arguments import DataArguments
-from chunk_trl.data.layouts import parse_map
-from chunk_trl.data.places import Part, listed
-from chunk_trl.data.reader import checked_encoding
-from chunk_trl.data.records import BadRow, Broken, Reading, fold, quoted
+from chunk_trl.data.layouts.columns import parse_map
+from chunk_trl.data.layouts.reader import checked_encoding
+from chunk_trl.data.readers.records import BadRow, Broken, Reading, fold, quoted
+from chunk_trl.data.sources.locate import Part, listed
 from chunk_trl.errors import InputError
-from chunk_trl.tasks.rows import ID_COLUMNS, Row
+from chunk_trl.tasks.readers.rows import ID_COLUMNS, Row
 from chunk_trl.tasks.task import Example, Task
 
 

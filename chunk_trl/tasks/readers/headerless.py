@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import islice
 from statistics import mean
 
-from chunk_trl.data.places import Part
-from chunk_trl.data.records import Broken, Reading, Record, fold
+from chunk_trl.data.readers.records import Broken, Reading, Record, fold
+from chunk_trl.data.sources.locate import Part
 from chunk_trl.errors import InputError
 from chunk_trl.tasks.labels import as_number
 

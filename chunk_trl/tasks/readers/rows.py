@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from chunk_trl.data.json_values import embedded, refuse_repeats
-from chunk_trl.data.places import listed
-from chunk_trl.data.records import BadRow, Record, fold, quoted
+from chunk_trl.data.readers.json_values import embedded, refuse_repeats
+from chunk_trl.data.readers.records import BadRow, Record, fold, quoted
+from chunk_trl.data.sources.locate import listed
 
 _fold_column = lru_cache(maxsize=1024)(fold)
 ID_COLUMNS = ("id", "idx", "index", "query_id", "paper_id")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chunk_trl.data.arguments import DataArguments
-from chunk_trl.data.places import UNSPLIT, Part, file_part, open_place, split_of
-from chunk_trl.data.sources import choose_split, find_split
+from chunk_trl.data.sources.locate import UNSPLIT, Part, file_part, open_place, split_of
+from chunk_trl.data.sources.selection import choose_split, find_split
 from chunk_trl.tasks.task import Task
 
 Splits = dict[str, list[Part]]

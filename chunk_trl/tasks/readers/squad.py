@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from chunk_trl.data.files import kind_by_name, open_text
-from chunk_trl.data.places import Part
-from chunk_trl.data.records import BadRow, Broken, Reading, Record, quoted
+from chunk_trl.data.readers.files import kind_by_name, open_text
+from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record, quoted
+from chunk_trl.data.sources.locate import Part
 from chunk_trl.errors import InputError
-from chunk_trl.tasks.rows import Row, as_text, member
+from chunk_trl.tasks.readers.rows import Row, as_text, member
 
 COLUMNS = frozenset(("context", "passage", "question", "answers", "answer", "answer_start", "is_impossible"))
 _NESTED = re.compile(r'"(paragraphs|qa_pairs)"\s*:\s*\[')

@@ -18,7 +18,7 @@ def _checksum(weight: Tensor) -> int:
     return int(sum(block.sum() for block in bits.split(2**20)))
 
 
-class StillnessWatch(TrainerCallback):
+class WeightWatch(TrainerCallback):
     def __init__(self) -> None:
         self.watch([], 1)
 

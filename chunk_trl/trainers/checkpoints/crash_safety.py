@@ -16,10 +16,10 @@ from transformers import PreTrainedModel
 from transformers.trainer_utils import get_last_checkpoint, sort_checkpoints
 
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.trainers.checkpoint_files import STAGING, commit, discard, find_damage, sweep
-from chunk_trl.trainers.prompt_encoder import load_prompt_encoder, save_prompt_encoder
-from chunk_trl.trainers.stop_signals import StopSignals
-from chunk_trl.trainers.weight_loading import load_weights, weight_files
+from chunk_trl.trainers.checkpoints.files import STAGING, commit, discard, find_damage, sweep
+from chunk_trl.trainers.checkpoints.prompt_encoder import load_prompt_encoder, save_prompt_encoder
+from chunk_trl.trainers.checkpoints.stop_signals import StopSignals
+from chunk_trl.trainers.checkpoints.weight_loading import load_weights, weight_files
 
 _Trainer: Any = object  # stands for the trainer that follows this class
 _PLANNED = (

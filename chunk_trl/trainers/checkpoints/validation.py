@@ -10,7 +10,7 @@ from peft import PeftModel
 from safetensors import SafetensorError, safe_open
 
 from chunk_trl.errors import InputError
-from chunk_trl.trainers.checkpoint_files import find_damage
+from chunk_trl.trainers.checkpoints.files import find_damage
 
 
 def list_checkpoints(folder: Path) -> list[Path]:

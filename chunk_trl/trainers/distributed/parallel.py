@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import distributed
 
-from chunk_trl.chunking.link import Link
+from chunk_trl.chunking.backends.base import Backend
 from chunk_trl.chunking.snapshot import Snapshot
 from chunk_trl.errors import InputError
 from chunk_trl.planner.needs import SHARDS_WEIGHTS
@@ -27,19 +27,19 @@ def splits_weights(trainer: Any) -> bool:
     return engine_name(trainer) in SHARDS_WEIGHTS
 
 
-def make_link(trainer: Any) -> Link:
+def make_backend(trainer: Any) -> Backend:
     """Call once the model is wrapped."""
     args = trainer.args
     place = args.device, args.process_index, args.world_size
     if trainer.is_deepspeed_enabled:
-        from chunk_trl.chunking.link_zero import ZeroLink
+        from chunk_trl.chunking.backends.zero import ZeroBackend
 
-        return ZeroLink(trainer.model_wrapped, *place, _sharding(trainer))
+        return ZeroBackend(trainer.model_wrapped, *place, _sharding(trainer))
     if trainer.is_fsdp_enabled:
-        from chunk_trl.chunking.link_fsdp import FSDPLink
+        from chunk_trl.chunking.backends.fsdp import FSDPBackend
 
-        return FSDPLink(trainer.optimizer, *place, _sharding(trainer))
-    return Link(trainer.optimizer, *place)
+        return FSDPBackend(trainer.optimizer, *place, _sharding(trainer))
+    return Backend(trainer.optimizer, *place)
 
 
 def from_first_process(trainer: Any, compute: Callable[[], T]) -> T:

@@ -17,12 +17,12 @@ from transformers.trainer_utils import get_last_checkpoint
 from trl import DPOTrainer
 from trl.models import prepare_deepspeed
 
-from chunk_trl.chunking.trl_head import use_sliced_head
+from chunk_trl.chunking.gradients.trl_head import use_sliced_head
 from chunk_trl.errors import InputError
-from chunk_trl.trainers.pair_checks import drop_useless_pairs
-from chunk_trl.trainers.reference import Reference, digest_weights, pairs_in
-from chunk_trl.trainers.reference_pass import ReferencePass, digest_everywhere, scoring
-from chunk_trl.trainers.shared_prompt import SharedPrompts, can_share_prompts
+from chunk_trl.trainers.dpo.pair_checks import drop_useless_pairs
+from chunk_trl.trainers.dpo.reference import Reference, digest_weights, pairs_in
+from chunk_trl.trainers.dpo.reference_pass import ReferencePass, digest_everywhere, scoring
+from chunk_trl.trainers.dpo.shared_prompt import SharedPrompts, can_share_prompts
 from chunk_trl.trainers.streams import EndlessStream
 
 CHECKPOINT_FILE = "reference.npz"

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from chunk_trl.data.encoding import BEYOND_MAX_LENGTH
 from chunk_trl.data.inspection import counted
-from chunk_trl.data.samples import EMPTY_ANSWER, EQUAL_ANSWERS
+from chunk_trl.data.layouts.samples import EMPTY_ANSWER, EQUAL_ANSWERS
+from chunk_trl.data.tokenize.encoding import BEYOND_MAX_LENGTH
 from chunk_trl.errors import InputError
 
 

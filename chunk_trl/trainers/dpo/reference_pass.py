@@ -13,10 +13,10 @@ from accelerate.utils import broadcast_object_list, gather_object
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from chunk_trl.chunking.widening import fp32_products
 from chunk_trl.errors import RunError
-from chunk_trl.repacking import prevent_repacking
-from chunk_trl.trainers.reference import Pair, Reference, cache_name, digest_weights, pairs_in, score
+from chunk_trl.models.repacking import prevent_repacking
+from chunk_trl.models.widening import fp32_products
+from chunk_trl.trainers.dpo.reference import Pair, Reference, cache_name, digest_weights, pairs_in, score
 
 CACHE_FOLDER = ".reference"
 _BATCHES_PER_ROUND = 64  # sorted by length, to save padding

@@ -9,8 +9,8 @@ from trl import DPOConfig
 
 from chunk_trl.errors import InputError
 from chunk_trl.trainers.arguments import ChunkArguments, shared_settings
+from chunk_trl.trainers.dpo.one_model import OneModelDPOTrainer
 from chunk_trl.trainers.mixin import ChunkUpdateMixin
-from chunk_trl.trainers.one_model_dpo import OneModelDPOTrainer
 
 LOSS_TYPES = (
     *("sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot", "aot_unpaired"),

@@ -5,8 +5,8 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, TrainerCallback
 
-from chunk_trl.chunking.assist import assisted_layers
-from chunk_trl.chunking.sites import SITES
+from chunk_trl.chunking.assist.low_rank import assisted_layers
+from chunk_trl.chunking.gradients.sites import SITES
 from tests.chunk_runs import AfterStep, assert_same_bits, make_rows, make_trainer, plain_loss, weights_of
 from tests.tiny import tiny_model
 

@@ -3,10 +3,10 @@ import torch
 import trl.trainer.utils
 from trl.kernels import ChunkedLogProbFunction
 
-from chunk_trl.chunking import head, trl_head
+from chunk_trl.chunking.gradients import head, trl_head
+from chunk_trl.chunking.gradients.sites import Slice
+from chunk_trl.chunking.gradients.trl_head import use_sliced_head
 from chunk_trl.chunking.partition import Piece
-from chunk_trl.chunking.sites import Slice
-from chunk_trl.chunking.trl_head import use_sliced_head
 from tests.tiny import tiny_model
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from chunk_trl.chunking import stores
-from chunk_trl.chunking.switches import Switches
-from chunk_trl.chunking.transfers import Transfers
+from chunk_trl.chunking.offload import stores
+from chunk_trl.chunking.offload.settings import OffloadSettings
+from chunk_trl.chunking.offload.transfers import Transfers
 from chunk_trl.errors import InputError
 from tests.chunk_runs import AfterStep, assert_same_bits, make_trainer, weights_of
 from tests.tiny import tiny_model
@@ -87,14 +87,16 @@ def test_a_failed_background_write_stops_the_run(tmp_path, monkeypatch):
 
 
 def test_chunkfts_variables_are_read(tmp_path, monkeypatch, capsys):
-    assert not Switches.read(prefetch=False).enable_prefetch
+    assert not OffloadSettings.read(prefetch=False).enable_prefetch
     for name, value in dict(ENABLE_PREFETCH="False", PIN_MEMORY="0", CUDA_SYNC="1", DEBUG_GPU_USAGE="on").items():
         monkeypatch.setenv(f"CHUNKFT_{name}", value)
-    assert Switches.read() == Switches(enable_prefetch=False, pin_memory=False, cuda_sync=True, debug_gpu_usage=True)
+    assert OffloadSettings.read() == OffloadSettings(
+        enable_prefetch=False, pin_memory=False, cuda_sync=True, debug_gpu_usage=True
+    )
     monkeypatch.setenv("CHUNKFT_ENABLE_MONKEY_PATCHES", "1")
     with pytest.warns(UserWarning, match="no monkey patches"):
         trained(tmp_path, max_steps=4)
     assert capsys.readouterr().err.count("is active: no GPU in use") == 4
     monkeypatch.setenv("CHUNKFT_EMPTY_CACHE", "maybe")
     with pytest.raises(InputError, match="CHUNKFT_EMPTY_CACHE is 'maybe'"):
-        Switches.read()
+        OffloadSettings.read()

@@ -1,6 +1,6 @@
 import pytest
 
-from chunk_trl.launch.heldout import held_out_interval
+from chunk_trl.trainers.callbacks.held_out import held_out_interval
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from benchmarks.crashes import SETTINGS, Job
 from benchmarks.memory import live_tensor_bytes
 from chunk_trl import ChunkSFTTrainer
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.trainers.crashes import CrashSafety
+from chunk_trl.trainers.checkpoints.crash_safety import CrashSafety
 from tests.chunk_runs import assert_same_bits, make_rows, make_trainer, weights_of
 from tests.tiny import tiny_model
 

@@ -11,8 +11,8 @@ from trl import DPOConfig, DPOTrainer
 
 from chunk_trl import ChunkDPOConfig, ChunkDPOTrainer, ChunkSFTConfig, ChunkSFTTrainer, CURLoRAConfig
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.trainers import reference_pass
-from chunk_trl.trainers.dpo import LOSS_TYPES
+from chunk_trl.trainers.dpo import reference_pass
+from chunk_trl.trainers.dpo.trainer import LOSS_TYPES
 from tests.chunk_runs import QUIET, TOKENIZER, assert_same_bits, weights_of
 from tests.data.small import merging_tokenizer
 from tests.tiny import save_tiny, tiny_model

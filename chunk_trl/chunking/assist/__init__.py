@@ -1,0 +1,1 @@
+"""The assists, which train the resting weights that a backward pass crosses."""

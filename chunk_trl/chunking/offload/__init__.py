@@ -1,0 +1,1 @@
+"""What waits off the device, and the transfers that move it."""

@@ -1,0 +1,1 @@
+"""The commands of `chunk-trl` that are not recipes, a file each."""

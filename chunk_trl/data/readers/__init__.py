@@ -1,0 +1,1 @@
+"""From a file's bytes to records, a module for each format."""

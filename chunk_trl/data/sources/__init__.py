@@ -1,0 +1,1 @@
+"""From the flags to the files and splits that hold the rows."""

@@ -1,0 +1,1 @@
+"""Prove by inference that a folder holds the model that trained."""

@@ -1,0 +1,1 @@
+"""The record of how the live model answered, and the probe that asks a model."""

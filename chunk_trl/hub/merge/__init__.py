@@ -1,0 +1,1 @@
+"""An adapter and its base in, a plain transformers model out."""

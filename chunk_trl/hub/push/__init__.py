@@ -1,0 +1,1 @@
+"""From a checked folder to one commit on the Hub."""

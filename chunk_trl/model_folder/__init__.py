@@ -1,0 +1,1 @@
+"""A model on disk: its files, its shards, and folders that appear whole."""

@@ -1,0 +1,1 @@
+"""What is known of a model, however it is trained."""

@@ -1,0 +1,1 @@
+"""All that tells the user how a run went."""

@@ -1,0 +1,1 @@
+"""From a task's files to its rows and splits."""

@@ -1,0 +1,1 @@
+"""Trainer callbacks: guards that stop a dead run, and schedules."""

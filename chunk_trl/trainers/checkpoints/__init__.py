@@ -1,0 +1,1 @@
+"""Checkpoints that appear whole, and resumes that check what they load."""

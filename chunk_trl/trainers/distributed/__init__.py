@@ -1,0 +1,1 @@
+"""A trainer in several processes: DDP, DeepSpeed and FSDP2."""
