@@ -24,9 +24,9 @@ _COMMANDS = {
     "tasks": ("tasks.py", "tune a causal model on a prompted benchmark task"),
     "plan": ("chunk_trl.commands.plan:main", "say what fits in memory, before any weights are downloaded"),
     "inspect": ("chunk_trl.commands.inspect:main", "show what the trainer would see, without loading weights"),
-    "merge": ("chunk_trl.commands.hub:merge", "merge an adapter into a plain transformers model"),
-    "check": ("chunk_trl.commands.hub:check", "prove by inference that a saved model works"),
-    "push": ("chunk_trl.commands.hub:push", "merge if needed, check, and upload to the Hub"),
+    "merge": ("chunk_trl.commands.merge:main", "merge an adapter into a plain transformers model"),
+    "check": ("chunk_trl.commands.check:main", "prove by inference that a saved model works"),
+    "push": ("chunk_trl.commands.push:main", "merge if needed, check, and upload to the Hub"),
 }
 
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from chunk_trl import CURLoRAConfig, check_model, merge_adapter
-from chunk_trl.commands import hub as commands
+from chunk_trl.commands.check import main as check_command
 from chunk_trl.errors import InputError
 from chunk_trl.hub.check.findings import loops
 from chunk_trl.hub.fingerprint.record import read_fingerprint, record_fingerprint, take_baseline
@@ -254,7 +254,7 @@ def test_the_check_loads_in_a_process_that_cannot_import_this_package(
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     (merged / "chat_template.jinja").unlink()
     capfd.readouterr()
-    assert commands.check([str(merged), "--json", "--max-new-tokens", "2"]) == 1
+    assert check_command([str(merged), "--json", "--max-new-tokens", "2"]) == 1
     rows = {row["name"]: row["status"] for row in json.loads(capfd.readouterr().out)["findings"]}
     assert (rows["fingerprint"], rows["template"]) == ("pass", "fail")
     assert (tmp_path / "imported").read_text() == "[('chunk_trl', None)]"

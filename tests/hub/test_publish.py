@@ -12,7 +12,9 @@ from huggingface_hub.utils import _http
 from markdown_it import MarkdownIt
 
 from chunk_trl import check_model, merge_adapter, publish
-from chunk_trl.commands import hub as commands
+from chunk_trl.commands.check import main as check_command
+from chunk_trl.commands.merge import main as merge_command
+from chunk_trl.commands.push import main as push_command
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.hub.push.access import check_access
 from chunk_trl.model_folder import shards
@@ -121,14 +123,14 @@ def test_a_failed_check_sends_nothing_unless_forced_and_then_the_card_says_so(ru
 def test_a_dry_run_lists_what_would_go_and_needs_no_token(run, hub, monkeypatch, capsys):
     repo = hub.add_repo(REPO, {"adapter_config.json": b"{}"})
     monkeypatch.delenv("HF_TOKEN")
-    assert commands.push([str(run.folder), REPO, "--dry_run", "--max_new_tokens=1"]) == 0
+    assert push_command([str(run.folder), REPO, "--dry_run", "--max_new_tokens=1"]) == 0
     printed = capsys.readouterr().out
     assert "add     model.safetensors" in printed and "remove  adapter_config.json" in printed
     assert set(hub.requests) == {"info", "tree"} and len(repo.commits) == 1
 
 
 def test_a_repo_is_public_only_if_asked_and_a_branch_leaves_main_alone(run, hub):
-    assert commands.push([str(run.folder), "model", "--public", "--revision", "trial", "--max_new_tokens=1"]) == 0
+    assert push_command([str(run.folder), "model", "--public", "--revision", "trial", "--max_new_tokens=1"]) == 0
     repo = hub.repos[REPO]
     assert not repo.private and list(repo.files) == [".gitattributes"]
     assert "model.safetensors" in repo.commits[repo.branches["trial"]]
@@ -219,7 +221,7 @@ def test_a_lasting_fault_leaves_the_repo_and_the_named_command_finishes(run, hub
         push(run.folder)
     assert repo.files == OLD
     assert (
-        commands.push([*shlex.split(re.search("`chunk-trl push (.*)`", str(raised.value))[1]), "--max_new_tokens=1"])
+        push_command([*shlex.split(re.search("`chunk-trl push (.*)`", str(raised.value))[1]), "--max_new_tokens=1"])
         == 0
     )
     assert len(repo.commits) == 2 and hub.requests.count("put") == puts
@@ -284,11 +286,11 @@ def test_a_hub_that_is_down_does_not_stop_training(hub, capsys):
 @pytest.mark.parametrize(
     ("command", "argv", "message"),
     [
-        (commands.push, ["a/b/c"], "not a repo id"),
-        (commands.push, [REPO, "--dryrun"], r"did you mean --dry_run\?"),
-        (commands.push, [REPO, "--max_new_tokens", "0"], "1 or more"),
-        (commands.check, ["--prompt", " "], "--prompt is empty"),
-        (commands.merge, [], "OUT_DIR"),
+        (push_command, ["a/b/c"], "not a repo id"),
+        (push_command, [REPO, "--dryrun"], r"did you mean --dry_run\?"),
+        (push_command, [REPO, "--max_new_tokens", "0"], "1 or more"),
+        (check_command, ["--prompt", " "], "--prompt is empty"),
+        (merge_command, [], "OUT_DIR"),
     ],
 )
 def test_wrong_arguments_are_named(run, command, argv, message):

@@ -1,0 +1,18 @@
+"""`chunk-trl merge`: merge an adapter into a plain transformers model."""
+
+from collections.abc import Sequence
+
+from chunk_trl.commands.parser import DTYPE_HELP, CommandParser
+from chunk_trl.hub.merge.merge_adapter import merge_adapter
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = CommandParser("merge", "Merge an adapter into its base, and write a plain transformers model.")
+    parser.add_argument("adapter_dir", metavar="ADAPTER_DIR")
+    parser.add_argument("output_dir", metavar="OUT_DIR", help="a new or empty folder")
+    parser.flag("dtype", DTYPE_HELP)
+    parser.flag("as_lora", "write a CURLoRA adapter as the equal plain LoRA adapter instead", action="store_true")
+    parser.flag("base", "the base's folder or Hub id, if it is no longer where the adapter says")
+    parser.flag("revision", "the base's revision on the Hub (default: the one of training)")
+    print(merge_adapter(**parser.read(argv)))
+    return 0

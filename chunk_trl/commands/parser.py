@@ -1,0 +1,39 @@
+"""The flags of the commands that work on a saved model: both spellings, and errors that name the nearest flag."""
+
+import argparse
+import difflib
+from collections.abc import Sequence
+from typing import NoReturn
+
+from chunk_trl.errors import InputError
+from chunk_trl.hub.check.check_model import MAX_NEW_TOKENS
+
+DTYPE_HELP = "float32, bfloat16 or float16 (default: auto, the dtype of training)"
+
+
+class CommandParser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(prog=f"chunk-trl {command}", description=description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see `{self.prog} --help`.")
+
+    def flag(self, name: str, help: str, **options: object) -> None:
+        """As in the recipes, a flag may be spelt with underscores or with hyphens."""
+        self.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), help=help, **options)  # type: ignore[arg-type]
+
+    def sampling_flags(self) -> None:
+        self.flag("prompt", "answer this, not the sample prompts; may be repeated", action="append", default=[])
+        self.flag("system", "the system prompt to generate with")
+        self.flag("max_new_tokens", "the longest answer (default: %(default)s)", type=int, default=MAX_NEW_TOKENS)
+
+    def read(self, argv: Sequence[str]) -> dict:
+        known, unknown = self.parse_known_args(argv)
+        if unknown:
+            flags = [word.strip("[]") for word in self.format_usage().split() if word.startswith("[--")]
+            near = difflib.get_close_matches(unknown[0].partition("=")[0], flags, 1)
+            self.error(f"{unknown[0]} is unknown" + (f" (did you mean {near[0]}?)" if near else ""))
+        options = vars(known)
+        if "prompt" in options:
+            options["prompts"] = options.pop("prompt")
+        return options

@@ -1,0 +1,23 @@
+"""`chunk-trl push`: merge if needed, check, and upload to the Hub."""
+
+from collections.abc import Sequence
+
+from chunk_trl.commands.parser import DTYPE_HELP, CommandParser
+from chunk_trl.hub.push.publish import publish
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = CommandParser(
+        "push", "Merge if needed, check, and upload in one commit. The token is HF_TOKEN or your login."
+    )
+    parser.add_argument("model_dir", metavar="DIR", help="a model or an adapter")
+    parser.add_argument("repo_id", metavar="REPO_ID", help="OWNER/NAME")
+    parser.flag("public", "make a new repo public (default: private)", action="store_true")
+    parser.flag("revision", "the branch to commit to (default: main)")
+    parser.flag("dtype", f"for an adapter: {DTYPE_HELP}")
+    parser.sampling_flags()
+    parser.flag("force", "push even if the check fails; the card then says so", action="store_true")
+    parser.flag("dry_run", "check, and list what would be sent and removed", action="store_true")
+    options = parser.read(argv)
+    publish(private=False if options.pop("public") else None, **options)
+    return 0
