@@ -13,20 +13,12 @@ from filelock import FileLock, Timeout
 
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags
+from chunk_trl.model_folder.files import run_files
 from chunk_trl.trainers.checkpoints.files import discard, sweep
 from chunk_trl.trainers.checkpoints.validation import find_flaw, find_weights_flaw, list_checkpoints, read_json
 
 FORMAT_VERSION = 1
 _RECORD, _LOCK, _STAGING = ".run.json", ".run.lock", ".saving"
-# What a run writes, or what would shadow it when the folder is loaded. Other files are never touched.
-_RUN_FILES = (
-    *("report.json", "trainer_state.json", "training_loss.png", "training_args.bin", "fingerprint.json", "check.json"),
-    "predictions.jsonl",
-    *("config.json", "generation_config.json", "adapter_config.json", "README.md", "ref/adapter_*"),
-    *("model.safetensors*", "model-*-of-*.safetensors", "adapter_model.*", "pytorch_model*.bin*"),
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja"),
-)
 _IDENTITY = ("model_name_or_path", "dataset_name", "datasets", "peft_type")
 _NOT_TRAINING = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "hub_", "gpu_memory", "host_memory")
 
@@ -112,7 +104,7 @@ class OutputFolder:
                 shutil.rmtree(staging, ignore_errors=True)
             raise
         if main_process:
-            for stale in self._run_files():
+            for stale in run_files(self.path):
                 stale.unlink()
             for new in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name == "report.json"):
                 target = self.path / new.relative_to(staging)
@@ -165,11 +157,8 @@ class OutputFolder:
     def _owns(self, checkpoint: Path) -> bool:
         return checkpoint.resolve().parent == self.path.resolve()
 
-    def _run_files(self) -> list[Path]:
-        return [path for pattern in _RUN_FILES for path in sorted(self.path.glob(pattern)) if path.is_file()]
-
     def _contents(self) -> list[Path]:
-        return [*list_checkpoints(self.path), *self._run_files()]
+        return [*list_checkpoints(self.path), *run_files(self.path)]
 
     def _require_free(self, also: str = "") -> None:
         contents = [path.name for path in self._contents()]

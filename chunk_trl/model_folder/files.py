@@ -46,29 +46,48 @@ TOKENIZER = (
 )
 PROCESSOR = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 MORE_TEMPLATES = "additional_chat_templates"
-LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
-
-_REPLACED = (
-    *TOKENIZER,
-    *PROCESSOR,
-    f"{MORE_TEMPLATES}/*.jinja",
-    GENERATION_CONFIG,
-    FINGERPRINT,
-    MERGE_RECORD,
-    PLOT,
-    "model*.safetensors*",
-    "pytorch_model*.bin*",
-    "tf_model*.h5*",
-    "flax_model*.msgpack*",
-    "training_args.bin",
-    "adapter_*",
-    "ref/adapter_*",
+LICENCES = (
+    *("LICENSE", "LICENSE.txt", "LICENSE.md", "LICENCE", "LICENSE-MODEL"),
+    *("NOTICE", "NOTICE.txt", "NOTICE.md", "Notice", "USE_POLICY.md"),
 )
+
+_COMPANIONS = (*TOKENIZER, *PROCESSOR, f"{MORE_TEMPLATES}/*.jinja", GENERATION_CONFIG)
+_RECORDS = (FINGERPRINT, MERGE_RECORD, PLOT)
+# What could be loaded with a new model, or instead of it.
+_OF_A_MODEL = (
+    *(CONFIG, "model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*"),
+    *(ADAPTER_CONFIG, "adapter_model.*", "ref/adapter_*", "training_args.bin"),
+    *_COMPANIONS,
+    *_RECORDS,
+)
+_OF_A_RUN = (REPORT, "trainer_state.json", CHECK_RECORD, "predictions.jsonl", CARD, *_OF_A_MODEL)
+# A repo keeps its history, so more may go from it than from a folder.
+_IN_A_REPO = (*_OF_A_MODEL, "model*.safetensors*", "tf_model*.h5*", "flax_model*.msgpack*", "adapter_*")
+
+
+def _present(folder: Path, patterns: tuple[str, ...]) -> list[str]:
+    found = (path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file())
+    return list(dict.fromkeys(path.relative_to(folder).as_posix() for path in found))
+
+
+def companions_in(folder: Path) -> list[str]:
+    """The files that travel with a model's weights and config: tokenizer, processor, generation config, licence."""
+    return _present(folder, (*_COMPANIONS, *LICENCES))
+
+
+def records_in(folder: Path) -> list[str]:
+    """Our own files that may be published."""
+    return _present(folder, _RECORDS)
+
+
+def run_files(folder: Path) -> list[Path]:
+    """What a run writes, or what would shadow it when the folder is loaded. Any other file is the user's."""
+    return [folder / name for name in _present(folder, _OF_A_RUN)]
 
 
 def belongs_to_a_model(path: str) -> bool:
     """Whether a file left in a repo by an earlier model could be loaded with, or instead of, the new one."""
-    return any(fnmatchcase(path, pattern) and path.count("/") == pattern.count("/") for pattern in _REPLACED)
+    return any(fnmatchcase(path, pattern) and path.count("/") == pattern.count("/") for pattern in _IN_A_REPO)
 
 
 def templates_in(folder: Path) -> list[str]:

@@ -3,6 +3,7 @@ import re
 import shlex
 import shutil
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +17,11 @@ from chunk_trl.commands.check import main as check_command
 from chunk_trl.commands.merge import main as merge_command
 from chunk_trl.commands.push import main as push_command
 from chunk_trl.errors import InputError, RunError
+from chunk_trl.hub.check.check_model import CheckResult
+from chunk_trl.hub.check.findings import Finding
 from chunk_trl.hub.push.access import check_access
+from chunk_trl.hub.push.card import gather, write_card
+from chunk_trl.hub.push.staging import stage
 from chunk_trl.model_folder import shards
 from tests.hub.runs import adapter_run, contents, edit_json, full_run, load_whole, logits, save_base
 from tests.loopback_hub import READ_TOKEN, TOKEN
@@ -296,3 +301,27 @@ def test_a_hub_that_is_down_does_not_stop_training(hub, capsys):
 def test_wrong_arguments_are_named(run, command, argv, message):
     with pytest.raises(InputError, match=message):
         command([str(run.folder), *argv])
+
+
+@pytest.mark.parametrize(
+    ("key", "path"),
+    [
+        ("merges_file", r"C:\Users\Ada L\merges.txt"),
+        ("source", "D:/Users/Ada L/base"),
+        ("source", r"\\nas\home\Ada L\base"),
+        ("vocab_file", r"..\Ada L\vocab.json"),
+    ],
+)
+def test_a_windows_path_is_taken_out_of_the_configs(tmp_path, key, path):
+    folder = Path(save_base(tmp_path / "model"))
+    edit_json(folder / "tokenizer_config.json", **{key: path}, prefix="Q: a/b", separator="\\n")
+    clean = json.loads((folder / "tokenizer_config.json").read_text())
+    del clean[key]
+    stage(folder, tmp_path / "staged")
+    assert json.loads((tmp_path / "staged/tokenizer_config.json").read_text()) == clean
+
+
+def test_a_windows_path_in_a_finding_stays_out_of_the_card(run):
+    detail = r"OSError: 'C:\\Users\\Ada L\\base' or \\nas\home\Ada\x.json is gone; see https://example.org/a/b"
+    text = write_card(gather(run.folder), CheckResult([Finding("keys", "fail", detail)]), REPO)
+    assert "Ada" not in text and "is gone; see https://example.org/a/b" in text

@@ -23,7 +23,9 @@ _TASKS = {
     "ForCausalLM": ("AutoModelForCausalLM", "text-generation"),
     "LMHeadModel": ("AutoModelForCausalLM", "text-generation"),
 }
-_LOCAL_PATH = re.compile(r"(?<![\w:/.<])~?(?:/[^\s/'\"]+){2,}/?")
+_POSIX_PATH = r"~?(?:/[^\s/'\"]+){2,}/?"
+_WINDOWS_PATH = r"(?:[A-Za-z]:|\\)[\\/]+(?:[^\\/:'\"\n]+[\\/]+)*[^\s'\"]*"
+_LOCAL_PATH = re.compile(rf"(?<![\w:/.<])(?:{_POSIX_PATH}|{_WINDOWS_PATH})")
 _SNIPPET = """from transformers import {loader}, AutoTokenizer
 
 repo = "{repo_id}"

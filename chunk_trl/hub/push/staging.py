@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from chunk_trl.errors import InputError
@@ -22,7 +22,9 @@ def _scrub(value: Any) -> Any:
     def private(key: str, entry: Any) -> bool:
         if not isinstance(entry, str):
             return False
-        a_path = entry.startswith(("/", "~/", "./", "../")) and len(entry) > 1
+        if (windows := PureWindowsPath(entry)).is_absolute() and windows.name and "\n" not in entry:
+            return True  # a drive or a share, which no other kind of value starts with
+        a_path = entry.replace("\\", "/").startswith(("/", "~/", "./", "../")) and len(entry) > 1
         return bool(_PRIVATE_KEYS.fullmatch(key) or (a_path and (_PATH_KEYS.fullmatch(key) or os.path.exists(entry))))
 
     return {key: _scrub(entry) for key, entry in value.items() if not private(key, entry)}
@@ -47,10 +49,8 @@ def stage(folder: Path, target: Path) -> None:
         raise InputError(
             f"{folder} holds both an adapter and whole weights; move away the one that is not to be pushed."
         )
-    companions = (*files.TOKENIZER, *files.PROCESSOR, *files.LICENCES, *files.templates_in(folder))
-    records = (files.FINGERPRINT, files.MERGE_RECORD, files.PLOT)
     target.mkdir()
-    for name in (*weights, files.INDEX, files.CONFIG, files.GENERATION_CONFIG, *companions, *records):
+    for name in (*weights, files.INDEX, files.CONFIG, *files.companions_in(folder), *files.records_in(folder)):
         if not (folder / name).is_file():
             continue
         (target / name).parent.mkdir(exist_ok=True)
