@@ -88,7 +88,7 @@ def job_of(
     if config is None:
         config, saved_adapter = _read_config(flags)
     args, adapter = flags.training, saved_adapter or adapter_config(flags)
-    job = describe_job(args, config, train, held_out, machine.devices)
+    job = describe_job(args, config, train, held_out, machine.devices, attention=flags.model.attn_implementation)
     stored = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
     # Checkpointing drops a prefix's cache, and FSDP can have checkpointing of its own.
     is_free = getattr(adapter, "peft_type", None) != "PREFIX_TUNING" and machine.engine != "fsdp2"
@@ -104,7 +104,6 @@ def job_of(
         job,
         build=build,
         dtype=stored if dtype == "auto" else getattr(torch, dtype, stored),
-        attention=flags.model.attn_implementation,
         adapter=adapter,
         bits=_bits(flags, config) if adapter is not None else None,
         reference_model=job.task == "dpo" and adapter is None and not (job.chunked or args.precompute_ref_log_probs),

@@ -18,6 +18,7 @@ from chunk_trl.trainers.arguments import AUTO
 
 _USUAL_LENGTH = 1024  # of a stream's rows, when no max_length bounds them
 _ROWS_SAMPLED = 256
+_CUDNN_MULTIPLE = 128
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,15 @@ def asked_engine(args: Any, devices: int) -> str:
     return "ddp" if devices > 1 else "single"
 
 
-def describe_job(args: Any, config: Any, train: Any, held_out: Any, devices: int, steps: int | None = None) -> Job:
+def describe_job(
+    args: Any,
+    config: Any,
+    train: Any,
+    held_out: Any,
+    devices: int,
+    steps: int | None = None,
+    attention: str | None = None,
+) -> Job:
     """All that the arguments and the data decide. Without data, every row is taken to have `max_length` tokens."""
     task = "dpo" if isinstance(args, DPOConfig) else "sft" if isinstance(args, SFTConfig) else "plain"
     lengths = _lengths(args, train)
@@ -61,12 +70,13 @@ def describe_job(args: Any, config: Any, train: Any, held_out: Any, devices: int
     scores = held_out is not None or train is None
     return Job(
         config=config,
-        batch=_batch(args, lengths, args.per_device_train_batch_size),
+        batch=_batch(args, lengths, args.per_device_train_batch_size, attention),
         steps=steps,
         tokens_per_step=max(1, int(rows * lengths.tokens.mean() * (2 if task == "dpo" else 1))),
-        held_out=_batch(args, _lengths(args, held_out), args.per_device_eval_batch_size) if scores else None,
+        held_out=_batch(args, _lengths(args, held_out), args.per_device_eval_batch_size, attention) if scores else None,
         task=task,
         autocast=torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None,
+        attention=attention,
         optimizer=getattr(args.optim, "value", args.optim),
         accumulation=args.gradient_accumulation_steps,
         checkpoints=_checkpoints(args, steps),
@@ -81,12 +91,14 @@ def describe_job(args: Any, config: Any, train: Any, held_out: Any, devices: int
     )
 
 
-def _batch(args: Any, lengths: _Lengths, rows: int) -> Batch:
+def _batch(args: Any, lengths: _Lengths, rows: int, attention: str | None) -> Batch:
     packs_whole_rows = getattr(args, "packing", False) and args.packing_strategy.startswith("bfd")
     flattened = bool(getattr(args, "padding_free", False) or packs_whole_rows)
     longest = np.sort(lengths.tokens)[-rows:]
     length = longest.mean() if flattened else longest.max()  # padding makes every row as long as the longest
     multiple = getattr(args, "pad_to_multiple_of", None) or 1
+    if multiple == AUTO:  # on an H100 or a B200, TRL's configs leave it to the trainer, which comes after the plan
+        multiple = _CUDNN_MULTIPLE if attention in (None, "sdpa") else 1
     length = max(2, math.ceil(length / multiple) * multiple)
     return Batch(min(rows, lengths.count or rows), length, lengths.longest_target or length, flattened)
 

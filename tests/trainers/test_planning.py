@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from chunk_trl import ChunkDPOConfig, ChunkSFTConfig
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.planner import needs
 from chunk_trl.planner.trace import TraceError
@@ -58,3 +59,15 @@ def test_a_store_that_keeps_state_lengthens_the_visit(trainer_with):
 def test_lengths_are_read_from_lists_and_tensors_too(tmp_path):
     args, rows = make_trainer(tiny_model(), tmp_path).args, [{"input_ids": torch.zeros(size)} for size in (3, 30, 9)]
     assert workload.describe_job(args, None, rows, None, 1).batch.length == 30
+
+
+@pytest.mark.parametrize("attention", [None, "eager"])
+def test_padding_that_trl_leaves_to_the_trainer_is_planned_as_the_trainer_settles_it(tmp_path, attention):
+    model, rows = tiny_model(), [{"input_ids": [5] * 30}]
+    model.set_attn_implementation(attention or "sdpa")
+    trainer = make_trainer(model, tmp_path)
+    for args in (ChunkDPOConfig(tmp_path), ChunkSFTConfig(tmp_path)):
+        args.pad_to_multiple_of = "auto"  # as at compute capability 9 and 10
+        planned = workload.describe_job(args, None, rows, None, 1, attention=attention).batch.length
+    settled = type(trainer)(model, args, train_dataset=trainer.train_dataset, processing_class=trainer.processing_class)
+    assert planned == settled.data_collator(rows)["input_ids"].shape[1] == (30 if attention else 128)
