@@ -8,6 +8,7 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
+from chunk_trl.console import escape_unencodable
 from chunk_trl.errors import InputError, RunError
 
 Command = Callable[[list[str]], int | None]
@@ -37,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def exit_status(command: Command, argv: Sequence[str] | None = None) -> int:
     """Call `command(argv)`. An `InputError` or `RunError` becomes one paragraph on stderr, with no traceback."""
+    escape_unencodable()
     try:
         return command(list(sys.argv[1:] if argv is None else argv)) or 0
     except (InputError, RunError) as error:

@@ -1,3 +1,6 @@
+import io
+import sys
+
 import pytest
 
 from chunk_trl import cli
@@ -29,3 +32,9 @@ def test_every_command_has_help(capsys, command):
         cli.main([command, "--help"])
     assert stop.value.code == 0
     assert f"usage: chunk-trl {command}" in capsys.readouterr().out
+
+
+def test_a_cp1252_console_gets_escapes_for_what_it_lacks(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(console := io.BytesIO(), "cp1252"))
+    assert cli.exit_status(lambda argv: print("café → 答", end="", flush=True), []) == 0
+    assert console.getvalue() == b"caf\xe9 \\u2192 \\u7b54"

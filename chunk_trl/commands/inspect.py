@@ -57,8 +57,7 @@ def main(argv: list[str]) -> int:
         page = "\n\n".join(
             [data.inspection.summary(), _histogram(data.inspection), *_examples(data.inspection, tokenizer, colour)]
         )
-        encoding = sys.stdout.encoding or "utf-8"
-        print(page.encode(encoding, "backslashreplace").decode(encoding))
+        print(page)
     return 0
 
 

@@ -1,6 +1,7 @@
 """Which device and precision a run gets, and what the user should know about the hardware it leaves idle."""
 
 import ctypes
+import gc
 import os
 import platform
 import subprocess
@@ -8,10 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
+from transformers import enable_full_determinism
 
 from chunk_trl.errors import InputError
+from chunk_trl.launch.threads import set_threads
 from chunk_trl.models.widening import cpu_has_bf16
 from chunk_trl.planner.job import host_memory
 
@@ -60,13 +62,32 @@ def _asked_mixed_precision(given: Mapping[str, Any]) -> str | None:
 
 
 def claim_device(args: Any) -> None:
-    """Undo two launcher defaults that would stop or slow a single process."""
+    """Set the process up before anything computes: one GPU, its threads, and deterministic kernels if asked."""
     if args.n_gpu > 1:
         # Trainer would wrap the model in nn.DataParallel, which TRL refuses. It has no public switch for that.
         args._n_gpu = 1
-    if args.device.type == "cpu" and args.world_size == 1 and _accelerate_chose_one_thread():
-        cores = psutil.cpu_count(logical=False) or 1
-        torch.set_num_threads(min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores)
+    set_threads(alone_on_cpu=args.device.type == "cpu" and args.world_size == 1)
+    if args.full_determinism:
+        # Trainer does this too, but cuBLAS reads its setting at the first product, which may come before that.
+        enable_full_determinism(args.seed)
+
+
+def release_memory() -> None:
+    """Give the card back what nothing refers to any more. A trainer is full of reference cycles."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def free_optimizer(trainer: Any) -> None:
+    """Drop the moments and the last chunk's master copy. Nothing may train afterwards."""
+    if trainer.is_deepspeed_enabled:
+        return  # its engine saves the model through the optimizer
+    trainer.model.zero_grad(set_to_none=True)
+    trainer.optimizer.state.clear()
+    for group in trainer.optimizer.param_groups:
+        group["params"] = []
+    release_memory()
 
 
 def limit_fragmentation(model: torch.nn.Module, device: torch.device) -> None:
@@ -78,19 +99,6 @@ def limit_fragmentation(model: torch.nn.Module, device: torch.device) -> None:
         return
     if sum(weight.numel() * weight.itemsize for weight in model.parameters()) > _LARGE_SHARE * host_memory():
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
-
-
-def _accelerate_chose_one_thread() -> bool:
-    """`accelerate launch` sets OMP_NUM_THREADS=1 unless told otherwise, even when the CPU does all the work."""
-    if "ACCELERATE_USE_CPU" not in os.environ or os.environ.get("OMP_NUM_THREADS") != "1":
-        return False
-    try:
-        launcher = psutil.Process(os.getppid())
-        command = " ".join(launcher.cmdline()).replace("-", "_")
-        asked = "num_cpu_threads_per_process" in command or "OMP_NUM_THREADS" in launcher.environ()
-    except psutil.Error:
-        return False
-    return "accelerate" in command and not asked
 
 
 def device_warnings(args: Any, dtype: str | None) -> list[str]:

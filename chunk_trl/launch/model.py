@@ -14,6 +14,7 @@ from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import method_name
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
+from chunk_trl.models.hub_kernels import without_hub_kernels
 from chunk_trl.models.repacking import prevent_repacking
 
 
@@ -62,7 +63,7 @@ def load_model(
     flags.training.model_init_kwargs = None  # or TRL warns that it ignored them
 
     set_seed(flags.training.seed)  # new embedding rows are drawn at random
-    with loading(base, flag):
+    with loading(base, flag), without_hub_kernels(options):
         model, report = auto_class.from_pretrained(base, output_loading_info=True, **options)
     prevent_repacking(model)
     missing = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})

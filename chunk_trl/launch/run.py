@@ -18,7 +18,7 @@ from chunk_trl.hub.push.access import check_access
 from chunk_trl.hub.push.publish import publish
 from chunk_trl.launch.adapter import adapter_config
 from chunk_trl.launch.adjust import adjust_trainer
-from chunk_trl.launch.device import claim_device, device_warnings, limit_fragmentation
+from chunk_trl.launch.device import claim_device, device_warnings, free_optimizer, limit_fragmentation, release_memory
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.folder import OutputFolder
 from chunk_trl.launch.sizing import keep_plan, settle
@@ -147,6 +147,7 @@ class Run:
                 "the data gave not one batch, so there is nothing to train. "
                 "Give more rows, lower the batch size, or drop --dataloader_drop_last."
             )
+        free_optimizer(trainer)  # scoring and the fingerprint need the room
         scored = [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry]
         if held_out is not None and (trainer.state.global_step not in scored or args.load_best_model_at_end):
             trainer.evaluate()
@@ -190,6 +191,7 @@ class Run:
             return
         if read_json(folder / "report.json").get("verdict") == "diverged":
             raise RunError(f"the run diverged, so nothing was pushed. The model is in {folder}; see its report.json.")
+        release_memory()  # the check loads the model in another process
         publish(folder, hub.repo_id, token=hub.token, private=hub.private, revision=hub.revision)
         self._folder.record(finished=True, pushed=True)
 

@@ -17,6 +17,7 @@ from chunk_trl.chunking.order import forward_order
 from chunk_trl.chunking.schedule import ChunkPlan
 from chunk_trl.chunking.snapshot import Snapshot, read_snapshot, save_snapshot
 from chunk_trl.errors import InputError
+from chunk_trl.models.hub_kernels import without_hub_kernels
 from chunk_trl.models.own_head import keep_own_head
 from chunk_trl.models.repacking import prevent_repacking
 from chunk_trl.models.split_weights import full_shape
@@ -75,7 +76,9 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
     _rate_factor = 1.0  # this trainer's default learning rate, as a multiple of supervised fine-tuning's
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        config = next((given for given in (*args, *kwargs.values()) if isinstance(given, ChunkArguments)), None)
+        with without_hub_kernels(getattr(config, "model_init_kwargs", None)):  # TRL loads what is given by path
+            super().__init__(*args, **kwargs)
         if not isinstance(self.args, ChunkArguments):
             raise InputError(
                 f"{type(self).__name__} got {type(self.args).__name__}, which has no chunk fields. Pass a dataclass "

@@ -1,4 +1,3 @@
-import os
 import platform
 from types import SimpleNamespace
 
@@ -106,27 +105,6 @@ def test_one_process_takes_one_of_several_gpus(tmp_path):
     assert args.train_batch_size == 8
     device.claim_device(args)
     assert (args.n_gpu, args.train_batch_size) == (1, 2)
-
-
-@pytest.mark.parametrize(
-    "command, variables, threads",
-    [
-        ("accelerate launch sft.py", {}, [6]),
-        ("accelerate launch --num-cpu-threads-per-process 1 sft.py", {}, []),
-        ("accelerate launch sft.py", {"OMP_NUM_THREADS": "1"}, []),
-        ("bash", {}, []),
-    ],
-)
-def test_accelerates_single_thread_is_undone_unless_asked_for(monkeypatch, command, variables, threads):
-    launcher, calls = SimpleNamespace(cmdline=command.split, environ=lambda: variables), []
-    monkeypatch.setenv("ACCELERATE_USE_CPU", "False")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setattr(device.psutil, "Process", lambda pid: launcher)
-    monkeypatch.setattr(device.psutil, "cpu_count", lambda logical: 6)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(12), raising=False)
-    monkeypatch.setattr(torch, "set_num_threads", calls.append)
-    device.claim_device(SimpleNamespace(device=torch.device("cpu"), n_gpu=0, world_size=1))
-    assert calls == threads
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")

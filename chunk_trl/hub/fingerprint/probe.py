@@ -134,7 +134,7 @@ def _load(folder: Path) -> tuple[Any, dict[str, Any]]:
     size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     # The process that trained may still hold most of the card.
     on_gpu = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > 1.3 * size + 2**32
-    options = dict(dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True)
+    options = dict(dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True, use_kernels=False)
     return loader.from_pretrained(folder, device_map="cuda:0" if on_gpu else None, **options)
 
 

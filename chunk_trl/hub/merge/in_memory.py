@@ -28,6 +28,7 @@ def load_base(base: Base, skeleton: Any, adapter: Adapter) -> Any:
     source = base.name if base.commit else base.folder
     quantized = getattr(skeleton.config, "quantization_config", None) is not None
     options = dict(dtype=torch.float32, device_map="cpu", ignore_mismatched_sizes=True, output_loading_info=True)
+    options["use_kernels"] = False  # or transformers looks on the Hub for them
     try:
         model, loading = type(skeleton).from_pretrained(source, revision=base.commit, config=skeleton.config, **options)
         if quantized:
