@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from peft import PeftModel
 from transformers import PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from chunk_trl.errors import InputError
+from chunk_trl.models.adapted import unwrapped
 
 
 def keep_own_head(model: Any) -> None:
     """transformers leaves the head apart only if it sees on loading that its values are not the embedding's."""
-    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    base = unwrapped(model)
     if not (isinstance(base, PreTrainedModel) and base.config.is_encoder_decoder):
         return
     if (head := base.get_output_embeddings()) is None:

@@ -1,0 +1,55 @@
+"""The parts of a multimodal model that text never reaches: image and audio encoders, and their projectors."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from chunk_trl.models.adapted import unwrapped
+
+
+def towers(model: Any) -> list[str]:
+    """Names, in the transformers model, of the outermost such modules and parameters. Empty for a text model."""
+    model = unwrapped(model)
+    if not isinstance(model, PreTrainedModel):
+        return []
+    config = model.config
+    others = [getattr(config, name, None) for name in config.sub_configs if name.startswith(("vision", "audio"))]
+    if not any(others) and "text_config" not in config.sub_configs:
+        return []
+    text = [model if config.is_encoder_decoder else model.get_decoder(), model.get_output_embeddings()]
+    if text[1] is None and model.base_model is not model:  # a task's head
+        text += [child for child in model.children() if child is not model.base_model]
+    found = list(_beside(model, {part for part in text if part is not None}, ""))
+    kinds = tuple(type(other) for other in others if other is not None)
+    for name, module in model.named_modules():  # a few families keep a tower inside the decoder
+        if isinstance(module, PreTrainedModel) and isinstance(module.config, kinds) and not lies_in(name, found):
+            found.append(name)
+    return found
+
+
+def lies_in(name: str, parts: list[str]) -> bool:
+    return any(name == part or name.startswith(f"{part}.") for part in parts)
+
+
+def tower_weights(model: Any) -> dict[str, nn.Parameter]:
+    parts = towers(model)
+    return {name: weight for name, weight in unwrapped(model).named_parameters() if parts and lies_in(name, parts)}
+
+
+def freeze_towers(model: Any) -> None:
+    """A weight that needs no gradient stays out of the chunks, the optimizer and the plan's count."""
+    for weight in tower_weights(model).values():
+        weight.requires_grad_(False)
+
+
+def _beside(module: nn.Module, text: set[nn.Module], prefix: str) -> Iterator[str]:
+    if module in text:
+        return
+    yield from (prefix + name for name, _ in module.named_parameters(recurse=False))
+    for name, child in module.named_children():
+        if not text.isdisjoint(child.modules()):
+            yield from _beside(child, text, f"{prefix}{name}.")
+        elif any(True for _ in child.parameters()):
+            yield prefix + name
