@@ -82,7 +82,7 @@ def _shorter(job: Job) -> Iterator[tuple[str, Job]]:
 def _adapters(job: Job) -> Iterator[tuple[str, Job]]:
     flags = ""
     if job.adapter is None:
-        flags, job = "--peft_type curlora ", replace(job, adapter=CURLoRAConfig(task_type=_task_type(job)))
+        flags, job = "--peft_type curlora ", replace(job, adapter=CURLoRAConfig(task_type=job.objective.peft_task))
         yield flags.strip(), job
     if not job.bits:
         yield f"{flags}--load_in_4bit", replace(job, bits=NF4_BITS)
@@ -100,8 +100,8 @@ def _fits(job: Job, machine: Machine) -> bool:
 def alternatives(job: Job, machine: Machine) -> list[Alternative]:
     """Each method at its defaults, with the job's batch and precision. One that this model cannot take is left out."""
     job = replace(job, adapter=None, bits=None, reference_model=False, chunked=True, chunk_num=None, state=None)
-    lora = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, task_type=_task_type(job))
-    curlora = CURLoRAConfig(task_type=_task_type(job))
+    lora = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, task_type=job.objective.peft_task)
+    curlora = CURLoRAConfig(task_type=job.objective.peft_task)
     methods = {
         "dense": replace(job, chunked=False),
         "lora": replace(job, adapter=lora),
@@ -116,7 +116,3 @@ def alternatives(job: Job, machine: Machine) -> list[Alternative]:
                 choice = choose(replace(method, checkpointing=checkpointing), machine)
                 found.append(Alternative(name, checkpointing, choice.device_bytes, choice.fits))
     return found
-
-
-def _task_type(job: Job) -> str | None:
-    return None if job.task == "plain" else "CAUSAL_LM"

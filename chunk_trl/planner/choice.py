@@ -119,7 +119,7 @@ class _Search:
 
     def _settle(self, chunk_num: int, checkpointing: bool) -> Choice:
         job, machine, sizes = self.job, self.machine, self.sizes
-        peak = trace(job, chunk_num, checkpointing, self.on_gpu)
+        peak = trace(job, chunk_num, checkpointing, self.on_gpu, machine.sharded)
         parts = needs.device_parts(job, machine, sizes, peak)
         state = job.state or AUTO_STATE
         return Choice(

@@ -10,13 +10,15 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
+from chunk_trl.planner.objective import SFT, Objective
+
 GIB = 2**30
 ENGINES = ("single", "ddp", "zero1", "zero2", "zero3", "fsdp2")
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The largest batch that one device sees. A row of DPO is a pair, and so two sequences."""
+    """The largest batch that one device sees. The objective says how many sequences a row has."""
 
     rows: int
     length: int
@@ -33,12 +35,14 @@ class Job:
     steps: int
     tokens_per_step: int  # on one device, on average
     held_out: Batch | None = None
-    task: str = "sft"  # `sft` and `dpo` score tokens with TRL's fused head; `plain` uses the model's own loss
+    objective: Objective = SFT
     build: Callable[..., Any] = AutoModelForCausalLM.from_config
     dtype: torch.dtype = torch.float32
     autocast: torch.dtype | None = None
     attention: str | None = None
-    frozen: frozenset[str] = frozenset()
+    frozen: frozenset[str] = frozenset()  # weights, by name
+    freeze_layers: tuple[str, ...] = ()  # as the flag gives them; they apply to an adapter too
+    dropout: bool = True
     adapter: Any = None  # a PEFT config
     bits: float | None = None  # that a weight of a quantized linear layer takes, with its share of the scales
     reference_model: bool = False
@@ -54,6 +58,10 @@ class Job:
     checkpointing: bool | None = None
     checkpointing_options: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def task(self) -> str:
+        return self.objective.name
+
     def assist_rank_with(self, chunk_num: int) -> int:
         return 0 if chunk_num == 1 or self.adapter is not None else self.assist_rank
 
@@ -67,6 +75,14 @@ class Machine:
     engine: str = "single"
     devices: int = 1
     devices_per_host: int = 1
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.gpu_bytes is not None
+
+    @property
+    def sharded(self) -> bool:
+        return self.engine not in ("single", "ddp")
 
 
 def host_memory() -> int:

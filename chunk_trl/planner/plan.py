@@ -112,7 +112,7 @@ def _count(number: float, noun: str) -> str:
 def _table(choice: Choice) -> str:
     job, machine = choice.job, choice.machine
     dtype = str(job.dtype).removeprefix("torch.")
-    unit = "pair" if job.task == "dpo" else "row"
+    unit = job.objective.row
     largest = f"{_count(job.batch.rows, unit)} of {job.batch.length:,} tokens"
     rows = job.batch.rows * job.accumulation * machine.devices
     method = job.adapter.peft_type.value.lower() if job.adapter is not None else "chunks" if job.chunked else "dense"

@@ -13,6 +13,7 @@ from transformers.modeling_utils import set_zero3_state
 from chunk_trl.chunking.gradients.sites import compute_dtype
 from chunk_trl.chunking.gradients.sliced_layers import LINEAR_LAYERS
 from chunk_trl.curlora import CURLoRAConfig
+from chunk_trl.models.freezing import freeze_layers
 from chunk_trl.models.own_head import has_own_head
 from chunk_trl.planner.job import Job
 
@@ -35,6 +36,7 @@ def build_on_meta(job: Job, on_gpu: bool) -> Any:
             weight.requires_grad_(weight.requires_grad and name not in job.frozen)
         if job.adapter is not None:
             model = get_peft_model(model, _without_data_driven_start(job.adapter))
+        freeze_layers(model, job.freeze_layers)
         if job.bits:
             for layer in linear:
                 _quantize(layer, job.bits)

@@ -19,6 +19,7 @@ from chunk_trl.chunking.backends.base import Backend
 from chunk_trl.chunking.engine import ChunkEngine
 from chunk_trl.chunking.gradients import head
 from chunk_trl.chunking.gradients.trl_head import use_sliced_head
+from chunk_trl.chunking.needed import engine_runs
 from chunk_trl.chunking.offload.settings import OffloadSettings
 from chunk_trl.chunking.order import forward_order
 from chunk_trl.chunking.schedule import ChunkPlan
@@ -50,12 +51,12 @@ class Peak:
         return sum(self.parts.values())
 
 
-def trace(job: Job, chunk_num: int, checkpointing: bool, on_gpu: bool) -> Peak:
+def trace(job: Job, chunk_num: int, checkpointing: bool, on_gpu: bool, sharded: bool = False) -> Peak:
     with tracing():
         model = build_on_meta(job, on_gpu)
         reference = build_on_meta(job, on_gpu) if job.reference_model else None
         with _head_tiles(on_gpu), FakeTensors() as memory:
-            return _Steps(job, model, reference, memory, on_gpu).run(chunk_num, checkpointing)
+            return _Steps(job, model, reference, memory, on_gpu, sharded).run(chunk_num, checkpointing)
 
 
 @contextmanager
@@ -84,7 +85,8 @@ def _head_tiles(on_gpu: bool) -> Iterator[None]:
 
 
 class _Steps:
-    def __init__(self, job: Job, model: Any, reference: Any, memory: FakeTensors, on_gpu: bool) -> None:
+    def __init__(self, job: Job, model: Any, reference: Any, memory: FakeTensors, on_gpu: bool, sharded: bool) -> None:
+        self.sharded = sharded
         self.job, self.model, self.reference, self.memory, self.on_gpu = job, model, reference, memory, on_gpu
         self.engine: ChunkEngine | None = None
         self.inner = model.get_base_model() if job.adapter is not None else model
@@ -114,12 +116,13 @@ class _Steps:
         """What the trainers do to a model before its first step."""
         job = self.job
         make_fake(self.model)
-        if job.task != "plain":
+        if job.objective.fused_head:
             add_fused_lm_head(self.inner, outputs=("log_probs", "entropy", "is_top1"))
         if self.reference is not None:
             make_fake(self.reference.requires_grad_(False).eval())
-            add_fused_lm_head(self.reference)
-        if job.task == "dpo":
+            if job.objective.fused_head:
+                add_fused_lm_head(self.reference)
+        if not job.dropout:
             disable_dropout_in_model(self.model)
         if job.chunked:
             use_sliced_head(self.model)
@@ -134,8 +137,7 @@ class _Steps:
     def _start(self, chunk_num: int) -> list[nn.Parameter]:
         job, model = self.job, self.model
         weights = [weight for weight in model.parameters() if weight.requires_grad]
-        own_master = job.adapter is not None and all(weight.dtype == torch.float32 for weight in weights)
-        if job.chunked and not (own_master and chunk_num == 1):
+        if job.chunked and engine_runs(model, chunk_num, sharded=self.sharded):
             plan = ChunkPlan(
                 chunk_num=chunk_num,
                 interval=2 * FOLD_STEPS,
@@ -211,11 +213,13 @@ class _Steps:
         job = self.job
         with self.memory.charging(ACTIVATIONS), torch.autocast("cpu", job.autocast, enabled=job.autocast is not None):
             inputs = self._inputs(batch)
-            loss = self.model(**inputs).loss
-            if self.reference is not None:
+            outputs = self.model(**inputs)
+            loss = outputs.loss if job.objective.labelled else outputs.logits.sum()
+            del outputs
+            for model in filter(None, [*[self.model] * job.objective.extra_passes, self.reference]):
                 self.memory.part = ACTIVATIONS
                 with torch.no_grad():
-                    self.reference(**inputs)
+                    model(**inputs)
             return loss
 
     def _enter_head(self, _: nn.Module, __: Any, outputs: Any) -> None:
@@ -225,7 +229,7 @@ class _Steps:
 
     def _inputs(self, batch: Batch) -> dict[str, Any]:
         """The costliest batch of this size: every token is scored, and one is padding, so that a mask is needed."""
-        job, rows = self.job, batch.rows * (2 if self.job.task == "dpo" else 1)
+        job, rows = self.job, batch.rows * self.job.objective.sequences
         ids = torch.full((1, rows * batch.length) if batch.flattened else (rows, batch.length), _TOKEN)
         inputs: dict[str, Any] = {"input_ids": ids}
         needs_mask = rows > 1 and "flash" not in (job.attention or "")
@@ -234,8 +238,10 @@ class _Steps:
             inputs["attention_mask"][-1, -1] = not needs_mask
         elif needs_mask:
             inputs["position_ids"] = torch.arange(batch.length).repeat(rows)[None]
-        if job.task != "plain":
+        if job.objective.fused_head:
             return inputs | {"labels": ids, "fused_lm_head": True}
+        if not job.objective.labelled:
+            return inputs | {"use_cache": False}
         if self.inner.can_generate():
             labels = torch.full((rows, batch.target_length), _TOKEN) if self.inner.config.is_encoder_decoder else ids
             return inputs | {"labels": labels, "use_cache": False}

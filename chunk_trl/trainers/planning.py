@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from chunk_trl.chunking.needed import is_adapter
 from chunk_trl.chunking.schedule import ChunkPlan
 from chunk_trl.chunking.snapshot import Snapshot
 from chunk_trl.errors import InputError, RunError
@@ -36,10 +37,6 @@ _FIELDS = {
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     weights = model.named_parameters()
     return {name: weight for name, weight in weights if weight.requires_grad and full_shape(weight).numel()}
-
-
-def is_adapter(model: nn.Module) -> bool:
-    return bool(getattr(model, "peft_config", None))
 
 
 def count_chunks(trainer: Any) -> int:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sized
+from collections.abc import Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow.compute as pc
 import torch
 from datasets import Dataset
-from trl import DPOConfig, SFTConfig
 
 from chunk_trl.errors import InputError
 from chunk_trl.planner.job import Batch, Job, Machine, host_memory
+from chunk_trl.planner.objective import Objective, objective_of
 from chunk_trl.trainers.arguments import AUTO
 
 _USUAL_LENGTH = 1024  # of a stream's rows, when no max_length bounds them
@@ -62,8 +62,8 @@ def describe_job(
     attention: str | None = None,
 ) -> Job:
     """All that the arguments and the data decide. Without data, every row is taken to have `max_length` tokens."""
-    task = "dpo" if isinstance(args, DPOConfig) else "sft" if isinstance(args, SFTConfig) else "plain"
-    lengths = _lengths(args, train)
+    objective = objective_of(args, _column_names(train))
+    lengths = _lengths(args, objective, train)
     steps = steps or _steps(args, lengths.count, devices)
     rows = args.per_device_train_batch_size * args.gradient_accumulation_steps
     held_out = next(iter(held_out.values()), None) if isinstance(held_out, Mapping) else held_out
@@ -72,9 +72,12 @@ def describe_job(
         config=config,
         batch=_batch(args, lengths, args.per_device_train_batch_size, attention),
         steps=steps,
-        tokens_per_step=max(1, int(rows * lengths.tokens.mean() * (2 if task == "dpo" else 1))),
-        held_out=_batch(args, _lengths(args, held_out), args.per_device_eval_batch_size, attention) if scores else None,
-        task=task,
+        tokens_per_step=max(1, int(rows * lengths.tokens.mean() * objective.sequences)),
+        held_out=_batch(args, _lengths(args, objective, held_out), args.per_device_eval_batch_size, attention)
+        if scores
+        else None,
+        objective=objective,
+        dropout=not getattr(args, "disable_dropout", False),
         autocast=torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None,
         attention=attention,
         optimizer=getattr(args.optim, "value", args.optim),
@@ -103,19 +106,23 @@ def _batch(args: Any, lengths: _Lengths, rows: int, attention: str | None) -> Ba
     return Batch(min(rows, lengths.count or rows), length, lengths.longest_target or length, flattened)
 
 
-def _lengths(args: Any, data: Any) -> _Lengths:
+def _lengths(args: Any, objective: Objective, data: Any) -> _Lengths:
     limit = getattr(args, "max_length", None)
     count = len(data) if isinstance(data, Sized) else None
-    tokens = _column(data, "input_ids")
-    if tokens is None and (prompts := _column(data, "prompt_ids")) is not None:
-        answers = (_column(data, name) for name in ("chosen_ids", "rejected_ids"))
-        tokens = prompts + np.maximum.reduce([answer for answer in answers if answer is not None])
-    if tokens is None:
+    sequences = [[_column(data, name) for name in names] for names in objective.columns]
+    if any(part is None for parts in sequences for part in parts):
         return _Lengths(count, np.array([limit or _USUAL_LENGTH]), 0)
+    tokens = np.array(sequences).sum(1).max(0)
     if limit and count and getattr(args, "packing", False):
         return _Lengths(math.ceil(count * tokens.mean() / limit), np.array([min(limit, tokens.sum())]), 0)
     targets = _column(data, "labels")
     return _Lengths(count, tokens.clip(max=limit or tokens.max()), 0 if targets is None else int(targets.max()))
+
+
+def _column_names(data: Any) -> Collection[str]:
+    if isinstance(data, Sequence) and data and isinstance(data[0], Mapping):
+        return data[0].keys()
+    return getattr(data, "column_names", None) or ()
 
 
 def _column(data: Any, name: str) -> np.ndarray | None:

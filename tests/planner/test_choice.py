@@ -7,6 +7,7 @@ from transformers import LlamaConfig
 from chunk_trl.planner import visits
 from chunk_trl.planner.choice import choose
 from chunk_trl.planner.job import GIB, Batch, Job, Machine
+from chunk_trl.planner.objective import DPO, SFT
 
 LLAMA_3_8B = LlamaConfig(vocab_size=128256, intermediate_size=14336, num_key_value_heads=8)
 # Two layers keep a trace short; they are wide, so that the sizes are those of a card.
@@ -18,9 +19,11 @@ def card(size, **rest):
     return Machine(32 * GIB, int(size * GIB), **rest)
 
 
-@pytest.mark.parametrize("task, length, chunk_num", [("sft", 2048, None), ("dpo", 1024, 24)])
-def test_an_8b_fits_22_gib_and_32_of_host_memory(task, length, chunk_num):
-    job = replace(JOB, config=LLAMA_3_8B, task=task, batch=Batch(1, length), assist_rank=16, checkpointing=True)
+@pytest.mark.parametrize("objective, length, chunk_num", [(SFT, 2048, None), (DPO, 1024, 24)])
+def test_an_8b_fits_22_gib_and_32_of_host_memory(objective, length, chunk_num):
+    job = replace(
+        JOB, config=LLAMA_3_8B, objective=objective, batch=Batch(1, length), assist_rank=16, checkpointing=True
+    )
     choice = choose(replace(job, chunk_num=chunk_num), card(24))
     assert choice.fits and 21 * GIB < choice.device_bytes <= 22 * GIB and choice.host_bytes < 32 * GIB
     assert choice.parts["weights"] == pytest.approx(2 * 8_030_261_248, rel=1e-6)

@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 from benchmarks.memory import Case, measure
 from chunk_trl.planner.job import Batch, Job
+from chunk_trl.planner.objective import DPO, OTHER, SFT
 from chunk_trl.planner.trace import trace
 from tests.tiny import tiny_model
 
@@ -54,7 +55,7 @@ def test_the_weights_of_each_family_are_counted_once(family):
 def test_task_heads_are_traced_with_their_own_loss(kind, head):
     sizes = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, vocab_size=50, decoder_start_token_id=0)
     build = getattr(transformers, f"AutoModelFor{head}").from_config
-    job = replace(JOB, config=AutoConfig.for_model(kind, **sizes), task="plain", build=build, batch=Batch(2, 64, 8))
+    job = replace(JOB, config=AutoConfig.for_model(kind, **sizes), objective=OTHER, build=build, batch=Batch(2, 64, 8))
     assert trace(job, 2, False, on_gpu=False).parts["activations"] > 0
 
 
@@ -63,10 +64,10 @@ def test_a_larger_evaluation_can_be_the_peak():
 
 
 def test_a_pair_costs_two_rows_and_a_reference_model_its_weights():
-    one, pair = (trace(replace(JOB, task=task), 1, False, True) for task in ("sft", "dpo"))
+    one, pair = (trace(replace(JOB, objective=each), 1, False, True) for each in (SFT, DPO))
     assert pair.parts["activations"] == pytest.approx(2 * one.parts["activations"], rel=0.05)
     assert (
-        trace(replace(JOB, task="dpo", reference_model=True), 1, False, True).parts["weights"]
+        trace(replace(JOB, objective=DPO, reference_model=True), 1, False, True).parts["weights"]
         == 2 * one.parts["weights"]
     )
 

@@ -1,0 +1,58 @@
+"""What differs between one training objective and another, as a value. To add an objective, add one here."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Objective:
+    """`columns` names, for each sequence of a tokenized row, the columns that are joined to make it."""
+
+    name: str
+    columns: tuple[tuple[str, ...], ...] = (("input_ids",),)
+    peft_task: str | None = None
+    fused_head: bool = False  # tokens are scored by TRL's head, which never holds all the logits
+    labelled: bool = True  # the model is given labels and returns the loss; if not, the trainer takes it from logits
+    has_reference: bool = False  # the loss compares with the starting model
+    extra_passes: int = 0  # of the model over a batch, without gradients
+
+    @property
+    def sequences(self) -> int:
+        """In one row."""
+        return len(self.columns)
+
+    @property
+    def row(self) -> str:
+        return "pair" if self.sequences == 2 else "row"
+
+
+SFT = Objective("sft", peft_task="CAUSAL_LM", fused_head=True)
+PRETRAIN = replace(SFT, name="pretrain")
+DPO = replace(
+    SFT, name="dpo", columns=(("prompt_ids", "chosen_ids"), ("prompt_ids", "rejected_ids")), has_reference=True
+)
+KTO = replace(SFT, name="kto", columns=(("prompt_ids", "completion_ids"),), has_reference=True, extra_passes=1)
+REWARD = Objective("reward", (("chosen_ids",), ("rejected_ids",)), peft_task="SEQ_CLS", labelled=False)
+OTHER = Objective("other")  # the task recipes, and any trainer that is not known: the model's own loss
+
+# By the name of the arguments' class, so that no trainer has to be imported to be recognised.
+_BY_ARGUMENTS = {
+    "ChunkPretrainConfig": PRETRAIN,
+    "SFTConfig": SFT,
+    "DPOConfig": DPO,
+    "KTOConfig": KTO,
+    "RewardConfig": REWARD,
+}
+_PAIRS_AS_WHOLE_TEXTS = (("chosen_input_ids",), ("rejected_input_ids",))  # as ORPO and CPO have them
+
+
+def objective_of(args: Any, columns: Collection[str] = ()) -> Objective:
+    """The objective of a trainer with these arguments. An unknown one is described by its data's `columns`."""
+    for kind in type(args).__mro__:
+        if kind.__name__ in _BY_ARGUMENTS:
+            return _BY_ARGUMENTS[kind.__name__]
+    for layout in (OTHER.columns, DPO.columns, KTO.columns, REWARD.columns, _PAIRS_AS_WHOLE_TEXTS):
+        if all(name in columns for sequence in layout for name in sequence):
+            return replace(OTHER, columns=layout)
+    return OTHER
