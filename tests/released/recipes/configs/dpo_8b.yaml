@@ -1,0 +1,13 @@
+# SFT, then DPO of every weight of an 8B model on one 24 GB card, then the Hub:
+#   chunk-trl sft --config recipes/configs/sft_8b.yaml --dataset_name answers.json
+#   chunk-trl dpo --config recipes/configs/dpo_8b.yaml --dataset_name pairs.json --push_to_hub --hub_model_id you/name
+# Not run. `chunk-trl plan --task dpo --config` with this file says what it would need.
+model_name_or_path: outputs/sft-8b
+output_dir: outputs/dpo-8b
+
+chunk_num: auto # as few as fit beside the one copy of the weights
+beta: 0.1 # higher keeps the model nearer to the SFT run's
+max_length: 1024
+num_train_epochs: 1
+per_device_train_batch_size: 1 # one pair
+gradient_accumulation_steps: 16
