@@ -9,8 +9,8 @@ from torch import nn
 
 from chunk_trl.models.split_weights import full_shape
 from chunk_trl.planner.job import GIB, Job, Machine
-from chunk_trl.planner.optimizers import state_bytes
-from chunk_trl.planner.skeleton import build_on_meta
+from chunk_trl.planner.simulation.optimizers import state_bytes
+from chunk_trl.planner.simulation.skeleton import build_on_meta
 from chunk_trl.planner.trace import CHUNK, WEIGHTS, Peak, tracing
 
 GPU_RESERVE = 2 * GIB  # the CUDA context and fragmentation

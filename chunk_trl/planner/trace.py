@@ -24,10 +24,10 @@ from chunk_trl.chunking.offload.settings import OffloadSettings
 from chunk_trl.chunking.order import forward_order
 from chunk_trl.chunking.schedule import ChunkPlan
 from chunk_trl.models.widening import fp32_products
-from chunk_trl.planner.fake_tensors import FakeTensors
 from chunk_trl.planner.job import Batch, Job
-from chunk_trl.planner.optimizers import make_optimizer
-from chunk_trl.planner.skeleton import build_on_meta, make_fake
+from chunk_trl.planner.simulation.fake_tensors import FakeTensors
+from chunk_trl.planner.simulation.optimizers import make_optimizer
+from chunk_trl.planner.simulation.skeleton import build_on_meta, make_fake
 
 PARTS = WEIGHTS, CHUNK, ACTIVATIONS, HEAD = "weights", "chunk", "activations", "head"
 _TOKEN = 5

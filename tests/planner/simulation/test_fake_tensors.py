@@ -1,6 +1,6 @@
 import torch
 
-from chunk_trl.planner.fake_tensors import FakeTensors
+from chunk_trl.planner.simulation.fake_tensors import FakeTensors
 
 
 def test_a_terabyte_is_counted_and_never_held():
