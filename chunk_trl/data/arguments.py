@@ -1,10 +1,16 @@
 """The flags that say where the data is and how to read it."""
+# ruff: noqa: RUF009
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from trl import ScriptArguments
 
 from chunk_trl.data.layouts.columns import FORMATS
+
+
+def flag(text: str, default: Any = None, **metadata: Any) -> Any:
+    return field(default=default, metadata={"help": text, **metadata})
 
 
 @dataclass
@@ -15,27 +21,10 @@ class DataArguments(ScriptArguments):
         DataArguments(dataset_name="faq.csv", column_map=["Frage=question", "Antwort=answer"])
     """
 
-    dataset_name: str | None = field(
-        default=None, metadata={"help": "Training data: a file, a folder, a quoted glob or a Hub id."}
-    )
-    eval_dataset_name: str | None = field(
-        default=None,
-        metadata={"help": "Held-out data, named like --dataset_name. Default: its test split, or a small share of it."},
-    )
-    dataset_format: str = field(
-        default="auto",
-        metadata={"help": "The layout of a row, where its columns fit several.", "choices": ["auto", *FORMATS]},
-    )
-    dataset_encoding: str | None = field(
-        default=None, metadata={"help": "The encoding of files that are not in UTF-8, -16 or -32, such as cp1252."}
-    )
-    column_map: list[str] | None = field(
-        default=None,
-        metadata={"help": "Columns to read under another name, as YOURS=OURS: src=question context=unused."},
-    )
-    role_map: list[str] | None = field(
-        default=None, metadata={"help": "Roles to read under another name, as YOURS=OURS: narrator=user."}
-    )
-    skip_bad_rows: bool = field(
-        default=False, metadata={"help": "Skip and count broken rows instead of stopping at the first."}
-    )
+    dataset_name: str | None = flag("Training data: a file, a folder, a quoted glob or a Hub id.")
+    eval_dataset_name: str | None = flag("Held-out data, named like --dataset_name. Default: a test split or a share.")
+    dataset_format: str = flag("A row's layout, where its columns fit several.", "auto", choices=["auto", *FORMATS])
+    dataset_encoding: str | None = flag("The encoding of files that are not in UTF-8, -16 or -32, such as cp1252.")
+    column_map: list[str] | None = flag("Columns to read under another name, as YOURS=OURS: src=question id=unused.")
+    role_map: list[str] | None = flag("Roles to read under another name, as YOURS=OURS: narrator=user.")
+    skip_bad_rows: bool = flag("Skip and count broken rows instead of stopping at the first.", False)

@@ -1,10 +1,13 @@
 """What became of the rows: the counts, and the sentences that report them."""
 
+from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
-from chunk_trl.data.tokenize.encoding import BEYOND_MAX_LENGTH, Encoded
+from chunk_trl.data.readers.records import Drop
+from chunk_trl.data.tokenize.encoding import Encoded
 from chunk_trl.data.tokenize.remarks import Remark
 
 BAD_ROW = "bad row"
@@ -65,14 +68,12 @@ class Tally:
         self.tokens += len(ids)
         self.supervised_tokens += len(ids)
 
-    def drop(self, reason: str, place: str) -> None:
-        self.dropped[reason] += 1
-        self.first_place.setdefault(reason, place)
-
-    def drop_too_long(self, place: str, length: int, prompt_length: int) -> None:
-        self.drop(BEYOND_MAX_LENGTH, place)
-        self.lengths[length] += 1
-        self.shortest_lost_prompt = min(self.shortest_lost_prompt or prompt_length, prompt_length)
+    def drop(self, reason: Drop, place: str) -> None:
+        self.dropped[str(reason)] += 1
+        self.first_place.setdefault(str(reason), place)
+        if reason.length:
+            self.lengths[reason.length] += 1
+            self.shortest_lost_prompt = min(self.shortest_lost_prompt or reason.prompt_length, reason.prompt_length)
 
     def skip(self, problem: str) -> None:
         self.dropped[BAD_ROW] += 1
@@ -94,12 +95,9 @@ class Tally:
         return found
 
     def length_at(self, share: float) -> int:
-        seen = 0
-        for length, count in sorted(self.lengths.items()):
-            seen += count
-            if seen >= share * self.lengths.total():
-                return length
-        return 0
+        lengths = sorted(self.lengths)
+        at = bisect_left(list(accumulate(map(self.lengths.__getitem__, lengths))), share * self.lengths.total())
+        return lengths[at] if lengths else 0
 
     def histogram(self) -> list[dict[str, int]]:
         """Rows by length before any cut, in bins that end at powers of two, as values of `max_length` do."""

@@ -1,7 +1,7 @@
 """Run rows through the reader and an encoder, in order, in this process or in several."""
 
 import multiprocessing
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -10,7 +10,7 @@ from chunk_trl.data.layouts.reader import Dropped, Row, SampleReader
 from chunk_trl.data.layouts.samples import Chat, Pair
 from chunk_trl.data.readers.records import BadRow, Broken, Drop
 from chunk_trl.data.sources.locate import Part
-from chunk_trl.data.tokenize.encoding import BeyondReach, Encoded, Encoder
+from chunk_trl.data.tokenize.encoding import Encoded, Encoder
 from chunk_trl.errors import InputError
 
 _ROWS_PER_TASK = 128
@@ -24,14 +24,7 @@ class Kept:
     encoded: Encoded
 
 
-@dataclass(frozen=True, slots=True)
-class TooLong:
-    place: str
-    length: int
-    prompt_length: int
-
-
-Outcome = Kept | TooLong | Dropped | Broken
+Outcome = Kept | Dropped | Broken
 
 
 @dataclass(frozen=True)
@@ -39,17 +32,16 @@ class Pipeline:
     reader: SampleReader
     encoder: Encoder
     skip_bad_rows: bool
+    processes: int
 
-    def run(self, parts: list[Part], tally: Tally, *, limit: int | None = None, processes: int = 1) -> Iterator[Kept]:
+    def run(self, parts: list[Part], tally: Tally, limit: int | None) -> Iterator[Kept]:
         """Yield the rows that are kept among the first `limit`, and count all of them in `tally`."""
         rows = islice(self._read(parts), limit)
-        outcomes = self._in_parallel(rows, processes) if processes > 1 else (_encode(self.encoder, r) for r in rows)
+        outcomes = self._in_parallel(rows) if self.processes > 1 else (_encode(self.encoder, row) for row in rows)
         for outcome in outcomes:
             if isinstance(outcome, Kept):
                 tally.keep(outcome.place, outcome.encoded)
                 yield outcome
-            elif isinstance(outcome, TooLong):
-                tally.drop_too_long(outcome.place, outcome.length, outcome.prompt_length)
             else:
                 count_lost(outcome, tally, self.skip_bad_rows)
 
@@ -61,11 +53,10 @@ class Pipeline:
                     _ = self.encoder.template  # A template set in a worker would never reach the saved tokenizer.
                 yield row
 
-    def _in_parallel(self, rows: Iterable[Row | Dropped | Broken], processes: int) -> Iterator[Outcome]:
+    def _in_parallel(self, rows: Iterator[Row | Dropped | Broken]) -> Iterator[Outcome]:
         # Pool.imap would read ahead without bound, so rows go out a window at a time.
-        rows = iter(rows)
-        with multiprocessing.Pool(processes, _adopt, (self.encoder,)) as pool:
-            while window := list(islice(rows, 4 * processes * _ROWS_PER_TASK)):
+        with multiprocessing.Pool(self.processes, _adopt, (self.encoder,)) as pool:
+            while window := list(islice(rows, 4 * self.processes * _ROWS_PER_TASK)):
                 yield from pool.map(_encode_in_worker, window, _ROWS_PER_TASK)
 
 
@@ -75,7 +66,11 @@ def count_lost(row: Dropped | Broken, tally: Tally, skip_bad_rows: bool) -> None
     elif skip_bad_rows:
         tally.skip(f"{row.place}: {row.problem}")
     else:
-        raise InputError(f"{row.place}: {row.problem}.\nTo skip and count such rows, add --skip_bad_rows.")
+        raise refusal(row.place, row.problem)
+
+
+def refusal(place: str, problem: str) -> InputError:
+    return InputError(f"{place}: {problem}.\nTo skip and count such rows, add --skip_bad_rows.")
 
 
 def _encode(encoder: Encoder, row: Row | Dropped | Broken) -> Outcome:
@@ -83,10 +78,8 @@ def _encode(encoder: Encoder, row: Row | Dropped | Broken) -> Outcome:
         return row
     try:
         return Kept(row.place, row.identity, encoder(row.sample))
-    except BeyondReach as beyond:
-        return TooLong(row.place, beyond.length, beyond.prompt_length)
     except Drop as reason:
-        return Dropped(row.place, str(reason))
+        return Dropped(row.place, reason)
     except BadRow as problem:
         return Broken(row.place, str(problem))
 

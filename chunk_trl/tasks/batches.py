@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from chunk_trl.tasks.task import IGNORED
+from chunk_trl.data.tokenize.encoding import IGNORED
 
 
 @dataclass(frozen=True)

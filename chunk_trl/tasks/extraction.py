@@ -118,10 +118,8 @@ class Extraction(Task):
         scores = answer_scores(predictions, accepted)
         unanswerable = [prediction for prediction, answers in zip(predictions, accepted, strict=True) if not answers]
         if 0 < len(unanswerable) < len(examples):
-            pairs = [
-                (prediction, answers) for prediction, answers in zip(predictions, accepted, strict=True) if answers
-            ]
-            scores["has_answer_f1"] = answer_scores([pair[0] for pair in pairs], [pair[1] for pair in pairs])["f1"]
+            answerable = [prediction for prediction, answers in zip(predictions, accepted, strict=True) if answers]
+            scores["has_answer_f1"] = answer_scores(answerable, filter(None, accepted))["f1"]
             scores["no_answer_accuracy"] = unanswerable.count("") / len(unanswerable)
         return scores
 

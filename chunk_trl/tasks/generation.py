@@ -3,9 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from statistics import mean
 from typing import Any
 
+from chunk_trl.data.readers.records import as_list
 from chunk_trl.tasks.arguments import GenerationArguments
 from chunk_trl.tasks.readers.rows import Row, as_text
 from chunk_trl.tasks.sequences import SequenceTask
@@ -38,7 +40,7 @@ class Generation(SequenceTask):
             value = row.require(*_SOURCES)
             sentences = [each for each in value if each] if isinstance(value, list) and any(value) else None
             source = " ".join(as_text(each, "the source").strip() for each in sentences or [value or None])
-        given = [each for value in (row.get(*_TARGETS), row.get("references")) for each in _listed(value)]
+        given = [each for value in (row.get(*_TARGETS), row.get("references")) for each in as_list(value)]
         targets = [as_text(each, "the target").strip() for each in given if each is not None and str(each).strip()]
         yield Example(row.place, (source,), tuple(dict.fromkeys(targets)) or None, row.id)
 
@@ -72,9 +74,7 @@ def text_scores(predictions: Sequence[str], references: Sequence[Sequence[str]])
     unspaced = 2 * len(re.findall(f"[{_UNSPACED}]", "".join(letters))) > len(letters)
     scorer = RougeScorer(_ROUGES, tokenizer=DefaultTokenizer(use_stemmer=True) if english else _AnyScript())
     rows = [scorer.score_multi(texts, prediction) for prediction, texts in zip(predictions, references, strict=True)]
-    streams: Any = [
-        [[*texts, None][min(n, len(texts))] for texts in references] for n in range(max(map(len, references)))
-    ]
+    streams: Any = list(zip_longest(*references))
     bleu = BLEU(tokenize="char" if unspaced else "13a", force=True).corpus_score(predictions, streams).score
     return {name: float(mean(row[name].fmeasure for row in rows)) for name in _ROUGES} | {"bleu": min(bleu / 100, 1.0)}
 
@@ -84,7 +84,3 @@ class _AnyScript:
 
     def tokenize(self, text: str) -> list[str]:
         return re.findall(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+", text.casefold())
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

@@ -65,7 +65,7 @@ def prepare(
     require_libraries(task)
     check_size(share, data.eval_dataset_name)
     args, reader = task.args, ExampleReader(task, data)
-    sources = find_sources(task, data, reader.reading.notes, trains=trains)
+    sources = find_sources(task, data, reader.reading, trains=trains)
     train = reader.answered(reader.read(sources.train, args.max_train_samples), sources.train) if trains else []
 
     held_out, unanswered = {}, []

@@ -10,13 +10,14 @@ from torch.nn.functional import cross_entropy
 
 from chunk_trl.data.readers.records import Broken, Reading, Record
 from chunk_trl.data.sources.locate import Part
+from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.tasks.answers import answer_scores, compare_drop
 from chunk_trl.tasks.arguments import PromptedArguments
 from chunk_trl.tasks.readers.rows import Row
 from chunk_trl.tasks.readers.squad import read_questions
 from chunk_trl.tasks.sequences import SequenceTask
 from chunk_trl.tasks.suite import COLUMNS, SUITE
-from chunk_trl.tasks.task import IGNORED, Example, Feature, Frame, Purpose, known_task
+from chunk_trl.tasks.task import Example, Feature, Frame, Purpose, known_task
 
 
 @dataclass(frozen=True)

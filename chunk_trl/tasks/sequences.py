@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
+from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.errors import InputError
 from chunk_trl.tasks.arguments import SequenceArguments
-from chunk_trl.tasks.task import IGNORED, Frame, Task
+from chunk_trl.tasks.task import Frame, Task
 
 # What comes before the passage, the passage, and what follows it. Only the passage is cut to fit.
 Prompt = Sequence[str]

@@ -8,12 +8,13 @@ from typing import Any
 from chunk_trl.data.readers.files import kind_by_name, open_text
 from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record, fold, quoted
 from chunk_trl.data.sources.locate import Part
+from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.errors import InputError
 from chunk_trl.tasks import labels, schemes
 from chunk_trl.tasks.arguments import TaggingArguments
 from chunk_trl.tasks.readers.conll import read_conll
 from chunk_trl.tasks.readers.rows import Row, as_text
-from chunk_trl.tasks.task import IGNORED, Example, Feature, Purpose, Task
+from chunk_trl.tasks.task import Example, Feature, Purpose, Task
 
 _WORDS = ("tokens", "words", "sentence", "text")
 _TAGS = ("tags", "ner_tags", "labels", "ner", "label")

@@ -12,7 +12,6 @@ from chunk_trl.data.sources.locate import Part
 from chunk_trl.errors import InputError
 from chunk_trl.tasks.readers.rows import Row
 
-IGNORED = -100
 Purpose = Literal["train", "score", "predict"]
 
 

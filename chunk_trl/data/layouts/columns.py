@@ -1,11 +1,10 @@
 """Decide from a row's column names which layout it has, and which column plays which part."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 
-from chunk_trl.data.readers.records import BadRow, fold, quoted
-from chunk_trl.errors import InputError
+from chunk_trl.data.readers.records import BadRow, quoted
 
 # For each part, the names it goes by. The first is the usual one.
 _CHAT = ("messages", "conversations", "conversation")
@@ -75,23 +74,6 @@ class Layout:
             if name := next((name for name in names if name in free), None):
                 parts[part] = name
         return parts
-
-
-def parse_map(value: object, flag: str, targets: Iterable[str]) -> dict[str, str]:
-    """Read YOURS=OURS pairs from the command line, or a mapping from a YAML file."""
-    if isinstance(value, Mapping):
-        pairs = [f"{source}={target}" for source, target in value.items()]
-    else:
-        pairs = [str(item) for item in value] if isinstance(value, list | tuple) else [str(value)] if value else []
-    mapping = {}
-    for pair in (piece for item in pairs for piece in (item.split(",") if item.count("=") > 1 else [item])):
-        source, equals, target = pair.rpartition("=")
-        if not equals or fold(target) not in targets:
-            raise InputError(
-                f"{flag} {quoted(pair)}: write YOURS=OURS, where OURS is one of {', '.join(sorted(targets))}."
-            )
-        mapping[fold(source)] = fold(target)
-    return mapping
 
 
 def detect(columns: Iterable[str], *, task: str, forced: str, mapped: Iterable[str]) -> Layout | None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from chunk_trl.data.readers.json_values import Number, embedded, refuse_repeats
-from chunk_trl.data.readers.records import MAX_MESSAGES, BadRow, fold, quoted
+from chunk_trl.data.readers.records import MAX_MESSAGES, BadRow, as_list, fold, quoted
 
 Message = dict[str, Any]
 
@@ -104,9 +104,9 @@ def _read_message(members: dict[str, Any], where: str, role_map: Mapping[str, st
         return [_tool_result(content, members.get("tool_call_id"), where)]
 
     calls = embedded(calls, f"the tool call in {where}") if calls else []
-    calls = list(calls) if isinstance(calls, list) else [calls]
+    calls = list(as_list(calls))
     texts, reasoning, results = [], as_text(_first(members, _REASONING_KEYS), f"the reasoning in {where}"), []
-    for part in content if isinstance(content, list) else [content]:
+    for part in as_list(content):
         kind = fold(part.get("type") or ("text" if "text" in part else "")) if isinstance(part, dict) else ""
         if not kind:
             texts.append(as_text(part, f"the content of {where}"))
@@ -149,11 +149,11 @@ def _tool_call(value: Any, what: str) -> Message:
     arguments = embedded(_first(function, ("arguments", "parameters", "input", "args")) or {}, f"{what} (arguments)")
     if not isinstance(arguments, dict):
         raise BadRow(f"the arguments of {what} should be an object, but are {quoted(arguments)}")
-    body = {"name": function["name"], "arguments": _plain(arguments)}
+    body = {"name": function["name"], "arguments": plain(arguments)}
     return {"id": as_text(call.get("id"), what), "type": "function", "function": body}
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
 
 
@@ -179,11 +179,11 @@ def number_calls(messages: list[Message]) -> None:
 def read_tools(value: Any) -> list[dict[str, Any]]:
     value = embedded(value, '"tools"') if value and str(value).strip() else None
     tools = []
-    for item in value if isinstance(value, list) else [value] if value else []:
+    for item in as_list(value or []):
         tool = _members(item, 'an entry of "tools"')
         function = tool.get("function") or {key: member for key, member in tool.items() if key != "type"}
         if not isinstance(function, dict) or "name" not in function:
             raise BadRow(f'an entry of "tools" has no "name": {quoted(item)}')
         function = {"parameters" if key == "input_schema" else key: member for key, member in function.items()}
-        tools.append({"type": "function", "function": _plain(function)})
+        tools.append({"type": "function", "function": plain(function)})
     return tools

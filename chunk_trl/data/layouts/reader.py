@@ -1,17 +1,15 @@
 """Read a file or data set into samples: rename its columns, settle its layout, and say what became of each row."""
 
-import codecs
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from chunk_trl.data.layouts.columns import COLUMNS, FORMATS, Layout, detect, nothing_fits, parse_map
+from chunk_trl.data.layouts.columns import COLUMNS, FORMATS, Layout, detect, nothing_fits
 from chunk_trl.data.layouts.messages import ROLES
+from chunk_trl.data.layouts.renaming import Renaming, parse_map
 from chunk_trl.data.layouts.samples import Sample, build, identity
-from chunk_trl.data.readers.json_values import refuse_repeats
 from chunk_trl.data.readers.records import BadRow, Broken, Drop, Reading, Record, fold, quoted
 from chunk_trl.data.sources.locate import Part, listed
 from chunk_trl.errors import InputError
@@ -20,7 +18,6 @@ if TYPE_CHECKING:
     from chunk_trl.data.arguments import DataArguments
 
 _ROWS_THAT_VOTE = 20
-_fold_column = lru_cache(maxsize=1024)(fold)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +33,7 @@ class Row:
 @dataclass(frozen=True, slots=True)
 class Dropped:
     place: str
-    reason: str
+    reason: Drop
 
 
 class SampleReader:
@@ -44,15 +41,13 @@ class SampleReader:
         if args.dataset_format not in ("auto", *FORMATS):
             raise InputError(f"--dataset_format {args.dataset_format}: choose from auto, {', '.join(FORMATS)}.")
         self.task, self.forced = task, args.dataset_format
-        self.renames = parse_map(args.column_map, "--column_map", COLUMNS | {"unused"})
-        if text_column != "text":
-            self.renames[fold(text_column)] = "text"
+        renames = parse_map(args.column_map, "--column_map", COLUMNS | {"unused"})
+        self.columns = Renaming(renames | ({} if text_column == "text" else {fold(text_column): "text"}), COLUMNS)
         self.roles = parse_map(args.role_map, "--role_map", ROLES)
-        encoding = checked_encoding(args.dataset_encoding)
-        self.reading = Reading(COLUMNS.union(self.renames), encoding, text_column, corpus=task == "pretrain")
+        wanted = COLUMNS.union(self.columns.renames)
+        self.reading = Reading(wanted, args.dataset_encoding, text_column, corpus=task == "pretrain")
         self.formats: dict[str, None] = {}
         self.unused: dict[str, None] = {}
-        self.renames_unseen = set(self.renames)
 
     def read(self, part: Part) -> Iterator[Row | Dropped | Broken]:
         records = part.read(self.reading)
@@ -74,21 +69,21 @@ class SampleReader:
                 layout = layout or self._layout([voter for voter in head if isinstance(voter, Record)])
                 yield self._row(record, layout)
             except Drop as reason:
-                yield Dropped(record.place, str(reason))
+                yield Dropped(record.place, reason)
             except BadRow as problem:
                 yield Broken(record.place, str(problem))
 
     def notes(self) -> list[str]:
         unused = f"Columns not used: {listed([quoted(name, 30) for name in self.unused], 10)}."
-        return self.reading.notes + [unused] * bool(self.unused)
+        pairs = "These are preference pairs. SFT trains on the chosen answers; `inspect --task dpo` shows both."
+        chosen_only = self.task == "sft" and any(name.startswith("preference") for name in self.formats)
+        return self.reading.notes + [unused] * bool(self.unused) + [pairs] * chosen_only
 
     def warnings(self) -> list[str]:
-        return [f"No row has the column {quoted(name)}, which a flag names." for name in sorted(self.renames_unseen)]
+        return [f"No row has the column {quoted(name)}, which a flag names." for name in sorted(self.columns.unseen)]
 
     def _detect(self, record: Record) -> Layout | None:
-        names = [_fold_column(key) for key in record.fields]
-        mapped = [self.renames[name] for name in names if name in self.renames]
-        columns = [self.renames.get(name, name) for name in names]
+        columns, mapped = map(self.columns.name, record.fields), self.columns.mapped(record.fields)
         return detect(columns, task=self.task, forced=self.forced, mapped=mapped)
 
     def _layout(self, records: list[Record]) -> Layout:
@@ -108,8 +103,7 @@ class SampleReader:
         raise InputError(doubt or f"{first.place}: {misfit}.")
 
     def _row(self, record: Record, layout: Layout) -> Row:
-        refuse_repeats(record.fields)
-        row = self._renamed(record.fields)
+        row = self.columns.apply(record.fields)
         if missing := [column for _, column in layout.required if column not in row]:
             # Joined files mix layouts. But neither an extra such as `text` nor what is left of this layout makes a row.
             own = self._detect(record)
@@ -123,31 +117,3 @@ class SampleReader:
             self.unused.update(dict.fromkeys(name for name in row if name and name not in used))
         sample = build(layout, row, task=self.task, from_table=record.from_table, roles=self.roles)
         return Row(record.place, sample, identity(sample), record.continues)
-
-    def _renamed(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        row: dict[str, Any] = {}
-        renamed: dict[str, Any] = {}
-        for key, value in fields.items():
-            name, into = _fold_column(key), row
-            if name in self.renames:
-                self.renames_unseen.discard(name)
-                if self.renames[name] == "unused":
-                    continue
-                name, into = self.renames[name], renamed
-            # In Arrow, rows with "Output" and rows with "output" each get the other as a null.
-            if value is not None and into.get(name) not in (None, value) and name in COLUMNS:
-                raise BadRow(f"two columns are both read as {quoted(name)}; rename or remove one")
-            if value is not None or name not in into:
-                into[name] = value
-        return row | renamed
-
-
-def checked_encoding(name: str | None) -> str | None:
-    if name is None:
-        return None
-    try:
-        "".encode(name)
-        codec = codecs.lookup(name).name
-    except LookupError:
-        raise InputError(f"--dataset_encoding {name} is not an encoding; try cp1252, gbk or shift_jis.") from None
-    return "utf-8-sig" if codec == "utf-8" else codec

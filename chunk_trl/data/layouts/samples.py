@@ -1,6 +1,5 @@
 """What a row means, free of its format and layout. Two rows that mean the same are equal here."""
 
-import hashlib
 import json
 import re
 from collections.abc import Mapping
@@ -8,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from chunk_trl.data.layouts.columns import Layout
-from chunk_trl.data.layouts.messages import Message, as_text, is_chat, number_calls, read_messages, read_tools
+from chunk_trl.data.layouts.messages import Message, as_text, is_chat, number_calls, plain, read_messages, read_tools
+from chunk_trl.data.readers.decoding import utf8
 from chunk_trl.data.readers.json_values import embedded
-from chunk_trl.data.readers.records import BadRow, Drop, quoted
+from chunk_trl.data.readers.records import BadRow, Drop, digest, quoted
 from chunk_trl.data.tokenize.vocabulary import shared_length
 
 EMPTY_ANSWER = "empty answer"
@@ -54,17 +54,7 @@ Sample = Chat | Raw | Tokens | Pair
 
 def identity(sample: Sample) -> int:
     """A 64-bit hash of what the sample says. Raises `BadRow` if it is not text that a tokenizer can take."""
-    text = json.dumps(sample, default=vars, ensure_ascii=False)
-    try:
-        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
-    except UnicodeEncodeError as error:
-        code, before = ord(text[error.start]), quoted(text[: error.start].rpartition('"')[2][-20:])
-        if 0xDC80 <= code <= 0xDCFF:
-            raise BadRow(
-                f"byte 0x{code - 0xDC00:02x} after {before} is not valid in the file's encoding; save the file as "
-                "UTF-8, or name its encoding, such as --dataset_encoding cp1252"
-            ) from None
-        raise BadRow(f"\\u{code:04x} after {before} is half of a character; remove or complete it") from None
+    return digest(utf8(json.dumps(sample, default=vars, ensure_ascii=False)))
 
 
 def build(layout: Layout, row: Mapping[str, Any], *, task: str, from_table: bool, roles: Mapping[str, str]) -> Sample:
@@ -142,7 +132,7 @@ class _Builder:
         for at, message in enumerate(prompt + rest):
             if message["role"] == "system" and not message["content"].strip():
                 continue
-            message = json.loads(json.dumps(message)) if "tool_calls" in message else dict(message)
+            message = plain(message) if "tool_calls" in message else dict(message)
             if message.pop("weight", 1) and message["role"] == "assistant" and at >= len(prompt) and messages:
                 answers.append(len(messages))
             messages.append(message)
@@ -160,9 +150,7 @@ class _Builder:
         if tools is None and self.holds_chat("prompt"):  # OpenAI's preference layout keeps them inside `input`.
             prompt_value = embedded(self.value("prompt"), "the prompt")
             tools = prompt_value.get("tools") if isinstance(prompt_value, dict) else None
-        return Chat(
-            messages[: answers[-1] + 1], answers, read_tools(tools), json.loads(json.dumps(options, default=str))
-        )
+        return Chat(messages[: answers[-1] + 1], answers, read_tools(tools), plain(options))
 
     def pair(self, task: str) -> Sample:
         sides = ("chosen", "rejected")

@@ -1,8 +1,6 @@
 """Open one file, decide what it is, and hand it to its reader."""
 
 import gzip
-import io
-import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -11,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any, TextIO
 
 from chunk_trl.data.readers.columnar import read_parquet
+from chunk_trl.data.readers.decoding import FILE_MARKS, decoded
 from chunk_trl.data.readers.json_files import read_json
 from chunk_trl.data.readers.records import Broken, Reading, Record
 from chunk_trl.data.readers.tables import read_table
@@ -44,19 +43,17 @@ def kind_by_name(path: Path, kinds: dict[str, str] = KINDS) -> str | None:
 
 
 def read_file(path: Path, reading: Reading) -> Iterator[Record | Broken]:
-    with _open(path) as stream:
-        yield from _read(stream, path, reading)
+    name, kind = str(path), kind_by_name(path)
+    with open_text(path, reading) as text:
+        if kind == "parquet" or _magic(text.buffer).startswith(b"PAR1"):
+            yield from read_parquet(text.buffer, name, reading)
+        else:
+            yield from _read_text(text, name, kind, reading)
 
 
 @contextmanager
 def open_text(path: Path, reading: Reading) -> Iterator[TextIO]:
-    """A file's text, unpacked and decoded as `read_file` does it, for a format that has a reader of its own."""
-    with _open(path) as stream:
-        yield _decoded(stream, reading)
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[IO[bytes]]:
+    """A file's text, unpacked and decoded."""
     try:
         with path.open("rb") as raw:
             stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
@@ -64,7 +61,7 @@ def _open(path: Path) -> Iterator[IO[bytes]]:
             for signature, problem in _OTHER_FILES.items():
                 if magic.startswith(signature):
                     raise InputError(f"{path} {problem}.")
-            yield stream
+            yield decoded(stream, magic, reading.encoding)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path} is a damaged gzip file ({error}); fetch or write it again.") from error
     except UnicodeError as error:
@@ -79,19 +76,8 @@ def _magic(stream: IO[bytes]) -> bytes:
     return magic
 
 
-def _decoded(stream: IO[bytes], reading: Reading) -> TextIO:
-    """Undecodable bytes are kept as surrogates, so that the row which holds them can be named, or skipped."""
-    encoding = reading.encoding or json.detect_encoding(_magic(stream))
-    return io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
-
-
-def _read(stream: IO[bytes], path: Path, reading: Reading) -> Iterator[Record | Broken]:
-    name, kind = str(path), kind_by_name(path)
-    if _magic(stream).startswith(b"PAR1") or kind == "parquet":
-        return read_parquet(stream, name, reading)
-
-    text = _decoded(stream, reading)
-    head = text.read(4096)
+def _read_text(text: TextIO, name: str, kind: str | None, reading: Reading) -> Iterator[Record | Broken]:
+    head = text.read(4096).lstrip(FILE_MARKS)
     text.seek(0)
     if kind == "json" or _OPENS_LIKE_JSON.match(head):
         return read_json(text, name, reading)
@@ -99,12 +85,10 @@ def _read(stream: IO[bytes], path: Path, reading: Reading) -> Iterator[Record | 
     named_columns = reading.columns.intersection(map(str.strip, head.partition("\n")[0].casefold().split("\t")))
     if kind in ("csv", "tsv") or len(named_columns) > 1:
         return read_table(text, name, reading, "," if kind == "csv" else "\t")
-    if reading.corpus and head.count("\0") <= 1 + len(head) // 100:  # Scraped text has a stray NUL now and then.
-        return read_whole(text, name, reading)
     if reading.corpus:
-        raise InputError(
-            f"{name} is not text. If it is UTF-16 without a byte order mark, say so in --dataset_encoding."
-        )
+        if head.count("\0") > 1 + len(head) // 100:  # Scraped text has a stray NUL now and then.
+            raise InputError(f"{name} is not text, or is in an encoding that --dataset_encoding must name.")
+        return read_whole(text, name, reading)
     if kind == "text":
         return read_lines(text, name, reading)
     raise InputError(f"{name}: cannot tell its format. Give it one of these endings: {', '.join(KINDS)}.")

@@ -1,68 +1,58 @@
-"""JSON Lines, JSON arrays and runs of indented objects, told apart by content and read a record at a time."""
+"""JSON Lines, JSON arrays and runs of indented objects, told apart by content and read a record at a time.
+
+Each record is parsed by the standard library; this file only finds where the next one starts. `json.load` would hold
+the whole array. ijson and Arrow stream it, but neither goes on after a broken record, nor gives a record's line.
+"""
 
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any, TextIO
 
-from chunk_trl.data.readers.json_values import DECODER
-from chunk_trl.data.readers.lines import numbered_lines
-from chunk_trl.data.readers.records import (
-    MAX_NESTING,
-    MAX_RECORD_CHARS,
-    TOO_DEEP,
-    TOO_LONG,
-    Broken,
-    Reading,
-    Record,
-    quoted,
-    too_deep,
-)
+from chunk_trl.data.readers.decoding import FILE_MARKS, numbered_lines
+from chunk_trl.data.readers.json_values import decode_at
+from chunk_trl.data.readers.records import MAX_RECORD_CHARS, TOO_LONG, BadRow, Broken, Reading, Record, quoted
 from chunk_trl.errors import InputError
 
 _BLOCK = 1 << 18
-# A comma after a record is harmless, and `cat` leaves a BOM wherever a file began.
-_GAP = re.compile(r"[\s,\ufeff\x1a]*")
+_MARGIN = 256  # what is kept of the text that has been passed: enough for any indent
+_VALUE = re.compile(rf"[^\s,{FILE_MARKS}]")  # A comma after a record is harmless.
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "results", "train")
+_Values = Iterator[tuple[str, Any] | Broken]
 
 
 def read_json(stream: TextIO, name: str, reading: Reading) -> Iterator[Record | Broken]:
-    head = stream.read(_BLOCK)
+    per_line = _is_json_lines(stream.read(_BLOCK).lstrip(FILE_MARKS))
     stream.seek(0)
-    values = _per_line(stream, name) if _is_json_lines(head) else _free_form(_Window(stream), name)
-    first = next(values, None)
-    key = _wrapper_key(first[1]) if isinstance(first, tuple) else None
-    second = next(values, None) if key else None
-    if key and second is None and isinstance(first, tuple):
-        others = ", ".join(other for other in first[1] if other != key) or "nothing else"
+    values = _per_line(stream, name) if per_line else _free_form(_Window(stream), name)
+    head = list(islice(values, 1))
+    whole = head[0][1] if head and isinstance(head[0], tuple) else None
+    if key := _wrapper_key(whole):
+        head += islice(values, 1)
+    if whole and key and len(head) == 1:
+        others = ", ".join(other for other in whole if other != key) or "nothing else"
         reading.notes.append(f'{name}: read the list under "{key}" (the file also has {others}).')
-        for index, value in enumerate(first[1][key], 1):
-            yield _record(f'{name}, record {index} of "{key}"', value, reading)
-        return
-    for group in ((first, second), values):
-        for item in group:
-            if item is not None:
-                yield item if isinstance(item, Broken) else _record(*item, reading)
+        head = [(f'{name}, record {index} of "{key}"', value) for index, value in enumerate(whole[key], 1)]
+    for item in chain(head, values):
+        yield item if isinstance(item, Broken) else _record(*item, reading)
 
 
 def _is_json_lines(head: str) -> bool:
-    lines = [line for line in head.split("\n", 200)[:200] if line.strip()]
-    if not lines:
-        return True
-    if lines[0].lstrip().startswith("["):
-        return len(lines) > 1 and _is_whole(lines[0]) and _is_whole(lines[1])
-    if lines[0].strip() != "{":
-        # An indented object closes on a line of its own.
-        return _is_whole(lines[0]) or not any(line.rstrip(", ") == "}" for line in lines)
-    return any(line.startswith("{") and _is_whole(line) for line in lines)
+    first, *rest = [line for line in head.lstrip().split("\n", 200)[:200] if line.strip()] or [""]
+    if first.startswith("["):
+        return bool(rest) and _is_whole(first) and _is_whole(rest[0])
+    if first.strip() == "{":
+        return any(line.startswith("{") and _is_whole(line) for line in rest)
+    # An indented object closes on a line of its own.
+    return bool(first) and (_is_whole(first) or not any(line.rstrip(", ") == "}" for line in rest))
 
 
 def _is_whole(line: str) -> bool:
     try:
-        DECODER.raw_decode(line.lstrip())
-    except (json.JSONDecodeError, RecursionError):
+        return bool(decode_at(line.lstrip(), 0))
+    except (json.JSONDecodeError, BadRow):
         return False
-    return True
 
 
 def _wrapper_key(value: Any) -> str | None:
@@ -82,133 +72,92 @@ def _record(place: str, value: Any, reading: Reading) -> Record | Broken:
     return Broken(place, f"a row should be a JSON object, but this is {json.dumps(value)[:40]}")
 
 
-def _decode(text: str, start: int) -> tuple[Any, int]:
-    value, end = DECODER.raw_decode(text, start)
-    if text.count("[", start, end) + text.count("{", start, end) > MAX_NESTING and too_deep(value):
-        raise RecursionError
-    return value, end
-
-
-def _skip_gap(text: str, start: int) -> int:
-    gap = _GAP.match(text, start)
-    return gap.end() if gap else start
-
-
-def _invalid(error: json.JSONDecodeError) -> str:
+def _problem(error: json.JSONDecodeError | BadRow) -> str:
+    if isinstance(error, BadRow):
+        return str(error)
     rest = error.doc[error.pos : error.pos + 40].partition("\n")[0]
-    found = quoted(rest, 30) if rest else "the end of the line"
-    return f"not valid JSON ({error.msg.removesuffix(' at')} at {found})"
+    return f"not valid JSON ({error.msg.removesuffix(' at')} at {quoted(rest, 30) if rest else 'the end of the line'})"
 
 
-def _per_line(stream: TextIO, name: str) -> Iterator[tuple[str, Any] | Broken]:
-    for number, line in numbered_lines(stream):
-        place = f"{name}, line {number}"
-        if line is None:
-            yield Broken(place, TOO_LONG)
-            continue
-        line, values, position = line.rstrip("\n"), [], 0
+def _per_line(stream: TextIO, name: str) -> _Values:
+    for number, line in numbered_lines(stream, filler=","):
+        place, values, end = f"{name}, line {number}", [], 0
         try:
-            while (position := _skip_gap(line, position)) < len(line):
-                value, position = _decode(line, position)
-                values.append(value)
-        except json.JSONDecodeError as error:
-            yield Broken(place, f"{_invalid(error)}, column {error.colno}")
-        except RecursionError:
-            yield Broken(place, TOO_DEEP)
+            if line is None:
+                raise BadRow(TOO_LONG)
+            line = line.rstrip("\n")
+            while start := _VALUE.search(line, end):
+                value, end = decode_at(line, start.start())
+                values.append((place, value))
+        except (json.JSONDecodeError, BadRow) as error:
+            yield Broken(place, _problem(error) + (f", column {error.colno}" if hasattr(error, "colno") else ""))
         else:
-            yield from ((place, value) for value in values)
+            yield from values
 
 
 class _Window:
     """The part of a stream that holds the record being read, and the line on which that record starts."""
 
     def __init__(self, stream: TextIO) -> None:
-        self.stream, self.text, self.position, self.line = stream, "", 0, 1
-        # The spaces before the current record, if it opens its line.
-        self.indent: str | None = ""
+        self.stream, self.text, self.at, self.line = stream, "\n", 1, 1
 
     def grow(self) -> bool:
-        kept = self.text[self.position :]
-        more = self.stream.read(max(_BLOCK, len(kept)))
-        if more:
-            self.text, self.position = kept + more, 0
+        if more := self.stream.read(max(_BLOCK, len(self.text) - self.at)):
+            self.text, self.at = self.text[max(self.at - _MARGIN, 0) :] + more, min(self.at, _MARGIN)
         return bool(more)
 
-    def advance(self, position: int) -> None:
-        passed = self.text[self.position : position]
-        self.line += passed.count("\n")
-        _, newline, rest = passed.rpartition("\n")
-        if rest.strip():
-            self.indent = None
-        elif newline or self.indent is not None:
-            self.indent = rest if newline else f"{self.indent}{rest}"
-        self.position = position
+    def advance(self, to: int) -> None:
+        self.line, self.at = self.line + self.text.count("\n", self.at, to), to
 
-    def peek(self) -> str:
-        """The first character of whatever comes next, or "" at the end."""
-        while True:
-            self.advance(_skip_gap(self.text, self.position))
-            if self.position < len(self.text) or not self.grow():
-                return self.text[self.position : self.position + 1]
+    def seek(self, pattern: re.Pattern[str]) -> str:
+        """Move to the next character that matches and return it, or "" at the end."""
+        while not (found := pattern.search(self.text, self.at)):
+            self.advance(len(self.text))
+            if not self.grow():
+                return ""
+            self.advance(len(self.text) - len(self.text[self.at :].lstrip()))  # far quicker than the pattern
+        self.advance(found.start())
+        return found[0]
 
     def take(self) -> Any:
         while True:
             try:
-                value, end = _decode(self.text, self.position)
+                value, end = decode_at(self.text, self.at)
             except json.JSONDecodeError as error:
-                may_be_cut = error.pos > len(self.text) - 16 or error.msg.startswith("Unterminated")
-                if may_be_cut and len(self.text) - self.position > MAX_RECORD_CHARS:
-                    raise OverflowError from None
-                if not (may_be_cut and self.grow()):
+                if error.pos < len(self.text) - 16 and not error.msg.startswith("Unterminated"):
+                    raise  # The fault is not where the window cuts the record.
+                if len(self.text) - self.at > MAX_RECORD_CHARS:
+                    raise BadRow(TOO_LONG) from None
+                if not self.grow():
                     raise
                 continue
-            if end - self.position > MAX_RECORD_CHARS:
-                raise OverflowError
+            if end - self.at > MAX_RECORD_CHARS:
+                raise BadRow(TOO_LONG)
             if end < len(self.text) or not self.grow():
                 self.advance(end)
                 return value
 
-    def skip_to_sibling(self, indent: str) -> None:
-        """Move to the next line that opens an object at this indent, or to the end."""
-        marker = f"\n{indent}{{"
-        while (found := self.text.find(marker, self.position)) < 0:
-            self.advance(max(self.position, len(self.text) - len(marker)))
-            if not self.grow():
-                self.advance(len(self.text))
-                return
-        self.advance(found + len(marker) - 1)
 
-
-def _free_form(window: _Window, name: str) -> Iterator[tuple[str, Any] | Broken]:
-    in_array, index, lost_place = False, 0, False
-    while next_char := window.peek():
-        if next_char == ("]" if in_array else "["):
+def _free_form(window: _Window, name: str) -> _Values:
+    in_array, index, due = False, 0, _VALUE
+    while char := window.seek(due):
+        if char == ("]" if in_array else "["):
             in_array = not in_array
-            window.advance(window.position + 1)
+            window.advance(window.at + 1)
             continue
-        index += 1
-        line, indent = window.line, window.indent
+        index, line, due = index + 1, window.line, _VALUE
         try:
-            value = window.take()
-        except json.JSONDecodeError as error:
-            line += window.text.count("\n", window.position, error.pos)
-            problem = _invalid(error)
-        except RecursionError:
-            problem = TOO_DEEP
-        except OverflowError:
-            problem = TOO_LONG
-        else:
-            lost_place = False
-            yield f"{name}, line {line} (record {index})", value
-            continue
-        place = f"{name}, line {line} (record {index})"
-        if indent is None:
-            raise InputError(
-                f"{place}: {problem}. The records of this file do not each open a line, so there is no telling "
-                "where the next one starts, and this one cannot be skipped: mend it."
-            )
-        yield Broken(place, problem)
-        window.skip_to_sibling(indent)
-        lost_place = True
-    if in_array and not lost_place:
+            yield f"{name}, line {line} (record {index})", window.take()
+        except (json.JSONDecodeError, BadRow) as error:
+            line += window.text.count("\n", window.at, getattr(error, "pos", 0))
+            place = f"{name}, line {line} (record {index})"
+            if not (indent := re.search(r"\n[ \t]*\Z", window.text[max(window.at - _MARGIN, 0) : window.at])):
+                raise InputError(
+                    f"{place}: {_problem(error)}. The records of this file do not each open a line, so there is no "
+                    "telling where the next one starts, and this one cannot be skipped: mend it."
+                ) from None
+            yield Broken(place, _problem(error))
+            window.advance(window.at + 1)
+            due = re.compile(rf"\{{(?<={indent[0]}\{{)")
+    if in_array and due is _VALUE:
         yield Broken(f"{name}, line {window.line}", "the file ends before its closing ]; it may have been cut short")

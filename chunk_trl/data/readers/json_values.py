@@ -5,7 +5,7 @@ import json
 import math
 from typing import Any
 
-from chunk_trl.data.readers.records import TOO_DEEP, BadRow, quoted, too_deep
+from chunk_trl.data.readers.records import MAX_NESTING, TOO_DEEP, BadRow, quoted, too_deep
 
 # Python's parser needs hundreds of bytes for each character of a literal.
 _MAX_LITERAL_CHARS = 1_000_000
@@ -14,6 +14,7 @@ _MAX_LITERAL_CHARS = 1_000_000
 class Number(float):
     """A JSON number that remembers its spelling, so that an answer of 1.50 is not trained as 1.5."""
 
+    __slots__ = ("typed",)
     typed: str
 
     def __new__(cls, typed: str) -> "Number":
@@ -22,26 +23,22 @@ class Number(float):
         return number
 
 
+class _Repeated(dict):
+    key: str  # which came twice, with different values
+
+
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
-    if len(members) < len(pairs):
-        for key, value in pairs:
-            if members[key] != value:
-                # Not raised here: the reader must still learn where the record ends.
-                return Repeated(members, key)
+    for key, value in pairs if len(members) < len(pairs) else ():
+        if members[key] != value:  # Not raised here: the reader must still learn where the record ends.
+            members = _Repeated(members)
+            members.key = key
+            break
     return members
 
 
-class Repeated(dict):
-    """An object in which `key` came twice with different values."""
-
-    def __init__(self, members: dict[str, Any], key: str) -> None:
-        super().__init__(members)
-        self.key = key
-
-
 def refuse_repeats(value: Any) -> None:
-    if isinstance(value, Repeated):
+    if isinstance(value, _Repeated):
         raise BadRow(f"the key {quoted(value.key)} comes twice in one object, with different values; keep one")
 
 
@@ -53,7 +50,18 @@ def _constant(typed: str) -> Number | None:
     return None if math.isnan(float(typed)) else Number(typed)  # pandas writes an empty cell as NaN.
 
 
-DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=Number, parse_int=_integer, parse_constant=_constant)
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=Number, parse_int=_integer, parse_constant=_constant)
+
+
+def decode_at(text: str, start: int) -> tuple[Any, int]:
+    """The value that starts here, and where it ends. Raises `JSONDecodeError`, or `BadRow` if it is nested too deep."""
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+    except RecursionError:
+        raise BadRow(TOO_DEEP) from None
+    if text.count("[", start, end) + text.count("{", start, end) > MAX_NESTING and too_deep(value):
+        raise BadRow(TOO_DEEP)
+    return value, end
 
 
 def embedded(value: Any, what: str) -> Any:
@@ -61,22 +69,19 @@ def embedded(value: Any, what: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        decoded = DECODER.decode(value)
-    except RecursionError:
-        raise BadRow(TOO_DEEP) from None
+        decoded, end = decode_at(text := value.strip(), 0)
+        if end < len(text):
+            raise json.JSONDecodeError("Extra data", text, end)
     except json.JSONDecodeError as error:
-        decoded = _python_literal(value)
-        if decoded is None:
+        if (decoded := _python_literal(text)) is None:
             raise BadRow(f"{what} should hold JSON, but is {quoted(value)} ({error.msg})") from None
-    if too_deep(decoded):
-        raise BadRow(TOO_DEEP)
     return decoded
 
 
 def _python_literal(text: str) -> Any:
-    if len(text) > _MAX_LITERAL_CHARS or not text.lstrip().startswith(("[", "{")):
+    if len(text) > _MAX_LITERAL_CHARS or not text.startswith(("[", "{")):
         return None
     try:
-        return json.loads(json.dumps(ast.literal_eval(text.strip())))
+        return decode_at(json.dumps(ast.literal_eval(text)), 0)[0]
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return None

@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from typing import Any
 
 MAX_RECORD_CHARS = 16_000_000
@@ -19,6 +20,10 @@ class BadRow(Exception):
 
 class Drop(Exception):
     """One row is well formed but has nothing to teach. The message is the reason under which it is counted."""
+
+    def __init__(self, reason: str, length: int = 0, prompt_length: int = 0) -> None:
+        super().__init__(reason)
+        self.length, self.prompt_length = length, prompt_length  # in tokens, of a row that max_length costs its answer
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +51,7 @@ class Reading:
     text_column: str = "text"
     numbered_columns: bool = False  # a table has no header, and its columns are named 1, 2, ...
     corpus: bool = False  # for pretraining: a text file is one text, not a row a line
+    endings: tuple[str, ...] = ()  # of files that a task reads by itself
     notes: list[str] = field(default_factory=list)
 
 
@@ -53,6 +59,15 @@ def fold(name: object) -> str:
     """The form in which column and role names are compared: " Non-Preferred Output" is non_preferred_output."""
     text = unicodedata.normalize("NFKC", str(name))
     return "_".join(text.replace("\ufeff", "").replace("\u200b", "").replace("-", " ").casefold().split())
+
+
+def digest(content: Any) -> int:
+    """A 64-bit hash of these bytes, which is the same in every process."""
+    return int.from_bytes(blake2b(content, digest_size=8).digest())
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def too_deep(value: Any) -> bool:

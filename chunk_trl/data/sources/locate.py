@@ -20,6 +20,7 @@ UNSPLIT = ""
 _SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("validation", "valid", "val", "dev", "eval", "evaluation"), "validation"
 )
+_CONLL_SPLITS = {".train": "train", ".testa": "validation", ".testb": "test"}
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|copying|changelog|requirements|dataset_infos?)(\..*)?|[.~].*|__.*", re.IGNORECASE
 )
@@ -43,13 +44,7 @@ def usual_name(split: str) -> str:
 
 
 def open_place(
-    name: str,
-    *,
-    wanted: tuple[str, ...],
-    notes: list[str],
-    config: str | None = None,
-    corpus: bool = False,
-    **hub_options: Any,
+    name: str, reading: Reading, *, wanted: tuple[str, ...], config: str | None = None, **hub_options: Any
 ) -> dict[str, list[Part]]:
     """The splits of `name`. In a folder, a file is in a split if its path has a usual or a `wanted` split name."""
     path = Path(os.path.expanduser(name))
@@ -57,7 +52,7 @@ def open_place(
         if (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow"))):
             return _parts(_load_saved(path), name)
         if config is None or (path / config).is_dir():
-            return _folder_splits(path / (config or ""), wanted, notes, corpus)
+            return _folder_splits(path / (config or ""), wanted, reading)
         # The configurations are in its README. A stream is read from the files, never from a cache.
         return _parts(_load_hub(str(path), config, **hub_options | {"streaming": True}), name)
     if os.path.exists(path):
@@ -91,33 +86,36 @@ def _nearest(path: Path) -> str:
     return f" (did you mean {path.parent / close[0]}?)" if close else ""
 
 
-def _folder_splits(folder: Path, wanted: tuple[str, ...], notes: list[str], corpus: bool) -> dict[str, list[Part]]:
+def _folder_splits(folder: Path, wanted: tuple[str, ...], reading: Reading) -> dict[str, list[Part]]:
     files = [
         file
         for file in sorted(folder.rglob("*"))
         if file.is_file() and not any(_NOT_DATA.fullmatch(part) for part in file.relative_to(folder).parts)
     ]
-    kinds = CORPUS_KINDS if corpus else KINDS
-    readable = [file for file in files if kind_by_name(file, kinds)]
-    if not corpus:  # Beside tables of rows, a text file is somebody's notes.
-        readable = [file for file in readable if kind_by_name(file) != "text"] or readable
+    kinds = (CORPUS_KINDS if reading.corpus else KINDS) | dict.fromkeys(reading.endings, "own")
+    found = {file: kind for file in files if (kind := kind_by_name(file, kinds))}
+    readable = [file for file, kind in found.items() if kind == "own"]
+    # Beside tables of rows, a text file is somebody's notes.
+    readable = readable or [file for file, kind in found.items() if kind != "text" or reading.corpus] or list(found)
     if not readable:
         raise InputError(f"{folder} holds no data file. Endings that are read, also with .gz: {', '.join(kinds)}.")
-    named = {file: split_of(file.relative_to(folder), wanted) for file in readable}
-    if corpus and UNSPLIT in named.values():
+    named = {file: _split_of(file.relative_to(folder), wanted) for file in readable}
+    if reading.corpus and UNSPLIT in named.values():
         named = {file: _split_among_documents(file.relative_to(folder), wanted) for file in readable}
     splits: dict[str, list[Part]] = {}
     for file, split in named.items():
         splits.setdefault(split, []).append(file_part(file))
     if left := sorted(set(files) - set(readable)):
-        notes.append(f"Not read: {listed([str(file) for file in left])}.")
+        reading.notes.append(f"Not read: {listed([str(file) for file in left])}.")
     return splits
 
 
-def split_of(path: Path, wanted: tuple[str, ...]) -> str:
+def _split_of(path: Path, wanted: tuple[str, ...]) -> str:
     for split in sorted(set(wanted) - _SPLIT_WORDS.keys(), key=len, reverse=True):
         if re.search(rf"(?<![a-z]){re.escape(split)}(?![a-z])", str(path), re.IGNORECASE):
             return split
+    if split := _CONLL_SPLITS.get(Path(path.name.lower().removesuffix(".gz")).suffix):
+        return split
     found = {_SPLIT_WORDS[word] for word in re.findall(r"[a-z]+", str(path).lower()) if word in _SPLIT_WORDS}
     # training_data/test.jsonl and training_set_val.jsonl are held out.
     return next((split for split in ("test", "validation", "train") if split in found), UNSPLIT)

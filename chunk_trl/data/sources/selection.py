@@ -29,7 +29,7 @@ def find_sources(args: "DataArguments", mixture: Any, reading: Reading) -> Sourc
     streaming = bool(args.dataset_streaming or (mixture and mixture.streaming))
     train_split, test_split = args.dataset_train_split, args.dataset_test_split
     wanted = (train_split.partition("[")[0], test_split.partition("[")[0])
-    open_named = partial(open_place, wanted=wanted, notes=reading.notes, corpus=reading.corpus, streaming=streaming)
+    open_named = partial(open_place, reading=reading, wanted=wanted, streaming=streaming)
     held_out: list[Part] = []
     if mixture and mixture.datasets:
         if args.dataset_name:
@@ -135,16 +135,9 @@ def _entry_parts(entry: Any, streaming: bool, reading: Reading) -> list[Part]:
             for split, patterns in (files if isinstance(files, dict) else {UNSPLIT: files}).items()
         }
     else:
-        splits = open_place(
-            name or entry.path,
-            wanted=(entry.split.partition("[")[0],),
-            notes=reading.notes,
-            config=entry.name,
-            corpus=reading.corpus,
-            streaming=streaming,
-            data_files=files,
-            data_dir=None if local else entry.data_dir,
-        )
+        hub = {"streaming": streaming, "data_files": files, "data_dir": None if local else entry.data_dir}
+        wanted = (entry.split.partition("[")[0],)
+        splits = open_place(name or entry.path, reading, wanted=wanted, config=entry.name, **hub)
     parts = choose_split(splits, str(entry.path), entry.split, "train", "`split`")
     if entry.columns is None:
         return parts

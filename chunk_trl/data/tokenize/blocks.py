@@ -1,6 +1,5 @@
 """Tokenize documents of any length in bounded memory, and pack their tokens into blocks."""
 
-import hashlib
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 from chunk_trl.data.pipeline import Kept
+from chunk_trl.data.readers.records import digest
 from chunk_trl.data.tokenize.documents import Passage
 from chunk_trl.data.tokenize.encoding import Encoded
 from chunk_trl.data.tokenize.vocabulary import Vocabulary
@@ -117,5 +117,4 @@ def pack(runs: Iterable[list[int]], size: int) -> Iterator[list[int]]:
 def as_rows(blocks: Iterable[list[int]]) -> Iterator[Kept]:
     """Blocks in the form that `store` takes."""
     for number, block in enumerate(blocks, 1):
-        identity = int.from_bytes(hashlib.blake2b(array("i", block), digest_size=8).digest())
-        yield Kept(f"block {number}", identity, Encoded([{"input_ids": block}], len(block), len(block), len(block)))
+        yield Kept(f"block {number}", digest(array("i", block)), Encoded([{"input_ids": block}], tokens=len(block)))

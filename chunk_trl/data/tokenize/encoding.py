@@ -16,12 +16,6 @@ IGNORED = -100
 BEYOND_MAX_LENGTH = "no answer token within max_length"
 
 
-class BeyondReach(Drop):
-    def __init__(self, length: int, prompt_length: int) -> None:
-        super().__init__(BEYOND_MAX_LENGTH)
-        self.length, self.prompt_length = length, prompt_length
-
-
 @dataclass
 class Encoded:
     """What one row became. `length` is its longest sequence before any cut."""
@@ -111,7 +105,7 @@ class SFTEncoder(Encoder):
         for sequence in sequences:
             self._add(sequence, encoded)
         if not encoded.sequences:
-            raise BeyondReach(encoded.length, min(sequence.learn.index(True, 1) for sequence in sequences))
+            raise Drop(BEYOND_MAX_LENGTH, encoded.length, min(sequence.learn.index(True, 1) for sequence in sequences))
         return encoded
 
     def _transcript(self, transcript: Transcript) -> Tokens:

@@ -2,7 +2,7 @@
 
 from chunk_trl.data.layouts.samples import EQUAL_ANSWERS, Chat, Pair, Raw, Sample
 from chunk_trl.data.readers.records import BadRow, Drop
-from chunk_trl.data.tokenize.encoding import BeyondReach, Encoded, Encoder
+from chunk_trl.data.tokenize.encoding import BEYOND_MAX_LENGTH, Encoded, Encoder
 from chunk_trl.data.tokenize.remarks import Remark
 from chunk_trl.data.tokenize.turns import Conversation
 
@@ -31,7 +31,7 @@ class PairEncoder(Encoder):
         if self.max_length is not None and encoded.length > self.max_length:
             room = self.max_length - start
             if room <= 0:
-                raise BeyondReach(encoded.length, start)
+                raise Drop(BEYOND_MAX_LENGTH, encoded.length, start)
             chosen, rejected = chosen[:room], rejected[:room]
             if chosen == rejected:
                 raise Drop("equal answers within max_length")

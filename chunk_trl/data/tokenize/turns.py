@@ -73,12 +73,9 @@ class Conversation:
         return message | {"content": content}
 
     def _render(self, messages: list[Message], prompt: bool = False) -> str:
-        text, bos = self.template.render(messages, self.tools, prompt=prompt, options=self.options), self._bos
+        bos = self.template.vocabulary.bos
+        text = self.template.render(messages, self.tools, prompt=prompt, options=self.options)
         return text[len(bos) :] if bos and text.startswith(bos * 2) else text
-
-    @property
-    def _bos(self) -> str:
-        return self.template.vocabulary.bos
 
     def prompt(self, at: int) -> str:
         return self._render(self.messages[:at], prompt=True)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
+from chunk_trl.data.readers.decoding import FILE_MARKS, numbered_lines
 from chunk_trl.data.readers.files import open_text
-from chunk_trl.data.readers.lines import numbered_lines
 from chunk_trl.data.readers.records import TOO_LONG, Broken, Reading, Record, quoted
 
 _WORD_HEADERS, _TAG_HEADERS = {"word", "token", "form", "text"}, {"tag", "label", "ner", "ner_tag", "entity"}
@@ -19,7 +19,7 @@ def read_conll(path: Path, reading: Reading) -> Iterator[Record | Broken]:
             if line is None:
                 yield Broken(f"{path}, line {number}", TOO_LONG)
                 continue
-            line = line.strip("\ufeff\x1a \t\n")
+            line = line.strip(" \t\n" + FILE_MARKS)
             cells = [cell.strip() for cell in line.split("\t")] if "\t" in line else line.split()
             if cells and cells[0] != "-DOCSTART-":
                 if not (_is_comment(line, cells, lines) or (number == 1 and _is_header(cells))):

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from chunk_trl.data.arguments import DataArguments
-from chunk_trl.data.layouts.columns import parse_map
-from chunk_trl.data.layouts.reader import checked_encoding
-from chunk_trl.data.readers.records import BadRow, Broken, Reading, fold, quoted
+from chunk_trl.data.layouts.renaming import Renaming, parse_map
+from chunk_trl.data.pipeline import refusal
+from chunk_trl.data.readers.records import BadRow, Broken, Reading, quoted
 from chunk_trl.data.sources.locate import Part, listed
 from chunk_trl.errors import InputError
 from chunk_trl.tasks.readers.rows import ID_COLUMNS, Row
@@ -18,10 +18,10 @@ from chunk_trl.tasks.task import Example, Task
 class ExampleReader:
     def __init__(self, task: Task, data: DataArguments) -> None:
         self._task, self._skip = task, data.skip_bad_rows
-        self._renames = parse_map(data.column_map, "--column_map", {*task.roles, "id", "unused"})
-        self._unseen = set(self._renames)
-        columns = task.columns.union(task.roles, self._renames, ID_COLUMNS)
-        self.reading = Reading(columns, checked_encoding(data.dataset_encoding))
+        renames = parse_map(data.column_map, "--column_map", {*task.roles, "id", "unused"})
+        self._columns = Renaming(renames, task.columns.union(task.roles))
+        wanted = self._columns.known.union(renames, ID_COLUMNS)
+        self.reading = Reading(wanted, data.dataset_encoding, endings=task.folder_endings)
         self.skipped: list[str] = []
 
     def read(self, parts: list[Part], most: int | None) -> list[Example]:
@@ -45,25 +45,22 @@ class ExampleReader:
         return [example for example in examples if example.target is not None]
 
     def require_renames_seen(self) -> None:
-        if self._unseen:
-            raise InputError(f"--column_map names {quoted(min(self._unseen))}, but the data has no such column.")
+        if unseen := self._columns.unseen:
+            raise InputError(f"--column_map names {quoted(min(unseen))}, but the data has no such column.")
 
     def _examples(self, part: Part) -> Iterator[Example]:
-        names = {self._renames.get(fold(column), fold(column)): found for column, found in _class_names(part).items()}
+        names = {self._columns.name(column): found for column, found in _class_names(part).items()}
         for record in self._task.records(part, self.reading):
-            if isinstance(record, Broken):
-                self._refuse(record.place, record.problem)
-                continue
-            if self._unseen:
-                self._unseen.difference_update(map(fold, record.fields))
             try:
-                yield from self._task.parse(Row(record, self._renames, names))
+                if isinstance(record, Broken):
+                    raise BadRow(record.problem)
+                yield from self._task.parse(Row(record, self._columns, names))
             except BadRow as problem:
                 self._refuse(record.place, str(problem))
 
     def _refuse(self, place: str, problem: str) -> None:
         if not self._skip:
-            raise InputError(f"{place}: {problem}.\nTo skip and count such rows, add --skip_bad_rows.")
+            raise refusal(place, problem)
         self.skipped.append(f"{place}: {problem}")
 
 

@@ -1,27 +1,23 @@
 """One record's columns, found by their usual names or through `--column_map`."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
-from chunk_trl.data.readers.json_values import embedded, refuse_repeats
-from chunk_trl.data.readers.records import BadRow, Record, fold, quoted
+from chunk_trl.data.layouts.renaming import Renaming
+from chunk_trl.data.readers.decoding import utf8
+from chunk_trl.data.readers.json_values import embedded
+from chunk_trl.data.readers.records import BadRow, Record, quoted
 from chunk_trl.data.sources.locate import listed
 
-_fold_column = lru_cache(maxsize=1024)(fold)
 ID_COLUMNS = ("id", "idx", "index", "query_id", "paper_id")
 
 
 class Row:
     """`class_names` holds, by column, the names that a Hub data set or a Parquet file gives to its numbers."""
 
-    def __init__(self, record: Record, renames: Mapping[str, str], class_names: Mapping[str, list[str]]) -> None:
-        refuse_repeats(record.fields)
+    def __init__(self, record: Record, renaming: Renaming, class_names: Mapping[str, list[str]]) -> None:
         self.place, self.from_table, self.class_names = record.place, record.from_table, class_names
-        given = {_fold_column(name): value for name, value in record.fields.items()}
-        self.mapped = {renames[name]: value for name, value in given.items() if name in renames}
-        self.fields = {name: value for name, value in given.items() if name not in renames} | self.mapped
-        self.fields.pop("unused", None)
+        self.fields, self.mapped = renaming.apply(record.fields), renaming.mapped(record.fields)
 
     @property
     def id(self) -> Any:
@@ -61,10 +57,7 @@ def as_text(value: Any, what: str) -> str:
         raise BadRow(f"{what} should be text, but is {quoted(value)}")
     if not (value and value.strip()):
         raise BadRow(f"{what} is empty")
-    try:
-        value.encode()
-    except UnicodeError:
-        raise BadRow(f"{what} is not valid UTF-8; name the file's encoding with --dataset_encoding") from None
+    utf8(value)
     return value
 
 

@@ -5,15 +5,16 @@ Unlike the other recipes, these score on the validation split first: a published
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from chunk_trl.data.arguments import DataArguments
-from chunk_trl.data.sources.locate import UNSPLIT, Part, file_part, open_place, split_of
+from chunk_trl.data.readers.records import Reading
+from chunk_trl.data.sources.locate import UNSPLIT, Part, open_place
 from chunk_trl.data.sources.selection import choose_split, find_split
 from chunk_trl.tasks.task import Task
 
 Splits = dict[str, list[Part]]
-_CONLL_SPLITS = {".train": "train", ".testa": "validation", ".testb": "test"}
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,8 @@ class Sources:
     guessed: bool
 
 
-def find_sources(task: Task, data: DataArguments, notes: list[str], *, trains: bool) -> Sources:
-    def open_named(name: str) -> Splits:
-        return _open(task, str(name), data, notes)
-
+def find_sources(task: Task, data: DataArguments, reading: Reading, *, trains: bool) -> Sources:
+    open_named = partial(_open, task, data, reading)
     name, asked = str(data.dataset_name), data.dataset_test_split
     splits = open_named(name)
     train = choose_split(splits, name, data.dataset_train_split, "train", "--dataset_train_split") if trains else []
@@ -37,7 +36,7 @@ def find_sources(task: Task, data: DataArguments, notes: list[str], *, trains: b
     tests = _variants(task, others, "test")
 
     if data.eval_dataset_name:
-        name, others = str(data.eval_dataset_name), open_named(data.eval_dataset_name)
+        name, others = str(data.eval_dataset_name), open_named(str(data.eval_dataset_name))
     held_out = _variants(task, others, "validation") if asked == "test" else {}
     guessed = not (held_out or data.eval_dataset_name) and asked == "test"
     held_out = held_out or (_variants(task, others, "test") if asked == "test" else {})
@@ -46,7 +45,7 @@ def find_sources(task: Task, data: DataArguments, notes: list[str], *, trains: b
 
     predict = [part for parts in tests.values() for part in parts]
     if name := task.args.predict_dataset_name:
-        predict = choose_split(open_named(name), name, "test", "test", "--predict_dataset_name FILE")
+        predict = choose_split(open_named(str(name)), name, "test", "test", "--predict_dataset_name FILE")
     return Sources(train, held_out, predict, guessed)
 
 
@@ -62,7 +61,7 @@ def _variants(task: Task, splits: Splits, split: str) -> Splits:
     return found or ({"": parts} if (parts := find_split(splits, split)) else {})
 
 
-def _open(task: Task, name: str, data: DataArguments, notes: list[str]) -> Splits:
+def _open(task: Task, data: DataArguments, reading: Reading, name: str) -> Splits:
     variants = [f"{split}_{variant}" for split in ("validation", "dev", "test") for variant in task.variants if variant]
     wanted = (data.dataset_train_split.partition("[")[0], data.dataset_test_split.partition("[")[0], *variants)
     folder, config = Path(name).expanduser(), data.dataset_config
@@ -70,23 +69,13 @@ def _open(task: Task, name: str, data: DataArguments, notes: list[str]) -> Split
         hub = task.published(task.args)
         if hub and (name == hub[0] or name.rpartition("/")[2] == hub[0].partition("/")[2]):
             name, config = name if "/" in name else hub[0], config or hub[1]
-        return open_place(name, wanted=wanted, notes=notes, config=config)
+        return open_place(name, reading, wanted=wanted, config=config)
     if task.name and not config:
         # GLUE's download has a folder for each task, with names such as SST-2 and CoLA.
         own = (child for child in folder.iterdir() if re.sub(r"\W|_", "", child.name.lower()) == task.name)
         folder = next(filter(Path.is_dir, own), folder)
-    splits: Splits = {}
-    for file in sorted(folder.iterdir()):
-        ending = Path(file.name.lower().removesuffix(".gz")).suffix
-        if ending in task.folder_endings and file.is_file():
-            split = _CONLL_SPLITS.get(ending) or split_of(Path(file.name), wanted)
-            splits.setdefault(split, []).append(file_part(file))
-    splits = splits or open_place(str(folder), wanted=wanted, notes=notes, config=config)
-    if task.name and splits.keys() != {UNSPLIT}:
-        splits = {split: _published(parts) for split, parts in splits.items()}
+    splits = open_place(str(folder), reading, wanted=wanted, config=config)
+    for parts in splits.values() if task.name and splits.keys() != {UNSPLIT} else ():
+        # Beside its own files, a task's download keeps those that they were made from.
+        parts[:] = [part for part in parts if Path(part.name).parent.name != "original"] or parts
     return splits
-
-
-def _published(parts: list[Part]) -> list[Part]:
-    """Beside its own files, a task's download keeps those that they were made from, in a folder "original"."""
-    return [part for part in parts if Path(part.name).parent.name != "original"] or parts

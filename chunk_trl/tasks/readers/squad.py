@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from chunk_trl.data.readers.decoding import FILE_MARKS
 from chunk_trl.data.readers.files import kind_by_name, open_text
-from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record, quoted
+from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record, as_list, quoted
 from chunk_trl.data.sources.locate import Part
 from chunk_trl.errors import InputError
 from chunk_trl.tasks.readers.rows import Row, as_text, member
@@ -46,7 +47,7 @@ def _whole_file(part: Part, reading: Reading) -> list[Record] | None:
         if not _NESTED.search(head := stream.read(_PEEK)):
             return None
         try:
-            value = json.loads((head + stream.read()).lstrip("\ufeff").rstrip("\x1a"))
+            value = json.loads((head + stream.read()).strip(FILE_MARKS))
         except (json.JSONDecodeError, RecursionError) as error:
             if getattr(error, "msg", None) == "Extra data":
                 return None  # an article on each line
@@ -82,17 +83,13 @@ def answers_of(row: Row) -> tuple[Answer, ...] | None:
     if value is None:
         return None
     if isinstance(value, dict):
-        texts, starts = _listed(value.get("text", [])), _listed(value.get("answer_start", []))
+        texts, starts = as_list(value.get("text", [])), as_list(value.get("answer_start", []))
         if "text" not in value and value:
             raise BadRow(f'the answers have no "text": {quoted(value)}')
         value = [{"text": text, "answer_start": start} for text, start in zip(texts, starts + [None] * len(texts))]  # noqa: B905
     elif not isinstance(value, list):
         value = [{"text": value, "answer_start": row.get("answer_start")}] if str(value).strip() else []
     return tuple(_answer(each if isinstance(each, dict) else {"text": each}) for each in value)
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _answer(fields: dict[str, Any]) -> Answer:

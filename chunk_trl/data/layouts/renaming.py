@@ -1,0 +1,53 @@
+"""`--column_map` and `--role_map`: the names under which every recipe reads a record's columns."""
+
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from typing import Any
+
+from chunk_trl.data.readers.json_values import refuse_repeats
+from chunk_trl.data.readers.records import BadRow, fold, quoted
+from chunk_trl.errors import InputError
+
+_fold_column = lru_cache(maxsize=1024)(fold)
+
+
+def parse_map(value: Any, flag: str, targets: Collection[str]) -> dict[str, str]:
+    """Read YOURS=OURS pairs from the command line, or a mapping from a YAML file."""
+    items = [f"{source}={target}" for source, target in value.items()] if isinstance(value, Mapping) else value or []
+    mapping = {}
+    for item in map(str, items if isinstance(items, list | tuple) else [items]):
+        for pair in item.split(",") if item.count("=") > 1 else [item]:
+            source, equals, target = pair.rpartition("=")
+            if not equals or fold(target) not in targets:
+                known = ", ".join(sorted(targets))
+                raise InputError(f"{flag} {quoted(pair)}: write YOURS=OURS, where OURS is one of {known}.")
+            mapping[fold(source)] = fold(target)
+    return mapping
+
+
+class Renaming:
+    """`known` are the columns that may be read, and `unseen` those that a flag names and no row has had yet."""
+
+    def __init__(self, renames: dict[str, str], known: frozenset[str]) -> None:
+        self.renames, self.known, self.unseen = renames, known, set(renames)
+
+    def name(self, column: str) -> str:
+        return self.renames.get(_fold_column(column), _fold_column(column))
+
+    def mapped(self, fields: Mapping[str, Any]) -> list[str]:
+        return [self.name(column) for column in fields if _fold_column(column) in self.renames]
+
+    def apply(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields under folded names. A column that the user mapped takes the place of one of that name."""
+        refuse_repeats(fields)
+        own: dict[str, Any] = {}
+        mapped: dict[str, Any] = {}
+        for column, value in fields.items():
+            name, into = self.name(column), mapped if _fold_column(column) in self.renames else own
+            self.unseen.discard(_fold_column(column))
+            # In Arrow, rows with "Output" and rows with "output" each get the other as a null.
+            if value is not None and into.get(name) not in (None, value) and name in self.known:
+                raise BadRow(f"two columns are both read as {quoted(name)}; rename or remove one")
+            if (value is not None or name not in into) and name != "unused":
+                into[name] = value
+        return own | mapped
