@@ -1,17 +1,21 @@
 """Safetensors checkpoints, read and written a block of rows at a time.
 
-The library's own reader maps a file, so every page it touches counts as memory until the file is closed, and its
-writer needs a whole shard's tensors at once. The format is a JSON header followed by raw bytes.
+The library reads and validates the headers. It cannot stream the values: its `pread` back end reads a whole tensor for
+any slice, its mapped one holds every page it touched until the file is closed, and its writer needs a whole shard's
+tensors at once. The format is a JSON header followed by raw bytes, with no gaps.
 """
 
 import json
 import math
+import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 
 from chunk_trl.errors import InputError
 from chunk_trl.model_folder import files
@@ -19,21 +23,17 @@ from chunk_trl.model_folder import files
 SHARD_BYTES = 5 * 10**9
 BLOCK_ELEMENTS = 2**19
 
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
+_TORCH_NAMES = {
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"{code}{bits}": f"{name}{bits}" for code, name in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)},
+    **{f"F8_{code.upper()}": f"float8_{code}" for code in ("e5m2", "e4m3fnuz", "e5m2fnuz")},
+    **{"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu", "BF16": "bfloat16", "C64": "complex64", "BOOL": "bool"},
 }
+_DTYPES = {code: getattr(torch, name) for code, name in _TORCH_NAMES.items() if hasattr(torch, name)}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+Declared = tuple[str, tuple[int, ...]]
+"""The header's type and shape of a tensor that is handled as plain bytes, such as one of 4 or 6 bits a value."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,10 @@ class Stored:
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
+    declared: Declared | None = None
+
+    def blocks(self) -> Iterator[torch.Tensor]:
+        return (self.read(first * width, end * width) for first, end, width in row_blocks(self.shape))
 
     def read(self, start: int = 0, stop: int | None = None) -> torch.Tensor:
         """Elements `start` to `stop` of the flattened tensor."""
@@ -65,6 +69,12 @@ class Planned:
     dtype: torch.dtype
     shape: tuple[int, ...]
     blocks: Callable[[], Iterable[torch.Tensor]]
+    declared: Declared | None = None
+
+    @classmethod
+    def copy_of(cls, name: str, source: Stored) -> "Planned":
+        """The same bits, whatever their type."""
+        return cls(name, source.dtype, source.shape, source.blocks, source.declared)
 
     @property
     def size(self) -> int:
@@ -95,31 +105,47 @@ def weight_files(folder: Path) -> list[str]:
 
 def read_header(path: Path) -> dict[str, Stored]:
     try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            start = 8 + int.from_bytes(file.read(8), "little")
-            if start > min(size, 10**8):
-                raise ValueError("it has no safetensors header")
-            header = json.loads(file.read(start - 8))
-        header.pop("__metadata__", None)
-        if start + max((entry["data_offsets"][1] for entry in header.values()), default=0) > size:
-            raise ValueError("it is cut short")
-        return {
-            name: Stored(path, start + entry["data_offsets"][0], _DTYPES[entry["dtype"]], tuple(entry["shape"]))
-            for name, entry in header.items()
-        }
-    except (OSError, ValueError, KeyError) as error:
-        raise InputError(f"{path} cannot be read ({error}); download or copy it again.") from error
+        with safe_open(path, "pt", backend="pread") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            declared = {name: (entry.get_dtype(), tuple(entry.get_shape())) for name, entry in slices.items()}
+    except (OSError, SafetensorError) as error:
+        reason = "it is cut short" if "incomplete" in str(error) else error
+        raise InputError(f"{path} cannot be read ({reason}); download or copy it again.") from error
+    sizes = {name: math.prod(shape) * _bits(code) // 8 for name, (code, shape) in declared.items()}
+    tensors, offset = {}, path.stat().st_size - sum(sizes.values())
+    for name, (code, shape) in declared.items():
+        if code in _DTYPES:
+            tensors[name] = Stored(path, offset, _DTYPES[code], shape)
+        else:
+            tensors[name] = Stored(path, offset, torch.uint8, (sizes[name],), (code, shape))
+        offset += sizes[name]
+    return tensors
+
+
+def _bits(code: str) -> int:
+    """The first number in the name of each of the format's types, but for BOOL."""
+    return int(number[0]) if (number := re.search(r"\d+", code)) else 8
 
 
 def read_checkpoint(folder: Path) -> dict[str, Stored]:
     return {key: stored for name in weight_files(folder) for key, stored in read_header(folder / name).items()}
 
 
+def checksums(folder: Path) -> dict[str, str]:
+    """Of each stored tensor: its dtype, a colon, and the CRC-32 of its bytes."""
+    sums = {}
+    for key, stored in read_checkpoint(folder).items():
+        crc = 0
+        for block in stored.blocks():
+            crc = zlib.crc32(block.view(torch.uint8).numpy().data, crc)
+        sums[key] = f"{_CODES[stored.dtype]}:{crc:08x}"
+    return sums
+
+
 def commonest_dtype(tensors: Iterable[Stored]) -> torch.dtype:
     sizes: Counter[torch.dtype] = Counter()
     for tensor in tensors:
-        if tensor.dtype.is_floating_point:
+        if tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1:
             sizes[tensor.dtype] += math.prod(tensor.shape)
     return sizes.most_common(1)[0][0]
 
@@ -131,7 +157,8 @@ def _write_shard(path: Path, tensors: list[Planned]) -> None:
     end = 0
     for tensor in tensors:
         span = [end, end := end + tensor.size]
-        header[tensor.name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        code, shape = tensor.declared or (_CODES[tensor.dtype], tensor.shape)
+        header[tensor.name] = {"dtype": code, "shape": shape, "data_offsets": span}
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
     with path.open("wb") as file:
