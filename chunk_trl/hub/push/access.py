@@ -1,6 +1,7 @@
 """Find out before training whether the push at its end will be allowed. Nothing is created."""
 
 import sys
+from typing import Any
 
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
@@ -43,24 +44,40 @@ def refuse_public(repo: ModelInfo | None, private: bool | None) -> None:
         raise InputError(f"{repo.id} exists and is public, and a private repo was asked for; change either.")
 
 
+def _require_grant(account: dict[str, Any], repo_id: str) -> None:
+    """A fine-grained token writes only to the repos, and under the owners, that it names."""
+    grants = account.get("auth", {}).get("accessToken", {}).get("fineGrained")
+    if grants is None:
+        return
+    owner = repo_id.partition("/")[0]
+    scopes = [
+        scope.get("entity", {}) for scope in grants.get("scoped", []) if "repo.write" in scope.get("permissions", ())
+    ]
+    names = [entity.get("name") for entity in scopes if entity.get("type") not in ("dataset", "space", "bucket")]
+    # The Hub may leave an entity unnamed, and then it may be ours.
+    if not any(name is None or name.lower() in (owner.lower(), repo_id.lower()) for name in names):
+        only = f", only to {', '.join(names)}" if names else ""
+        raise InputError(
+            f"The fine-grained token has no permission to write to {repo_id}{only}; grant it write access to the "
+            f"repos of {owner}."
+        )
+
+
 def _test(api: HfApi, repo_id: str, private: bool | None) -> None:
     account = api.whoami()
     if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
         raise InputError(f"The token of {account['name']} can only read; pushing to {repo_id} needs a write token.")
     owner = repo_id.rpartition("/")[0] or account["name"]
     repo_id = f"{owner}/{repo_id.rpartition('/')[2]}"
-    if (repo := find_repo(api, repo_id)) is not None:
+    repo = find_repo(api, repo_id)
+    _require_grant(account, repo.id if repo else repo_id)
+    if repo is not None:
         refuse_public(repo, private)
         api.auth_check(repo_id, write=True)
         return
     owners = [account["name"], *(org["name"] for org in account.get("orgs", []) if org.get("roleInOrg") != "read")]
     if owner.lower() not in map(str.lower, owners):
         raise InputError(f"The token has no permission to create {repo_id}; it can write under {', '.join(owners)}.")
-    grants = account.get("auth", {}).get("accessToken", {}).get("fineGrained")
-    if grants is not None and not any(
-        "repo.write" in scope.get("permissions", []) for scope in grants.get("scoped", [])
-    ):
-        raise InputError(f"The fine-grained token has no permission to write to repos; grant it that for {owner}.")
 
 
 def check_access(repo_id: str | None, *, token: str | None = None, private: bool | None = None) -> None:

@@ -13,6 +13,7 @@ from chunk_trl.hub.base import find_base, is_hub_id
 from chunk_trl.hub.check.check_model import CheckResult, printable
 from chunk_trl.hub.fingerprint import provenance
 from chunk_trl.hub.fingerprint.record import read_fingerprint
+from chunk_trl.hub.push.objections import objections
 from chunk_trl.model_folder import files
 
 _TASKS = {
@@ -86,6 +87,8 @@ class Facts:
     config: dict[str, Any]
     has_template: bool
     has_plot: bool
+    name_prefix: str | None = None
+    """What the licence wants the name to begin with."""
 
     @property
     def lacks_licence(self) -> bool:
@@ -190,6 +193,8 @@ def _introduction(facts: Facts) -> str:
         sentences.append(f"Data: {', '.join(map(inline, facts.run['datasets']))}.")
     if facts.lacks_licence:
         sentences.append("The base's licence could not be read; it applies to this model all the same.")
+    if facts.name_prefix in ("Llama", "Llama 3"):  # the same licences ask for this sentence
+        sentences.append(f"Built with {'Meta ' * (facts.name_prefix == 'Llama 3')}{facts.name_prefix}.")
     return " ".join(sentences)
 
 
@@ -198,6 +203,7 @@ def write_card(facts: Facts, check: CheckResult, repo_id: str, revision: str | N
     if not check.passed:
         failed = ", ".join(finding.name for finding in check.failures)
         parts.append(f"> **This model failed its check ({failed}) and was pushed with `--force`.**")
+    parts += [f"> **Warning: {inline(objection)}.**" for objection in objections(facts.report)]
     parts += [_introduction(facts), "## Use", block(_usage(facts, repo_id, revision), "python")]
 
     # The report has the values that the trainer chose where the user left them at "auto".

@@ -3,18 +3,20 @@
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from huggingface_hub import HfApi
+from huggingface_hub import HfApi, ModelCard
 
+from chunk_trl.console import escape_unencodable
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.hub.check.check_model import MAX_NEW_TOKENS, CheckResult, Sampling, examine
 from chunk_trl.hub.fingerprint.probe import dtype_name
 from chunk_trl.hub.merge.merge_adapter import merge_adapter, parse_dtype
-from chunk_trl.hub.push import card
+from chunk_trl.hub.push import card, licence
 from chunk_trl.hub.push.access import find_repo, find_token, validate_id
+from chunk_trl.hub.push.objections import objections
 from chunk_trl.hub.push.retry import HUB_ERRORS, explain, status_of, with_retries
 from chunk_trl.hub.push.staging import stage, staged_files
 from chunk_trl.hub.push.upload import Upload, remote_files, stale_files
@@ -55,6 +57,38 @@ def _state(upload: Upload | None, error: BaseException) -> str:
     return "The new repo is still empty." if upload is not None and upload.created else "The repo is as it was."
 
 
+def push_command(
+    folder: Path,
+    repo_id: str,
+    *,
+    private: bool | None,
+    revision: str | None,
+    dtype: torch.dtype | None = None,
+    force: bool = False,
+) -> str:
+    """The command line that does what `publish` does with these arguments."""
+    words = ["chunk-trl", "push", str(folder), repo_id, *(["--public"] if private is False else [])]
+    words += [*(["--revision", revision] if revision else []), *(["--dtype", dtype_name(dtype)] if dtype else [])]
+    return shlex.join([*words, *(["--force"] if force else [])])
+
+
+def _warn(facts: card.Facts, repo_id: str) -> None:
+    for objection in objections(facts.report):
+        print(f"Warning: {objection}. The card says so at its top.")
+    if facts.lacks_licence:
+        print("Warning: the base's licence could not be read, so the card names none.")
+    if warning := licence.name_warning(facts.name_prefix, repo_id):
+        print(f"Warning: {warning}")
+
+
+def _validate(text: str) -> None:
+    """The client would do this with the commit, once the weights are uploaded."""
+    try:
+        with_retries(ModelCard(text).validate)
+    except ValueError as error:
+        raise ValueError(f"the Hub refuses the model card's metadata ({explain(error)})") from None
+
+
 def publish(
     model_dir: str | os.PathLike[str],
     repo_id: str,
@@ -84,9 +118,8 @@ def publish(
     if wanted and not files.is_adapter(folder):
         raise InputError(f"--dtype is for merging an adapter, and {folder} holds a whole model; leave it out.")
     api = HfApi(token=token if dry_run else find_token(token))
-    words = ["chunk-trl", "push", str(folder), repo_id, *(["--public"] if private is False else [])]
-    words += [*(["--revision", revision] if revision else []), *(["--dtype", dtype_name(wanted)] if wanted else [])]
-    command = shlex.join([*words, *(["--force"] if force else [])])
+    command = push_command(folder, repo_id, private=private, revision=revision, dtype=wanted, force=force)
+    escape_unencodable()
 
     with scratch_beside(folder) as scratch:
         if files.is_adapter(folder):
@@ -94,6 +127,9 @@ def publish(
             print(merged)
             folder = merged.folder
         stage(folder, scratch / "staged")
+        facts = card.gather(folder)
+        licence.add_licence_files(facts.base, scratch / "staged")
+        facts = replace(facts, name_prefix=licence.name_prefix(facts.base, scratch / "staged"))
         check = examine(scratch / "staged", sampling)
         print(check)
         if not check.passed and not force:
@@ -102,9 +138,7 @@ def publish(
                 f"Nothing was sent to {repo_id}, because the check failed ({first.name}: {first.detail}). "
                 f"{first.cause} Once that is put right, run `{command}`; with --force it pushes the model as it is."
             )
-        facts = card.gather(folder)
-        if facts.lacks_licence:
-            print("Warning: the base's licence could not be read, so the card names none.")
+        _warn(facts, repo_id)
 
         upload = None
         try:
@@ -115,6 +149,7 @@ def publish(
             staged, url = staged_files(scratch / "staged"), f"{api.endpoint}/{repo_id}"
             if dry_run:
                 return PublishResult(url, None, list(staged), _list(api, repo_id, revision, staged), check)
+            _validate(text)
             upload = Upload(api, repo_id, staged, revision)
             upload.open_repo(private)
             upload.send("Upload the checked model" if check.passed else "Upload a model that failed its check")

@@ -1,6 +1,7 @@
 """Which failures of a Hub request are worth another try, and what to say about the rest."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from time import sleep
@@ -15,6 +16,9 @@ WAITS = (1, 2, 4, 8, 16)
 _LONGEST_WAIT = 300
 # 412: another commit came between reading the repo and writing to it.
 _PASSING = (408, 412, 429, 500, 502, 503, 504)
+# Xet's client has no HTTP errors: it raises the built-in ones.
+_BROKEN = (httpx.TransportError, ConnectionError, TimeoutError)
+_NO_ROOM = re.compile(r"storage (limit|quota|space)|quota (exceeded|reached)|exceed\w* .{0,40}(quota|storage)", re.I)
 HUB_ERRORS = (OSError, ValueError, RuntimeError, httpx.HTTPError)
 """All that the client raises; it wraps some HTTP errors in plain ones."""
 
@@ -34,11 +38,17 @@ def status_of(error: BaseException) -> int | None:
     return None if response is None else response.status_code
 
 
+def _is_out_of_storage(error: BaseException) -> bool:
+    return status_of(error) != 429 and any(_NO_ROOM.search(str(cause)) for cause in _causes(error))
+
+
 def is_passing(error: BaseException) -> bool:
+    if _is_out_of_storage(error):
+        return False
     if (status := status_of(error)) is not None:
         return status in _PASSING
-    # An answer that is not JSON is a proxy's error page. Xet's failures come as a bare RuntimeError.
-    broken = httpx.TransportError | json.JSONDecodeError
+    # An answer that is not JSON is a proxy's error page. Xet's other failures come as a bare RuntimeError.
+    broken = (*_BROKEN, json.JSONDecodeError)
     return type(error) is RuntimeError or any(isinstance(cause, broken) for cause in _causes(error))
 
 
@@ -53,6 +63,12 @@ def _asked_wait(error: BaseException) -> float:
 
 def explain(error: BaseException) -> str:
     status = status_of(error)
+    if _is_out_of_storage(error):
+        said = next(filter(None, (getattr(cause, "server_message", None) for cause in _causes(error))), str(error))
+        return (
+            f"the account's storage quota on the Hub is used up ({' '.join(said.split()).rstrip('.')}); delete "
+            "models there, raise the quota, or push to a public repo, for which the Hub allows more"
+        )
     if status == 401:
         return "the Hub does not accept the token (401); run `hf auth login`, or set HF_TOKEN"
     if status == 403:
@@ -63,7 +79,7 @@ def explain(error: BaseException) -> str:
         return "the Hub's rate limit is reached (429)" + (f" for another {wait:.0f} seconds" if wait else "")
     if status is not None and status >= 500:
         return f"the Hub answers with a server error ({status})"
-    if broken := next((cause for cause in _causes(error) if isinstance(cause, httpx.TransportError)), None):
+    if broken := next((cause for cause in _causes(error) if isinstance(cause, _BROKEN)), None):
         return f"the connection to the Hub failed ({str(broken).rstrip('.')})"
     return " ".join(str(error).split()).rstrip(".")
 
