@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
@@ -40,7 +41,7 @@ class ChunkSeq2SeqTrainer(TaskUpdateMixin, Seq2SeqTrainer):
     ) -> Any:
         if prediction_loss_only or not self.args.predict_with_generate or self.model.config.is_encoder_decoder:
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys, **gen_kwargs)
-        inputs = self._prepare_inputs(inputs)
+        inputs = send_to_device(inputs, self.args.device)
         labels = inputs.get("labels")
         prompts = _prompts(inputs["input_ids"], inputs.get("attention_mask"), labels)
         given = gen_kwargs or getattr(self, "_gen_kwargs", {})  # where evaluate() and predict() leave theirs

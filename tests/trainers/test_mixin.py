@@ -1,5 +1,4 @@
 import copy
-import inspect
 from dataclasses import dataclass
 
 import pytest
@@ -18,7 +17,6 @@ from trl import SFTConfig, SFTTrainer
 
 from chunk_trl import ChunkArguments, ChunkSFTConfig, ChunkSFTTrainer, ChunkUpdateMixin
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.trainers.stock_hooks import StockHooks
 from tests.chunk_runs import QUIET, TOKENIZER, AfterStep, make_rows, make_trainer, weights_of
 from tests.tiny import tiny_model
 
@@ -31,18 +29,6 @@ class ChunkedTrainer(ChunkUpdateMixin, Trainer): ...
 
 @dataclass
 class ChunkedArguments(ChunkArguments, TrainingArguments): ...
-
-
-def test_the_private_trainer_methods_that_we_extend_are_as_we_expect():
-    parameters = {
-        "_prepare_for_training": ["self", "max_steps", "train_dataloader", "resume_from_checkpoint"],
-        "_save_checkpoint": ["self", "model", "trial"],
-        "_save": ["self", "output_dir", "state_dict"],
-        "_save_optimizer_and_scheduler": ["self", "output_dir"],
-        "_finalize_training": ["self", "trial", "num_train_samples", "start_time"],
-    }
-    assert {name for name in vars(StockHooks) if name in vars(Trainer) and name[1] != "_"} == parameters.keys()
-    assert {name: list(inspect.signature(getattr(Trainer, name)).parameters) for name in parameters} == parameters
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,4 @@
-"""`CrashSafety`: atomic checkpoints, a save on SIGTERM and Ctrl-C, and a resume that checks what it loads.
-
-It extends private methods of transformers' `Trainer`; tests/trainers/test_crashes.py guards each of them.
-"""
+"""`CrashSafety`: atomic checkpoints, a save on SIGTERM and Ctrl-C, and a resume that checks what it loads."""
 
 import errno
 import math
@@ -9,6 +6,8 @@ import os
 import pickle
 import shutil
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +19,8 @@ from chunk_trl.trainers.checkpoints.files import STAGING, commit, discard, find_
 from chunk_trl.trainers.checkpoints.prompt_encoder import load_prompt_encoder, save_prompt_encoder
 from chunk_trl.trainers.checkpoints.stop_signals import StopSignals
 from chunk_trl.trainers.checkpoints.weight_loading import load_weights, weight_files
+from chunk_trl.trainers.stock_hooks import StockHooks
 
-_Trainer: Any = object  # stands for the trainer that follows this class
 _PLANNED = (
     *("activation_checkpointing", "gradient_accumulation_steps"),
     *("per_device_train_batch_size", "per_device_eval_batch_size"),
@@ -37,11 +36,9 @@ def is_disk_full(error: BaseException | None) -> bool:
     return any(words in str(error) for words in _NO_ROOM_WORDS) or is_disk_full(error.__cause__)
 
 
-class CrashSafety(_Trainer):
+class CrashSafety(StockHooks):
     """However a run ends, every `checkpoint-N` in its folder is whole."""
 
-    control: Any
-    _staging: Path | None = None
     _signals: StopSignals | None = None
     _saved_step: int | None = None
 
@@ -54,93 +51,66 @@ class CrashSafety(_Trainer):
         with StopSignals() as self._signals:
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
-    def _maybe_log_save_evaluate(
-        self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kw: Any
-    ) -> None:
-        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kw)
+    def _between_steps(self, checkpoint: Path, save: Callable[[], None]) -> None:
         if not (self._signals and self._signals.arrived(self.args.device, self.args.world_size)):
             return
         step = self.state.global_step
         # A ruined checkpoint would be the one that a resume picks.
         healthy = all(math.isfinite(loss) for _, loss in self.loss_watch.curve[-1:])
         if self._saved_step != step and healthy:
-            self._save_checkpoint(model, trial)
-            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+            save()
         if self.args.should_save:
-            saved = f"saved in {self._checkpoint(trial, step)}" if healthy else "not saved, as its loss is not finite"
+            saved = f"saved in {checkpoint}" if healthy else "not saved, as its loss is not finite"
             print(f"Stopped after step {step:,}, which is {saved}.", file=sys.stderr, flush=True)
         self._signals.stop()
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        target = self._checkpoint(trial, self.state.global_step)
-        staged = target.parent / STAGING / target.name
+    def _make_checkpoint(self, checkpoint: Path, write: Callable[[Path], None]) -> None:
+        staged = checkpoint.parent / STAGING / checkpoint.name
         if self.args.local_process_index <= 0:
-            sweep(target.parent)
+            sweep(checkpoint.parent)
         self.accelerator.wait_for_everyone()
         try:
-            self._write_checkpoint(model, trial, staged)
-            self._name_best_checkpoint(trial, staged)
+            write(staged.parent)
+            save_prompt_encoder(self, staged)
+            self._name_best_checkpoint(checkpoint, staged)
             self.accelerator.wait_for_everyone()
             # Then the first process of each other machine, if its disk is not the same one.
             for writes in (self.args.process_index == 0, self.args.local_process_index <= 0):
                 if writes and staged.is_dir():
-                    commit(staged, target, self._settings_to_keep())
+                    commit(staged, checkpoint, self._settings_to_keep())
                 self.accelerator.wait_for_everyone()
         except Exception as error:
             if is_disk_full(error):
-                raise RunError(_no_room(target)) from error
+                raise RunError(_no_room(checkpoint)) from error
             raise
         finally:
             if self.args.local_process_index <= 0:
                 shutil.rmtree(staged.parent, ignore_errors=True)
         self._saved_step = self.state.global_step
-        if self.args.push_to_hub:
-            self._push_from_checkpoint(str(target))
         if self.args.should_save:
-            self._rotate(target)
+            self._rotate(checkpoint)
 
-    def _get_output_dir(self, trial: Any) -> str:
-        return str(self._staging) if self._staging else super()._get_output_dir(trial)
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if not self._staging:
-            super()._push_from_checkpoint(checkpoint_folder)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        whole = model is None and isinstance(self.model, PreTrainedModel)
-        if whole and (files := weight_files(Path(resume_from_checkpoint))):
+    def _load_weights(self, checkpoint: Path) -> bool:
+        if files := weight_files(checkpoint) if isinstance(self.model, PreTrainedModel) else []:
             load_weights(self.model, files)
-        else:
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
-            load_prompt_encoder(self, Path(resume_from_checkpoint))
+        return bool(files)
 
-    def _load_best_model(self) -> None:
-        super()._load_best_model()
-        load_prompt_encoder(self, Path(self.state.best_model_checkpoint))
+    def _after_stock_loading(self, checkpoint: Path) -> None:
+        load_prompt_encoder(self, checkpoint)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+    @contextmanager
+    def _loading_optimizer(self, checkpoint: Path) -> Iterator[None]:
         try:
-            super()._load_optimizer_and_scheduler(checkpoint)
+            yield
         except pickle.UnpicklingError as error:
             raise _damaged(checkpoint, "its optimizer or scheduler file holds more than tensors and numbers") from error
 
-    def _checkpoint(self, trial: Any, step: int) -> Path:
-        return Path(super()._get_output_dir(trial), f"checkpoint-{step}")
-
-    def _write_checkpoint(self, model: Any, trial: Any, staged: Path) -> None:
-        self._staging = staged.parent
-        try:
-            super()._save_checkpoint(model, trial)
-            save_prompt_encoder(self, staged)
-        finally:
-            self._staging = None
-
-    def _name_best_checkpoint(self, trial: Any, staged: Path) -> None:
+    def _name_best_checkpoint(self, checkpoint: Path, staged: Path) -> None:
         """The stock trainer has looked for the best one in the staging folder."""
         if not (step := self.state.best_global_step):
             return
-        best = self._checkpoint(trial, step)
-        if best.name == staged.name or best.is_dir():
+        best = checkpoint.with_name(f"checkpoint-{step}")
+        if best == checkpoint or best.is_dir():
             self.state.best_model_checkpoint = str(best)
             if self.args.should_save:
                 self.state.save_to_json(str(staged / "trainer_state.json"))

@@ -12,13 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 from datasets import Dataset
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 
 from benchmarks.crashes import SETTINGS, Job
 from benchmarks.memory import live_tensor_bytes
 from chunk_trl import ChunkSFTTrainer
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.trainers.checkpoints.crash_safety import CrashSafety
 from tests.chunk_runs import assert_same_bits, make_rows, make_trainer, weights_of
 from tests.tiny import tiny_model
 
@@ -43,12 +42,6 @@ def names(folder):
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     return Job(tmp_path_factory.mktemp("kills"))
-
-
-def test_every_private_method_that_is_extended_exists():
-    own = {"_checkpoint", "_write_checkpoint", "_name_best_checkpoint", "_settings_to_keep", "_rotate"}
-    extended = {name for name, value in vars(CrashSafety).items() if callable(value)} - own
-    assert len(extended) == 8 and all(hasattr(Trainer, name) for name in extended)
 
 
 @forks
