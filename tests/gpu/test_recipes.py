@@ -1,0 +1,78 @@
+"""Each recipe from flags to a checked model, as a user runs it: train, save, resume, merge and check."""
+
+import json
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from chunk_trl import check_model, cli
+from tests.chunk_runs import assert_same_bits
+from tests.launch.runs import chat, write_rows
+from tests.tiny import save_tiny
+
+ON_GPU = torch.cuda.is_available()
+# On a GPU, heads and rows long enough for the fused attention kernels to split their work.
+SIZES = dict(hidden_size=128, intermediate_size=256) if ON_GPU else dict(hidden_size=64, num_hidden_layers=2)
+WORDS = 60 if ON_GPU else 4
+CHUNKS = "--chunk_num 3 --chunk_update_interval 2"
+JOBS = {
+    "sft": f"sft {CHUNKS}",
+    "sft_fp16_kept_state": f"sft {CHUNKS} --dtype float16 --chunk_state cpu --chunk_assist_rank 4",
+    "dpo": f"dpo {CHUNKS}",
+    "pretrain": f"pretrain {CHUNKS} --max_length {6 * WORDS}",
+    "curlora_4bit": "sft --peft_type curlora --lora_r 16 --load_in_4bit",
+}
+
+
+def rows_for(recipe, count, seed):
+    draw = random.Random(seed)
+
+    def text(words):
+        return " ".join(draw.choices(words.split(), k=draw.randint(WORDS // 2, WORDS)))
+
+    triples = [(text("who what"), text("red green blue"), text("1 22 333")) for _ in range(count)]
+    return {
+        "sft": [chat(prompt, answer) for prompt, answer, _ in triples],
+        "dpo": [dict(zip(("prompt", "chosen", "rejected"), triple, strict=True)) for triple in triples],
+        "pretrain": [{"text": " ".join(triple)} for triple in triples],
+    }[recipe]
+
+
+def weights(folder):
+    return load_file(next(folder.glob("*model.safetensors")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", JOBS)
+def test_a_recipe_learns_resumes_to_the_bit_and_passes_the_check(job, tmp_path):
+    recipe, *flags = JOBS[job].split()
+    if "--load_in_4bit" in flags:
+        pytest.importorskip("bitsandbytes")
+    flags += ["--model_name_or_path", save_tiny(tmp_path / "base", **SIZES)]
+    flags += ["--dataset_name", write_rows(tmp_path / "train.jsonl", rows_for(recipe, 48, seed=0))]
+    flags += ["--eval_dataset_name", write_rows(tmp_path / "held_out.jsonl", rows_for(recipe, 4, seed=1))]
+    # Step 9 is the first of a visit, in the second cycle. The steps beyond two cycles are for fp16 to skip.
+    sizes = "--max_steps 16 --save_steps 9 --per_device_train_batch_size 2 --learning_rate 2e-3 --eval_strategy no"
+    flags += [*sizes.split(), "--full_determinism", "--use_cpu", str(not ON_GPU)]
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+
+    assert cli.main([recipe, *flags, "--output_dir", str(whole)]) == 0
+    report = json.loads((whole / "report.json").read_text())
+    assert (report["device"], report["coverage"]) == ("cuda" if ON_GPU else "cpu", 1)
+    assert report["eval_loss_after"] < 0.99 * report["eval_loss_before"]
+
+    checkpoint = ["--resume_from_checkpoint", str(whole / "checkpoint-9")]
+    assert cli.main([recipe, *flags, "--output_dir", str(resumed), *checkpoint]) == 0
+    assert not (resumed / "checkpoint-9").exists(), "the run began again"
+    assert_same_bits(weights(resumed), weights(whole))
+
+    model = resumed
+    if "--peft_type" in flags:
+        model = tmp_path / "merged"
+        assert cli.main(["merge", str(resumed), str(model)]) == 0
+    result = check_model(model, max_new_tokens=8)
+    assert result.passed, str(result)
+    statuses = {finding.name: finding.status for finding in result.findings}
+    assert (statuses["fingerprint"], statuses["update"]) == ("pass", "pass")
