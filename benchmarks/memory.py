@@ -23,6 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import chunk_trl
 from chunk_trl.launch.adapter import adapter_config
+from chunk_trl.launch.choices import Choices
 from chunk_trl.launch.device import limit_fragmentation
 from chunk_trl.launch.flags import Flags, parse_flags
 from chunk_trl.launch.model import load_model
@@ -117,7 +118,7 @@ def live_tensor_bytes() -> int:
 def _random_model(config: Any, flags: Flags) -> Any:
     """One block of random numbers is repeated, since drawing seven billion takes longer than a step."""
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=flags.model.dtype)
+        model = AutoModelForCausalLM.from_config(config, dtype=flags.dtype)
     model.to_empty(device="cpu").tie_weights()
     block = (0.02 * torch.randn(1_000_003)).to(model.dtype)
     for name, weight in model.named_parameters():
@@ -171,6 +172,7 @@ def measure(case: Case) -> Result:
         train = _data(case, case.rows * flags.training.max_steps, config.vocab_size)
         held_out = _data(case, case.rows, config.vocab_size) if case.evaluates else None
         choice, _ = settle(flags, train, held_out, None, config)
+        Choices.of_plan(flags, choice).apply_to(flags.training)
 
         gc.collect()
         before = live_tensor_bytes()

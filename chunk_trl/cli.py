@@ -1,15 +1,21 @@
 """`chunk-trl`: pick the command, and turn its failures into a message and an exit status."""
 
 import difflib
+import os
 import runpy
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
-from chunk_trl.console import escape_unencodable
+from chunk_trl.console import bars_only_on_a_terminal, escape_unencodable
 from chunk_trl.errors import InputError, RunError
+from chunk_trl.launch.help import COMMANDS as TAKE_RECIPE_FLAGS
+from chunk_trl.launch.help import short_help
+
+_TRAINER_DEBUG = ("underflow_overflow", "tpu_metrics_debug")
 
 Command = Callable[[list[str]], int | None]
 
@@ -37,16 +43,30 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def exit_status(command: Command, argv: Sequence[str] | None = None) -> int:
-    """Call `command(argv)`. An `InputError` or `RunError` becomes one paragraph on stderr, with no traceback."""
+    """Call `command(argv)`. An `InputError` or `RunError` becomes one paragraph on stderr.
+
+    `--debug` or CHUNK_TRL_DEBUG=1 prints its traceback first.
+    """
+    given = list(sys.argv[1:] if argv is None else argv)
+    words = _without_debug(given)
     escape_unencodable()
     try:
-        return command(list(sys.argv[1:] if argv is None else argv)) or 0
-    except (InputError, RunError) as error:
+        with bars_only_on_a_terminal():
+            return command(words) or 0
+    except (InputError, RunError, KeyboardInterrupt) as error:
+        if words != given or os.environ.get("CHUNK_TRL_DEBUG", "").lower() not in ("", "0", "false", "no"):
+            traceback.print_exception(error)
+        if isinstance(error, KeyboardInterrupt):
+            print("Interrupted.", file=sys.stderr)
+            return 130
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
+
+
+def _without_debug(argv: list[str]) -> list[str]:
+    """transformers has a `--debug` too, which takes a value, and keeps it."""
+    pairs = zip(argv, [*argv[1:], None], strict=False)
+    return [word for word, after in pairs if word != "--debug" or after == "" or str(after).startswith(_TRAINER_DEBUG)]
 
 
 def _dispatch(argv: list[str]) -> int | None:
@@ -63,6 +83,9 @@ def _dispatch(argv: list[str]) -> int | None:
         nearest = difflib.get_close_matches(name, _COMMANDS, n=1)
         hint = f" Did you mean {nearest[0]}?" if nearest else ""
         raise InputError(f"{name!r} is not a command.{hint} The commands are {', '.join(_COMMANDS)}.")
+    if name in TAKE_RECIPE_FLAGS and {"-h", "--help"} & set(rest):
+        print(short_help(f"chunk-trl {name}"))
+        sys.exit(0)  # as argparse does
     return _load(_COMMANDS[name][0])(rest)
 
 
@@ -81,4 +104,12 @@ def _recipes_folder() -> Path:
 
 def _usage() -> str:
     lines = [f"  {name:<12}{summary}" for name, (_, summary) in _COMMANDS.items()]
-    return "\n".join(["usage: chunk-trl COMMAND [flags]", "", *lines, "", "chunk-trl COMMAND --help lists its flags."])
+    return "\n".join(
+        [
+            "usage: chunk-trl COMMAND [flags]",
+            "",
+            *lines,
+            "",
+            "chunk-trl COMMAND --help lists its flags. --debug shows an error's traceback.",
+        ]
+    )

@@ -2,9 +2,33 @@
 
 import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
 
 
 def escape_unencodable() -> None:
     """Print what the console's encoding lacks as an escape, as Python already does on standard error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+@contextmanager
+def bars_only_on_a_terminal() -> Iterator[None]:
+    """Keep every library's progress bars out of a log.
+
+    TRL's have no switch, and tqdm reads its own variable at import, so they are turned off where they are built.
+    """
+    build = tqdm.__init__
+
+    def build_hidden(*args: Any, **options: Any) -> None:
+        build(*args, **options | {"disable": True})
+
+    if not (sys.stderr and sys.stderr.isatty()):
+        tqdm.__init__ = build_hidden
+    try:
+        yield
+    finally:
+        tqdm.__init__ = build

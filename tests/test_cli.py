@@ -1,10 +1,14 @@
 import io
+import re
+import subprocess
 import sys
 
 import pytest
+from tqdm.auto import tqdm
 
 from chunk_trl import cli
 from chunk_trl.errors import InputError, RunError
+from chunk_trl.launch.help import COMMANDS
 
 
 @pytest.mark.parametrize("error, status", [(InputError("bad"), 2), (RunError("bad"), 1)])
@@ -38,3 +42,49 @@ def test_a_cp1252_console_gets_escapes_for_what_it_lacks(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(console := io.BytesIO(), "cp1252"))
     assert cli.exit_status(lambda argv: print("café → 答", end="", flush=True), []) == 0
     assert console.getvalue() == b"caf\xe9 \\u2192 \\u7b54"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_short_help_names_only_flags_that_the_command_has(capsys, command):
+    pages = []
+    for flag in ("--help", "--help-all"):
+        with pytest.raises(SystemExit):
+            cli.main([command, flag])
+        pages.append(capsys.readouterr().out)
+    short, whole = (set(re.findall(r"--[\w-]+", page)) for page in pages)
+    assert short < whole and len(pages[0].splitlines()) < 50
+
+
+@pytest.mark.slow
+def test_help_imports_none_of_trl():
+    script = "import atexit, sys; from chunk_trl import cli\n"
+    script += "atexit.register(lambda: print('trl' in sys.modules)); cli.main(['sft', '--help'])"
+    words = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "--chunk_num" in words and words[-1] == "False"
+
+
+@pytest.mark.parametrize(
+    "argv, variable, passed_on, shown",
+    [
+        (["a"], "", ["a"], False),
+        (["a"], "1", ["a"], True),
+        (["--debug", "a"], "", ["a"], True),
+        (["a", "--debug"], "0", ["a"], True),
+        (["--debug", "underflow_overflow"], "", ["--debug", "underflow_overflow"], False),
+    ],
+)
+def test_debug_shows_the_traceback(capsys, monkeypatch, argv, variable, passed_on, shown):
+    def fail(argv):
+        raise InputError(argv)
+
+    monkeypatch.setenv("CHUNK_TRL_DEBUG", variable)
+    assert cli.exit_status(fail, argv) == 2
+    text = capsys.readouterr().err
+    assert text.endswith(f"Error: {passed_on}\n") and ("Traceback" in text) == shown
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_only_a_terminal_gets_progress_bars(capsys, monkeypatch, terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    cli.exit_status(lambda argv: tqdm(total=2, disable=False).close(), [])
+    assert ("0/2" in capsys.readouterr().err) == terminal

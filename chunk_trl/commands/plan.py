@@ -8,6 +8,7 @@ import sys
 import tempfile
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,10 +17,12 @@ from transformers import PreTrainedConfig
 import chunk_trl
 from chunk_trl import data
 from chunk_trl.errors import InputError, RunError
+from chunk_trl.launch.failures import is_refusal
 from chunk_trl.launch.flags import Flags, parse_flags
 from chunk_trl.launch.scratch import load_config
 from chunk_trl.launch.sizing import choose_for, job_of, machine_of
 from chunk_trl.launch.tokenizer import load_tokenizer
+from chunk_trl.models.precision import autocast_dtype, choose_precision
 from chunk_trl.planner.job import ENGINES, Job, Machine
 from chunk_trl.planner.plan import Plan
 from chunk_trl.planner.trace import TraceError
@@ -103,7 +106,7 @@ def _plan(flags: Flags) -> Plan:
     try:
         return Plan.of(choose_for(flags, job, machine), compare=True)
     except TraceError as error:
-        if isinstance(error.__cause__, ValueError):  # how transformers and PEFT refuse settings
+        if isinstance(error.__cause__, InputError) or is_refusal(error.__cause__):
             raise InputError(f"the run cannot start: {' '.join(str(error.__cause__).split())}") from error
         raise RunError(
             f"a step of {flags.model.model_name_or_path} cannot be traced ({error}). A recipe will still try to train "
@@ -127,7 +130,7 @@ def _machine(flags: Flags) -> Machine:
 
 def _on_absent_gpu(flags: Flags, job: Job) -> Job:
     """The precision that a recipe would take on a card with bf16."""
-    dtype, dense = flags.given.get("dtype"), not job.chunked and job.adapter is None
-    if job.autocast is None and dtype != "float32" and flags.given.get("bf16") is not False:
-        job = replace(job, autocast=torch.float16 if dtype == "float16" else torch.bfloat16)
-    return replace(job, dtype=job.autocast) if dtype is None and job.autocast and not dense else job
+    chosen = choose_precision("cuda", flags.given, native_bf16=True)
+    job = replace(job, autocast=autocast_dtype(SimpleNamespace(**chosen)))
+    asked = flags.given.get("dtype") or (flags.training.model_init_kwargs or {}).get("dtype")
+    return job if asked else replace(job, dtype=getattr(torch, chosen["dtype"]))

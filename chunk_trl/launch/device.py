@@ -1,4 +1,4 @@
-"""Which device and precision a run gets, and what the user should know about the hardware it leaves idle."""
+"""Which device a run gets, and what the user should know about the hardware it leaves idle."""
 
 import ctypes
 import gc
@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from transformers import enable_full_determinism
 
-from chunk_trl.errors import InputError
 from chunk_trl.launch.threads import set_threads
 from chunk_trl.models.widening import cpu_has_bf16
 from chunk_trl.planner.job import host_memory
@@ -28,37 +27,6 @@ def find_device(given: Mapping[str, Any]) -> str:
         return "cpu"
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return accelerator.type if accelerator else "cpu"
-
-
-def choose_precision(device: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Values for `dtype`, `bf16` and `fp16`. What the user set stands, and the rest is made to agree with it."""
-    dtype, mixed = given.get("dtype"), _asked_mixed_precision(given)
-    if mixed is None:
-        mixed = "no"
-        if device == "cuda" and dtype != "float32":
-            native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-            mixed = "bf16" if native_bf16 and dtype != "float16" else "no" if dtype == "bfloat16" else "fp16"
-            mixed = "no" if given.get(mixed) is False else mixed
-
-    # Chunks and adapters train in fp32 over half-precision weights. Dense training has no such master copy.
-    dense = given.get("chunk_tuning") is False and not (given.get("peft_type") or given.get("use_peft"))
-    if dtype is None:
-        halve = device != "cpu" and not dense and mixed != "no"
-        dtype = {"bf16": "bfloat16", "fp16": "float16"}[mixed] if halve else "float32"
-    if dense and dtype == "float16":
-        raise InputError(
-            "--dtype float16 cannot be trained with --chunk_tuning false: Adam's state underflows in float16. "
-            "Leave --dtype unset, or keep chunk tuning on."
-        )
-    return {"dtype": dtype, "bf16": mixed == "bf16", "fp16": mixed == "fp16"}
-
-
-def _asked_mixed_precision(given: Mapping[str, Any]) -> str | None:
-    asked = [name for name in ("bf16", "fp16") if given.get(name)]
-    if len(asked) == 2:
-        raise InputError("--bf16 and --fp16 are both set. Keep one.")
-    launcher = os.environ.get("ACCELERATE_MIXED_PRECISION")
-    return asked[0] if asked else launcher if launcher in ("bf16", "fp16") else None
 
 
 def claim_device(args: Any) -> None:

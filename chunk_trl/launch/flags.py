@@ -1,9 +1,10 @@
 """The flags that every recipe takes, their defaults, and the checks that need no model or data."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import FrozenInstanceError, dataclass, field, fields
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from transformers import TrainingArguments
@@ -11,16 +12,42 @@ from trl import DatasetMixtureConfig, ModelConfig
 
 from chunk_trl.data import DataArguments
 from chunk_trl.errors import InputError
-from chunk_trl.launch.device import choose_precision, find_device
+from chunk_trl.launch.device import find_device
 from chunk_trl.launch.parser import StrictParser
+from chunk_trl.models.precision import choose_precision
 
 
 def _flag(text: str, default: Any = None, **metadata: Any) -> Any:
     return field(default=default, metadata={"help": text, **metadata})
 
 
+class _Frozen:
+    """`frozen=True` for a dataclass whose base, TRL's, is not frozen and writes to itself while it is built."""
+
+    __slots__ = ("_built",)
+
+    def __post_init__(self) -> None:
+        getattr(super(), "__post_init__", lambda: None)()
+        self._built = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(self, "_built"):
+            raise FrozenInstanceError(f"{name} is a flag, and flags are frozen. Make a copy with dataclasses.replace.")
+        super().__setattr__(name, value)
+
+
 @dataclass
-class ModelArguments(ModelConfig):
+class _DataFlags(_Frozen, DataArguments):
+    pass
+
+
+@dataclass
+class _MixtureFlags(_Frozen, DatasetMixtureConfig):
+    pass
+
+
+@dataclass
+class ModelArguments(_Frozen, ModelConfig):
     """TRL's `ModelConfig` for any PEFT method. Unset sizes stay `None`, so that the method's own default applies."""
 
     dtype: str | None = _flag(
@@ -43,7 +70,7 @@ class ModelArguments(ModelConfig):
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class RunArguments:
     overwrite_output_dir: bool = _flag("Replace the run that output_dir already holds.", False)
     gpu_memory: str | None = _flag("Plan for this much memory on each GPU, such as 24GiB. Unset: the card's own.")
@@ -62,7 +89,10 @@ class HubTarget:
 
 @dataclass(frozen=True)
 class Flags:
-    """A parsed command line. `given` holds only what the user set, as a flag or in YAML."""
+    """A parsed command line. `given` holds only what the user set, as a flag or in YAML.
+
+    All of it is frozen but `training`, the trainer's arguments, which take the plan's choices and a recipe's changes.
+    """
 
     data: DataArguments
     mixture: DatasetMixtureConfig
@@ -71,7 +101,12 @@ class Flags:
     run: RunArguments
     hub: HubTarget | None
     extra: Any
-    given: dict[str, Any]
+    given: Mapping[str, Any]
+
+    @property
+    def dtype(self) -> str:
+        """The type to load the weights in: the plan's choice, once there is one."""
+        return getattr(self.training, "weights_dtype", None) or str(self.model.dtype)
 
 
 _POSITIVE = (
@@ -112,14 +147,14 @@ def parse_flags(
             raise InputError(f"the flags were refused: {' '.join(str(error).split())}") from error
 
     return Flags(
-        data=build(DataArguments),
-        mixture=build(DatasetMixtureConfig),
+        data=build(_DataFlags),
+        mixture=build(_MixtureFlags),
         model=build(ModelArguments),
         training=build(config_class),
         run=build(RunArguments),
         hub=_hub_target(values, token) if push else None,
         extra=build(extra) if extra else None,
-        given=given,
+        given=MappingProxyType(given),
     )
 
 
@@ -136,6 +171,8 @@ def _defaults(given: dict[str, Any]) -> dict[str, Any]:
         defaults["activation_checkpointing"] = False  # the prefix is a key-value cache, which checkpointing drops
     if given.get("do_eval") is False:
         defaults["test_split_size"] = 0
+    if given.get("predict_dataset_name"):
+        defaults["do_predict"] = True
     if given.get("eval_steps"):
         defaults["eval_strategy"] = "steps"
     elif given.get("eval_strategy") == "steps":

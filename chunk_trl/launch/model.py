@@ -15,6 +15,7 @@ from chunk_trl.launch.adapter import method_name
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
 from chunk_trl.models.hub_kernels import without_hub_kernels
+from chunk_trl.models.precision import autocast_dtype
 from chunk_trl.models.repacking import prevent_repacking
 
 
@@ -52,7 +53,7 @@ def load_model(
         flag = f"the base model of {name},"
         base, options["revision"] = locate(adapter["base_model_name_or_path"], flag), adapter.get("revision")
 
-    options |= {"dtype": flags.model.dtype, **_quantization(flags, bool(adapter or method_name(flags)), unquantized)}
+    options |= {"dtype": flags.dtype, **_quantization(flags, bool(adapter or method_name(flags)), unquantized)}
     if flags.model.attn_implementation:
         options["attn_implementation"] = flags.model.attn_implementation
     if flags.training.device.type == "cuda" and not (flags.training.deepspeed_plugin or flags.training.fsdp):
@@ -87,9 +88,9 @@ def _quantization(flags: Flags, has_adapter: bool, unquantized: Sequence[str]) -
         raise InputError(f"{flag} freezes the weights, which leaves nothing to train. Add --peft_type curlora or lora.")
     if find_spec("bitsandbytes") is None:
         raise InputError(f"{flag} needs bitsandbytes: run `pip install bitsandbytes`.")
-    compute = flags.model.dtype
+    compute = flags.dtype
     if compute == "auto":
-        compute = "bfloat16" if flags.training.bf16 else "float16" if flags.training.fp16 else "float32"
+        compute = str(autocast_dtype(flags.training) or torch.float32).removeprefix("torch.")
     config = get_quantization_config(replace(flags.model, dtype=compute))
     config.llm_int8_skip_modules = list(unquantized) or None  # for 4 bits too; None spares the output layer
     return {"quantization_config": config, "device_map": {"": flags.training.device}}

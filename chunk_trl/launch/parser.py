@@ -12,6 +12,7 @@ import yaml
 from trl import TrlParser
 
 from chunk_trl.errors import InputError
+from chunk_trl.launch.help import short_help
 
 _UNSET = object()
 _KINDS = {"int": "a whole number", "float": "a number", "string_to_bool": "true or false", "_mapping": "a JSON object"}
@@ -59,7 +60,10 @@ class StrictParser(TrlParser):
         self.options: dict[str, argparse.Action] = {}
         self.aliases = {alias: field for alias, field in _ALIASES.items() if alias not in self.hints}
         # An abbreviation would turn a typo into another flag, and break whenever a flag is added.
-        super().__init__(classes, prog=prog, allow_abbrev=False, usage="%(prog)s [--config FILE.yaml] [flags]")
+        usage = "%(prog)s [--config FILE.yaml] [flags]"
+        super().__init__(classes, prog=prog, allow_abbrev=False, usage=usage, add_help=False)
+        self.add_argument("-h", "--help", action="store_true", help="Show the flags that matter most.")
+        self.add_argument("--help-all", "--help_all", action="help", help="Show this list.")
         self.add_argument("--config", action="append", help="A YAML file of these flags. Flags override it.")
 
     def add_argument(self, *names: Any, **settings: Any) -> argparse.Action:
@@ -84,12 +88,24 @@ class StrictParser(TrlParser):
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
         namespace, unknown = self.parse_known_args(argv, argparse.Namespace(**dict.fromkeys(self.options, _UNSET)))
+        if vars(namespace).pop("help"):
+            print(short_help(self.prog, self.options, self._users_flags()))
+            self.exit()
         if unknown:
             raise InputError(self._describe_unknown(unknown))
         given: dict[str, Any] = {}
         for path in vars(namespace).pop("config") or []:
             given.update(self._read_config(Path(path).expanduser()))
         return given | {name: value for name, value in vars(namespace).items() if value is not _UNSET}
+
+    def _users_flags(self) -> dict[str, str]:
+        """The flags that a copied recipe has added."""
+        classes = [base for cls in self.dataclass_types for base in cls.__mro__]
+        theirs = [
+            cls for cls in classes if cls.__module__.partition(".")[0] not in ("chunk_trl", "trl", "transformers")
+        ]
+        names = [name for cls in theirs for name in vars(cls).get("__annotations__", ()) if name in self.options]
+        return {name: self.options[name].help or "" for name in names}
 
     def _kinds(self, field: str) -> set[Any]:
         hint = self.hints[field]

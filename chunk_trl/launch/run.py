@@ -7,7 +7,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-import torch
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.integrations import get_available_reporting_integrations
 
@@ -18,19 +17,21 @@ from chunk_trl.hub.push.access import check_access
 from chunk_trl.hub.push.publish import publish
 from chunk_trl.launch.adapter import adapter_config
 from chunk_trl.launch.adjust import adjust_trainer
+from chunk_trl.launch.choices import Choices
 from chunk_trl.launch.device import claim_device, device_warnings, free_optimizer, limit_fragmentation, release_memory
+from chunk_trl.launch.failures import explain, resume_hint
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.folder import OutputFolder
-from chunk_trl.launch.sizing import keep_plan, settle
+from chunk_trl.launch.sizing import settle
 from chunk_trl.models.widening import fp32_products
 from chunk_trl.planner.job import gib
+from chunk_trl.planner.plan import Plan
 from chunk_trl.planner.trace import TraceError
 from chunk_trl.reporting.meter import Meter
 from chunk_trl.reporting.progress import Progress, banner, summary
 from chunk_trl.reporting.report import write_report
 from chunk_trl.trainers.callbacks.held_out import HeldOutChecks
-from chunk_trl.trainers.checkpoints.crash_safety import is_disk_full
-from chunk_trl.trainers.checkpoints.validation import find_flaw, list_checkpoints, read_json, require_same_model
+from chunk_trl.trainers.checkpoints.validation import read_json, require_same_model
 from chunk_trl.trainers.distributed.parallel import splits_weights
 
 _PACKAGE = str(Path(__file__).parents[1])
@@ -67,8 +68,8 @@ class Run:
             check_access(flags.hub.repo_id, token=flags.hub.token, private=flags.hub.private)
         claim_device(flags.training)
         if self._start.checkpoint:
-            keep_plan(flags, self._start.checkpoint)
-        for warning in device_warnings(flags.training, flags.model.dtype):
+            Choices.of_checkpoint(flags, self._start.checkpoint).apply_to(flags.training)
+        for warning in device_warnings(flags.training, flags.dtype):
             self._warn(warning)
         for note in self._start.notes:
             self.say(note)
@@ -85,19 +86,20 @@ class Run:
         if self._main:
             print(text, flush=True)
 
-    def plan(self, train: Any, held_out: Any, *, auto_class: Any = None, config: Any = None) -> None:
-        """Print what the run will need, and settle `auto` in the flags. Call it before the weights are loaded.
+    def plan(self, train: Any, held_out: Any, *, auto_class: Any = None, config: Any = None) -> Plan | None:
+        """Print and return the plan, whose choices `flags.training` takes. Call it before the weights are loaded.
 
         `train` and `held_out` are tokenized. `auto_class` is for a model that is not a causal one, and `config` for
-        one that is built from scratch.
+        one that is built from scratch. A resume keeps its checkpoint's choices, and so has no plan; nor has a model
+        that cannot be traced.
         """
         if self._start.checkpoint:
-            return
+            return None
         try:
-            choice, plan = settle(self.flags, train, held_out, auto_class, config)
+            choice, plan = settle(self.flags, train, held_out, auto_class, config, self.peft_config)
         except TraceError as error:
             self.say(f"\nplan       none, as this model cannot be traced ({error})")
-            return
+            return None
         self.say(f"\n{plan.table()}")
         if not plan.fits and choice.fits_device and choice.fits_host:
             raise InputError(
@@ -113,6 +115,8 @@ class Run:
                 f"The run may write {gib(plan.disk_bytes)}, and {self._folder.path} has {gib(free)} free. "
                 "Free some space, or lower --save_total_limit."
             )
+        Choices.of_plan(self.flags, choice).apply_to(self.flags.training)
+        return plan
 
     def train(self, trainer: Any) -> None:
         """Train or resume, with the banner, the progress bar, and the held-out loss before, during and after."""
@@ -203,24 +207,14 @@ class Run:
         warnings.showwarning = self._show_elsewhere
         self._progress.close()
         self._folder.unlock()
-        if error is None or isinstance(error, InputError | RunError):
-            return
-        if isinstance(error, KeyboardInterrupt | SystemExit):
-            if self._began and (hint := _resume_hint(self._folder.path)):
-                self.say(hint.strip())
-        elif isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            raise RunError(
-                "out of memory. Lower --per_device_train_batch_size (and raise --gradient_accumulation_steps to match) "
-                "or --max_length, or set --activation_checkpointing true. If other programs hold some of the memory, "
-                "start a new run with --gpu_memory or --host_memory set to what is left; `chunk-trl plan` shows what "
-                f"fits.{_resume_hint(self._folder.path)}"
-            ) from error
-        elif is_disk_full(error):
-            folder = self._folder.path
-            raise RunError(f"the disk is full. Free some space for {folder}.{_resume_hint(folder)}") from error
-        elif isinstance(error, ValueError | ImportError) and not self._began:
-            # This is how TRL, transformers and PEFT refuse settings that do not fit the model or each other.
-            raise InputError(f"the run cannot start: {' '.join(str(error).split())}") from error
+        if (
+            isinstance(error, KeyboardInterrupt | SystemExit)
+            and self._began
+            and (hint := resume_hint(self._folder.path))
+        ):
+            self.say(hint.strip())
+        if error is not None and (plain := explain(error, self._folder.path, self._began)):
+            raise plain from error
 
     def _begin(self, trainer: Any) -> None:
         self._began = True
@@ -262,8 +256,3 @@ class _OnTrainBegin(TrainerCallback):
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._action()
-
-
-def _resume_hint(folder: Path) -> str:
-    whole = next((path for path in list_checkpoints(folder) if find_flaw(path) is None), None)
-    return f" Add --resume_from_checkpoint auto to continue from {whole}." if whole else ""

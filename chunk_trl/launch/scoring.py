@@ -12,6 +12,7 @@ from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import method_name
 from chunk_trl.launch.adjust import adjust_loss
 from chunk_trl.launch.device import claim_device
+from chunk_trl.launch.failures import explain
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.run import Run
 
@@ -80,5 +81,6 @@ class Scoring:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        pass
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and (plain := explain(error, self._path.parent, began=False)):
+            raise plain from error

@@ -26,7 +26,7 @@ def load_config(flags: Flags, tokenizer: Any) -> Any:
 
 
 def new_model(flags: Flags, config: Any) -> Any:
-    options = {"dtype": "float32" if flags.model.dtype == "auto" else flags.model.dtype}
+    options = {"dtype": "float32" if flags.dtype == "auto" else flags.dtype}
     if flags.model.attn_implementation:
         options["attn_implementation"] = flags.model.attn_implementation
     return random_model(config, flags.training, **options)

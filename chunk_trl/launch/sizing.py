@@ -1,8 +1,8 @@
 """From a recipe's flags and the model's config to the planner's choice, with no weights loaded."""
 
 import re
+from copy import deepcopy
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,47 +19,23 @@ from chunk_trl.planner.choice import Choice, choose
 from chunk_trl.planner.job import Job, Machine
 from chunk_trl.planner.needs import GPU_RESERVE
 from chunk_trl.planner.plan import Plan
-from chunk_trl.trainers.checkpoints.files import saved_settings
 from chunk_trl.trainers.workload import describe_job, describe_machine
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _NESTED_NF4_BITS = 4.127
-_BATCH_FLAGS = ("per_device_train_batch_size", "gradient_accumulation_steps", "per_device_eval_batch_size")
-_CHECKPOINTING_FLAGS = {f"{kind}_checkpointing{end}" for kind in ("activation", "gradient") for end in ("", "_kwargs")}
+BATCH_FLAGS = ("per_device_train_batch_size", "gradient_accumulation_steps", "per_device_eval_batch_size")
+CHECKPOINTING_FLAGS = {f"{kind}_checkpointing{end}" for kind in ("activation", "gradient") for end in ("", "_kwargs")}
 
 
-def settle(flags: Flags, train: Any, held_out: Any, auto_class: Any, config: Any) -> tuple[Choice, Plan]:
-    """Plan the run, and write the choices into `flags`. Raises `TraceError`."""
+def settle(
+    flags: Flags, train: Any, held_out: Any, auto_class: Any, config: Any, adapter: PeftConfig | None = None
+) -> tuple[Choice, Plan]:
+    """Plan the run on this machine. Raises `TraceError`."""
     machine, args = machine_of(flags), flags.training
     if machine.gpu_bytes is not None and args.device.type != "cuda":
         raise InputError("--gpu_memory is set, but this run has no GPU. Remove it, or ask `chunk-trl plan` instead.")
-    choice = choose_for(flags, job_of(flags, machine, train, held_out, auto_class, config), machine)
-    _set_checkpointing(args, choice.checkpointing)
-    if flags.model.dtype != "auto":
-        flags.model.dtype = str(choice.job.dtype).removeprefix("torch.")
-    if choice.job.accumulation != args.gradient_accumulation_steps:
-        args.per_device_train_batch_size, args.gradient_accumulation_steps = 1, choice.job.accumulation
-        args.per_device_eval_batch_size = flags.given.get("per_device_eval_batch_size", 1)
-    if args.chunk_tuning:
-        # The interval is left to the trainer, which has the same rule and, after packing, the exact steps.
-        args.chunk_num, args.chunk_state = choice.chunk_num, choice.state
+    choice = choose_for(flags, job_of(flags, machine, train, held_out, auto_class, config, adapter), machine)
     return choice, Plan.of(choice)
-
-
-def keep_plan(flags: Flags, checkpoint: Path) -> None:
-    """Take from a checkpoint what the plan chose. The chunks' settings come with the engine's own state."""
-    saved = saved_settings(checkpoint)
-    if "dtype" not in flags.given and saved.get("dtype") in ("float32", "bfloat16", "float16"):
-        flags.model.dtype = saved["dtype"]
-    if "activation_checkpointing" in saved and not flags.given.keys() & _CHECKPOINTING_FLAGS:
-        _set_checkpointing(flags.training, saved["activation_checkpointing"])
-    if not flags.given.keys() & _BATCH_FLAGS[:2]:
-        for name in (saved.keys() & _BATCH_FLAGS) - flags.given.keys():
-            setattr(flags.training, name, saved[name])
-
-
-def _set_checkpointing(args: Any, on: bool) -> None:
-    args.activation_checkpointing = args.gradient_checkpointing = on
 
 
 def machine_of(flags: Flags) -> Machine:
@@ -82,17 +58,24 @@ def _bytes(flag: str, text: str) -> int:
 
 
 def job_of(
-    flags: Flags, machine: Machine, train: Any, held_out: Any, auto_class: Any = None, config: Any = None
+    flags: Flags,
+    machine: Machine,
+    train: Any,
+    held_out: Any,
+    auto_class: Any = None,
+    config: Any = None,
+    adapter: PeftConfig | None = None,
 ) -> Job:
+    """`adapter` is the new adapter's config, where the recipe has changed what the flags say."""
     saved_adapter = None
     if config is None:
         config, saved_adapter = _read_config(flags)
-    args, adapter = flags.training, saved_adapter or adapter_config(flags)
+    args, adapter = flags.training, saved_adapter or deepcopy(adapter) or adapter_config(flags)
     job = describe_job(args, config, train, held_out, machine.devices, attention=flags.model.attn_implementation)
     stored = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
     # Checkpointing drops a prefix's cache, and FSDP can have checkpointing of its own.
     is_free = getattr(adapter, "peft_type", None) != "PREFIX_TUNING" and machine.engine != "fsdp2"
-    dtype = str((getattr(args, "model_init_kwargs", None) or {}).get("dtype", flags.model.dtype))
+    dtype = str((getattr(args, "model_init_kwargs", None) or {}).get("dtype", flags.dtype))
     trusted = {"trust_remote_code": hub_options(flags)["trust_remote_code"]}
 
     def build(config: Any, **options: Any) -> Any:
@@ -107,7 +90,7 @@ def job_of(
         adapter=adapter,
         bits=_bits(flags, config) if adapter is not None else None,
         reference_model=job.task == "dpo" and adapter is None and not (job.chunked or args.precompute_ref_log_probs),
-        checkpointing=None if is_free and not flags.given.keys() & _CHECKPOINTING_FLAGS else job.checkpointing,
+        checkpointing=None if is_free and not flags.given.keys() & CHECKPOINTING_FLAGS else job.checkpointing,
     )
 
 
@@ -118,8 +101,8 @@ def choose_for(flags: Flags, job: Job, machine: Machine) -> Choice:
         return choice
     jobs = [job]
     # A sharding engine has read the batch size by now.
-    if job.batch.rows > 1 and not flags.given.keys() & _BATCH_FLAGS[:2] and machine.engine in ("single", "ddp"):
-        held_out = job.held_out and (job.held_out if _BATCH_FLAGS[2] in flags.given else replace(job.held_out, rows=1))
+    if job.batch.rows > 1 and not flags.given.keys() & BATCH_FLAGS[:2] and machine.engine in ("single", "ddp"):
+        held_out = job.held_out and (job.held_out if BATCH_FLAGS[2] in flags.given else replace(job.held_out, rows=1))
         rows = flags.training.per_device_train_batch_size
         jobs.append(replace(job, batch=replace(job.batch, rows=1), held_out=held_out, accumulation=rows))
     # Dense training has no fp32 master to make bf16 weights safe.

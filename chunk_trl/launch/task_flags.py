@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Sequence
-
-import torch
+from dataclasses import replace
 
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags, parse_flags
 from chunk_trl.launch.task_model import read_config
+from chunk_trl.models.precision import card_has_bf16
 from chunk_trl.tasks.task import Task
 
 # Pretrained in bf16, with activations beyond fp16's 65,504.
@@ -19,7 +19,7 @@ def parse_task_flags(config_class: type, task: type[Task], argv: Sequence[str], 
     if flags.training.fp16 or flags.training.fp16_full_eval or flags.model.dtype == "float16":
         config, _ = read_config(flags)
         if config.model_type in _OVERFLOW_IN_FP16:
-            bf16 = flags.training.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            bf16 = flags.training.device.type == "cuda" and card_has_bf16()
             warnings.warn(
                 f"{config.model_type} overflows in fp16, so it runs in {'bf16' if bf16 else 'fp32'}.", stacklevel=1
             )
@@ -34,14 +34,13 @@ def _parse(config_class: type, task: type[Task], argv: Sequence[str], prog: str)
     unused = ("datasets", "streaming", "dataset_streaming", "role_map", "dataset_format", "batch_eval_metrics")
     if name := next((name for name in unused if flags.given.get(name)), None):
         raise InputError(f"--{name} does not apply to {prog}. Remove it.")
-    if flags.extra.predict_dataset_name and "do_predict" not in flags.given:
-        flags.training.do_predict = True
     flags.training.trust_remote_code = flags.extra.trust_remote_code  # where TRL's configs have it
+    dataset = flags.data.dataset_name
     if hub := task.published(flags.extra):
-        flags.data.dataset_name = flags.data.dataset_name or hub[0]
-    if not flags.data.dataset_name and flags.given.get("do_train") is False:
+        dataset = dataset or hub[0]
+    if flags.given.get("do_train") is False:
         # With nothing to train on, held-out rows or rows to predict are data enough.
-        flags.data.dataset_name = flags.data.eval_dataset_name or flags.extra.predict_dataset_name
-    if not flags.data.dataset_name:
+        dataset = dataset or flags.data.eval_dataset_name or flags.extra.predict_dataset_name
+    if not dataset:
         raise InputError("--dataset_name is missing. Give a file, a folder or a Hub id.")
-    return flags
+    return replace(flags, data=replace(flags.data, dataset_name=dataset))

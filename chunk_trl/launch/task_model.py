@@ -74,7 +74,6 @@ class TaskModel:
         self.auto_class = auto_class or (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM)
         self.task_type, self._head_class = _TASK_TYPES[self.auto_class]
         self._check_kind()
-        flags.model.lora_task_type = self.task_type
         if peft_config:
             peft_config.task_type = self.task_type
         if tokenizer.pad_token is None:

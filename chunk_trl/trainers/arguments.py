@@ -9,6 +9,7 @@ import torch
 from chunk_trl.chunking.offload.stores import STORES
 from chunk_trl.chunking.schedule import ORDERS, STRATEGIES
 from chunk_trl.errors import InputError
+from chunk_trl.models.precision import card_has_bf16
 from chunk_trl.trainers.distributed.deepspeed_config import join_processes, require_deepspeed
 
 AUTO = "auto"
@@ -66,9 +67,7 @@ def shared_settings(args: Any, kind: Any) -> dict[str, Any]:
 
 
 def _accelerator_has_bf16() -> bool:
-    if torch.cuda.is_available():
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.accelerator.is_available()
+    return card_has_bf16() if torch.cuda.is_available() else torch.accelerator.is_available()
 
 
 def _count(name: str, value: Any, least: int) -> int | str:

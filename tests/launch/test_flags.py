@@ -1,5 +1,7 @@
+import copy
 import os
 import shlex
+from dataclasses import FrozenInstanceError, dataclass, field, replace
 
 import pytest
 
@@ -9,7 +11,9 @@ from chunk_trl.launch.flags import parse_flags
 
 
 def parse(flags=""):
-    return parse_flags(ChunkSFTConfig, ["--model_name_or_path", "some/model", *shlex.split(flags)])
+    return parse_flags(
+        ChunkSFTConfig, ["--model_name_or_path", "some/model", *shlex.split(flags)], prog="chunk-trl sft"
+    )
 
 
 def parse_yaml(tmp_path, text, flags=""):
@@ -124,3 +128,28 @@ def test_help_lists_trls_flags_and_ours(capsys):
     text = capsys.readouterr().out
     assert stop.value.code == 0
     assert all(flag in text for flag in ("--config", "--packing", "--chunk_num", "--peft_type", "--eval_dataset_name"))
+
+
+def test_help_shows_a_copied_recipes_own_flag_and_help_all_shows_the_rest(capsys):
+    @dataclass
+    class Mine:
+        noise: float = field(default=0.0, metadata={"help": "How loud."})
+
+    pages = []
+    for flag in ("--help", "--help-all"):
+        with pytest.raises(SystemExit):
+            parse_flags(ChunkSFTConfig, [flag], extra=Mine)
+        pages.append(capsys.readouterr().out)
+    assert ["How loud." in page for page in pages] == [True, True]
+    assert ["--adam_epsilon" in page for page in pages] == [False, True]
+
+
+def test_flags_are_frozen_but_for_the_trainers_arguments():
+    flags = parse()
+    for part, name in ((flags.model, "dtype"), (flags.data, "dataset_name"), (flags.mixture, "streaming")):
+        with pytest.raises(FrozenInstanceError):
+            setattr(part, name, None)
+        assert copy.deepcopy(part) == part == replace(part)
+    with pytest.raises(TypeError):
+        flags.given["seed"] = 1
+    flags.training.seed = 1

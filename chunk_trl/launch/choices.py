@@ -1,0 +1,54 @@
+"""What the plan chose, and the one place where it reaches the trainer's arguments: flags → plan → arguments."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from chunk_trl.launch.flags import Flags
+from chunk_trl.launch.sizing import BATCH_FLAGS, CHECKPOINTING_FLAGS
+from chunk_trl.planner.choice import Choice
+from chunk_trl.trainers.checkpoints.files import saved_settings
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Each field has its name in the trainer's arguments. None leaves that argument as it is."""
+
+    weights_dtype: str | None = None
+    activation_checkpointing: bool | None = None
+    per_device_train_batch_size: int | None = None
+    gradient_accumulation_steps: int | None = None
+    per_device_eval_batch_size: int | None = None
+    chunk_num: int | None = None
+    chunk_state: str | None = None
+
+    @classmethod
+    def of_plan(cls, flags: Flags, choice: Choice) -> Self:
+        chosen: dict[str, Any] = {"activation_checkpointing": choice.checkpointing}
+        if flags.model.dtype != "auto":
+            chosen["weights_dtype"] = str(choice.job.dtype).removeprefix("torch.")
+        if choice.job.accumulation != flags.training.gradient_accumulation_steps:
+            sizes = (1, choice.job.accumulation, flags.given.get("per_device_eval_batch_size", 1))
+            chosen.update(zip(BATCH_FLAGS, sizes, strict=True))
+        if flags.training.chunk_tuning:
+            # The interval is left to the trainer, which has the same rule and, after packing, the exact steps.
+            chosen.update(chunk_num=choice.chunk_num, chunk_state=choice.state)
+        return cls(**chosen)
+
+    @classmethod
+    def of_checkpoint(cls, flags: Flags, checkpoint: Path) -> Self:
+        """What the first start's plan chose. The chunks' settings come with the engine's own state."""
+        saved, given = saved_settings(checkpoint), flags.given.keys()
+        chosen: dict[str, Any] = {}
+        if "dtype" not in given and saved.get("dtype") in ("float32", "bfloat16", "float16"):
+            chosen["weights_dtype"] = saved["dtype"]
+        if not given & CHECKPOINTING_FLAGS:
+            chosen["activation_checkpointing"] = saved.get("activation_checkpointing")
+        if not given & BATCH_FLAGS[:2]:
+            chosen.update({name: saved.get(name) for name in BATCH_FLAGS if name not in given})
+        return cls(**chosen)
+
+    def apply_to(self, args: Any) -> None:
+        for name, value in {**asdict(self), "gradient_checkpointing": self.activation_checkpointing}.items():
+            if value is not None:
+                setattr(args, name, value)
