@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from chunk_trl.hub.check import check_model as check
-from chunk_trl.hub.fingerprint import probe
+from chunk_trl.hub.check import observe as observer
 from chunk_trl.hub.push import retry
 from tests.hub.runs import Run, adapter_run, edit_json
 from tests.loopback_hub import hub  # noqa: F401
@@ -18,7 +18,7 @@ def confined(hub, monkeypatch):  # noqa: F811
 
     def observe(request):
         short = {**request, "max_new_tokens": min(request["max_new_tokens"], 30)}
-        return json.loads(json.dumps(probe.observe(json.loads(json.dumps(short)))))
+        return json.loads(json.dumps(observer.observe(json.loads(json.dumps(short)))))
 
     monkeypatch.setattr(check, "observe_in_fresh_process", observe)
 

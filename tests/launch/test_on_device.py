@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
 from chunk_trl import ChunkDPOConfig, ChunkDPOTrainer, ChunkSFTConfig, ChunkSFTTrainer, cli
-from chunk_trl.hub.fingerprint import probe
+from chunk_trl.hub.check import observe
 from chunk_trl.launch import run
 
 ANY_DEVICE = "--use_cpu false"
@@ -30,7 +30,7 @@ def test_no_command_goes_for_hub_kernels(job, kernel_requests):
     assert job.run("--peft_type ia3 --max_steps 1") == 0
     assert cli.main(["merge", str(job.out), str(job.folder / "merged")]) == 0
     assert job.run(f"--do_train false --model_name_or_path {job.out}") == 0
-    probe._load(job.folder / "merged")
+    observe._load(job.folder / "merged")
     assert len(kernel_requests) >= 3 and not any(kernel_requests)
     assert "USE_HUB_KERNELS" not in os.environ
 

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.hub.check import findings
+from chunk_trl.hub.check import findings, fresh_process
 from chunk_trl.hub.check.findings import Finding
-from chunk_trl.hub.fingerprint import probe
 from chunk_trl.hub.fingerprint.record import read_fingerprint
 from chunk_trl.hub.merge.merge_adapter import merge_adapter
 from chunk_trl.model_folder import files
@@ -95,7 +94,7 @@ def observe_in_fresh_process(request: dict[str, Any]) -> dict[str, Any]:
         ranks = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
         environment = {k: v for k, v in os.environ.items() if k not in ranks and not k.startswith("ACCELERATE_")}
         process = subprocess.run(
-            [sys.executable, "-P", probe.__file__, str(asked), str(answered)],
+            [sys.executable, "-P", fresh_process.__file__, str(asked), str(answered)],
             env={**environment, "HF_HUB_OFFLINE": "1"},
             stdin=subprocess.DEVNULL,
             capture_output=True,

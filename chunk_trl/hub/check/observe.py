@@ -1,0 +1,102 @@
+"""Load a model folder as a stranger would, and write down what is seen. The files of `rules` judge it.
+
+This runs in a fresh process that cannot import chunk_trl, hence the relative imports.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from ..fingerprint.probe import as_list, digest, dtype_name, embeddings_are_equal, end_of_turn, main_dtype, pick, score
+from . import samples
+
+
+def _load(folder: Path) -> tuple[Any, dict[str, Any]]:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    loader: Any = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModelForCausalLM)
+    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    # The process that trained may still hold most of the card.
+    on_gpu = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > 1.3 * size + 2**32
+    options = dict(dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True, use_kernels=False)
+    return loader.from_pretrained(folder, device_map="cuda:0" if on_gpu else None, **options)
+
+
+def _weights(folder: Path, model: Any, loading: dict[str, Any]) -> dict[str, Any]:
+    written = json.loads((folder / "config.json").read_bytes())  # T5's config class says tied, whatever the file does
+    state = {name: tensor for name, tensor in model.state_dict().items() if tensor.is_floating_point()}
+    # A sum in fp32 finds NaN and infinity without a second tensor of the weight's size.
+    broken = [name for name, tensor in state.items() if not tensor.sum(dtype=torch.float32).isfinite()]
+    return {
+        "class": type(model).__name__,
+        "dtype": dtype_name(main_dtype(model)),
+        "quantized": getattr(model.config, "quantization_config", None) is not None,
+        "tensors": len(state),
+        "missing": sorted(loading["missing_keys"]),
+        "unexpected": sorted(loading["unexpected_keys"]),
+        "mismatched": sorted(entry[0] for entry in loading["mismatched_keys"]),
+        "not_finite": [name for name in broken if not state[name].float().isfinite().all()],
+        "embedding_rows": model.get_input_embeddings().weight.shape[0],
+        "config_ties": bool(written.get("tie_word_embeddings", getattr(model.config, "tie_word_embeddings", False))),
+        "embeddings_equal": embeddings_are_equal(model),
+        "labels": list(map(model.config.id2label.get, range(model.config.num_labels)))
+        if "Classification" in (samples.task_head(model) or "")
+        else None,
+        "generates": model.can_generate(),
+        "stops_on": as_list(model.generation_config.eos_token_id) if model.can_generate() else [],
+    }
+
+
+def _tokenizer(tokenizer: Any, texts: list[str]) -> dict[str, Any]:
+    vocabulary = tokenizer.get_vocab()
+    return {
+        "size": max(vocabulary.values()) + 1,
+        "ends_in_mask": max(vocabulary.values()) == tokenizer.mask_token_id,
+        "vocabulary": digest(vocabulary),
+        "encoded": [tokenizer(text)["input_ids"] for text in texts],
+        "template": digest(tokenizer.chat_template) if tokenizer.chat_template else None,
+    }
+
+
+def _template(tokenizer: Any) -> dict[str, Any]:
+    if tokenizer.chat_template and samples.render(tokenizer, "one", None) == samples.render(tokenizer, "two", None):
+        raise ValueError("the template leaves out the user's message")
+    return {"end_of_turn": end_of_turn(tokenizer)}
+
+
+def observe(request: dict[str, Any]) -> dict[str, Any]:
+    """Each part of the result is either there, or has its error under "errors", or lacked what it needs."""
+    folder = Path(request["folder"])
+    seen: dict[str, Any] = {"errors": {}}
+
+    @contextmanager
+    def part(name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Whatever a stranger's load would raise is the finding.
+            message = " ".join(str(error).replace(str(folder), "the folder").split())
+            seen["errors"][name] = f"{type(error).__name__}: {message[:300]}"
+
+    with part("weights"):
+        model, loading = _load(folder)
+        seen["weights"] = _weights(folder, model, loading)
+    with part("tokenizer"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        seen["tokenizer"] = _tokenizer(tokenizer, request["texts"])
+    if "tokenizer" in seen:
+        with part("template"):
+            seen["template"] = _template(tokenizer)
+    if "weights" in seen and request["probes"]:
+        with part("scores"):
+            seen["scores"] = pick(score(model, request["probes"]), request["columns"])
+    if "weights" in seen and "template" in seen and model.can_generate():
+        with part("samples"):
+            seen["samples"] = samples.generate(model, tokenizer, request)
+    elif "weights" in seen and "tokenizer" in seen and samples.task_head(model):
+        with part("samples"):
+            seen["samples"] = samples.predict(model, tokenizer, request)
+    return seen
