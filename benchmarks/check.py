@@ -50,7 +50,7 @@ def passes(label: str, adapter: Path, dtype: str) -> bool:
     record = read_fingerprint(merged.folder)
     model = AutoModelForCausalLM.from_pretrained(merged.folder)
     scores = probe.pick(probe.score(model, record["probes"]), record["columns"])
-    seen = {"weights": {"dtype": dtype, "quantized": False}, "scores": scores}
+    seen = {"weights": {"dtype": dtype, "quantized": False, "experts": False}, "scores": scores, "changed": {}}
     rows = findings.judge_fingerprint(seen, record, None)
     print(f"{label}, {dtype} ({merged.rounded_away:.0%} rounded away)")
     for row in rows:

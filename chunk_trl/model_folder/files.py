@@ -22,6 +22,7 @@ FINGERPRINT = "fingerprint.json"
 MERGE_RECORD = "merge.json"
 CHECK_RECORD = "check.json"
 FORMAT_VERSION = 1
+FINGERPRINT_VERSION = 2
 
 VOCABULARIES = (
     "tokenizer.json",
@@ -133,10 +134,11 @@ def read_record(path: Path) -> dict[str, Any] | None:
     if not path.is_file():
         return None
     record = read_json(path)
-    if record.get("format_version") != FORMAT_VERSION:
+    newest = FINGERPRINT_VERSION if path.name == FINGERPRINT else FORMAT_VERSION
+    if record.get("format_version") not in range(1, newest + 1):
         raise InputError(
-            f"{path} has format version {record.get('format_version')}, and this chunk-trl reads version "
-            f"{FORMAT_VERSION}; upgrade chunk-trl, or move the file away if another tool wrote it."
+            f"{path} has format version {record.get('format_version')}, and this chunk-trl reads up to version "
+            f"{newest}; upgrade chunk-trl, or move the file away if another tool wrote it."
         )
     return record
 

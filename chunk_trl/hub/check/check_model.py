@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.hub.check import findings, fresh_process
+from chunk_trl.hub.check import answers, findings, fresh_process, likeness
 from chunk_trl.hub.check.findings import Finding
 from chunk_trl.hub.fingerprint.record import read_fingerprint
 from chunk_trl.hub.merge.merge_adapter import merge_adapter
@@ -37,6 +37,8 @@ class CheckResult:
     """Each has `prompt`, `answer`, `stopped` and `repeats`."""
     system: str | None = None
     notes: list[str] = field(default_factory=list)
+    wants_parts: bool = False
+    """Whether the chat template reads a message only as a list of typed parts."""
 
     @property
     def failures(self) -> list[Finding]:
@@ -120,6 +122,8 @@ def examine(folder: Path, sampling: Sampling, notes: Sequence[str] = ()) -> Chec
             "probes": fingerprint and fingerprint["probes"],
             "columns": fingerprint and fingerprint["columns"],
             "texts": fingerprint["tokenizer"]["texts"] if fingerprint else [],
+            "taught": fingerprint["tokenizer"]["stop_token_ids"] if fingerprint else [],
+            "summaries": (fingerprint and fingerprint["summaries"]) or {},
             "prompts": list(sampling.prompts),
             "chat_prompts": _CHAT_PROMPTS,
             "text_prompts": _TEXT_PROMPTS,
@@ -129,19 +133,29 @@ def examine(folder: Path, sampling: Sampling, notes: Sequence[str] = ()) -> Chec
             "max_new_tokens": sampling.max_new_tokens,
         }
     )
+    # Whichever wrote the weights took their checksums: the run, or for an adapter the merge.
+    checksums = (fingerprint or {}).get("checksums") or (merge or {}).get("checksums", {})
+    if "changed" in seen:
+        seen["changed"] = seen["changed"] or findings.changed_on_disk(folder, checksums)
     rows = [
         on_disk,
-        findings.judge_keys(seen),
+        findings.judge_keys(seen, carried=checksums),
         findings.judge_finite(seen),
         findings.judge_ties(seen, fingerprint),
         *findings.judge_fingerprint(seen, fingerprint, merge),
-        findings.judge_tokenizer(seen, fingerprint, present=files.has_tokenizer(folder)),
-        *findings.judge_answers(seen, fingerprint),
+        answers.judge_tokenizer(seen, fingerprint, present=files.has_tokenizer(folder)),
+        *answers.judge_answers(seen, fingerprint),
     ]
+    if fingerprint and "weights" in seen:
+        rows += [likeness.judge_configs(seen, fingerprint)] if fingerprint["configs"] else []
+        if reason := likeness.why_no_base(fingerprint):
+            notes = [*notes, f"The comparison of names and files with the base's is skipped: {reason}."]
+        else:
+            rows.append(likeness.judge_base(folder, seen, fingerprint))
     samples = seen.get("samples", [])
     for sample in samples:
-        sample["repeats"] = findings.loops(sample.pop("tokens")) and not sample["stopped"]
-    return CheckResult(rows, samples, sampling.system, [*notes])
+        sample["repeats"] = answers.loops(sample.pop("tokens")) and not sample["stopped"]
+    return CheckResult(rows, samples, sampling.system, [*notes], seen.get("template", {}).get("wants_parts", False))
 
 
 def check_model(

@@ -1,6 +1,7 @@
-"""Judge what the fresh process saw. Each rule gives one row of the check's table, and a failure names its cause."""
+"""Judge the weights that the fresh process saw. Each rule gives a row of the table; a failure names its cause."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,10 +14,8 @@ Status = Literal["pass", "fail", "warn", "skip"]
 Seen = dict[str, Any]
 Record = dict[str, Any] | None
 
-_NOT_LOADED = "the model did not load"
+NOT_LOADED = "the model did not load"
 _NO_FINGERPRINT = f"no {files.FINGERPRINT}: the folder is from another tool, or is a checkpoint"
-_LOOP_TOKENS = 24
-_LOOP_REPEATS = 3
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Finding:
     cause: str = ""
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     return ", ".join(names[:2]) + (f" and {len(names) - 2} more" if len(names) > 2 else "")
 
 
@@ -47,7 +46,7 @@ def judge_files(folder: Path) -> Finding:
     try:
         names = shards.weight_files(folder)
         if absent := [name for name in names if not (folder / name).is_file()]:
-            return failure(f"missing shard: {_some(absent)}", unfinished)
+            return failure(f"missing shard: {some(absent)}", unfinished)
         shards.read_checkpoint(folder)
     except InputError as error:
         return failure(str(error).rpartition(";")[0], unfinished)
@@ -56,12 +55,23 @@ def judge_files(folder: Path) -> Finding:
     return Finding("files", "pass", f"{len(names)} safetensors file{'s' * (len(names) > 1)}, whole")
 
 
-def judge_keys(seen: Seen) -> Finding:
+def changed_on_disk(folder: Path, recorded: dict[str, str]) -> dict[str, str]:
+    """The tensors whose bytes are not those that were saved. One in another dtype now is left to its summary."""
+    found = shards.checksums(folder) if recorded else {}
+    return {
+        key: "is not as it was saved"
+        for key, checksum in recorded.items()
+        if found.get(key, checksum) != checksum and found[key].partition(":")[0] == checksum.partition(":")[0]
+    }
+
+
+def judge_keys(seen: Seen, carried: Collection[str] = ()) -> Finding:
+    """`carried` names tensors of the base, which are there rightly even if transformers has no use for them."""
     if "weights" not in seen:
         cause = "The config does not describe these weights, or the model needs code that transformers lacks."
-        return Finding("keys", "fail", f"{_NOT_LOADED}: {seen['errors']['weights']}", cause)
-    weights = seen["weights"]
-    faults = [f"{kind}: {_some(weights[kind])}" for kind in ("missing", "unexpected", "mismatched") if weights[kind]]
+        return Finding("keys", "fail", f"{NOT_LOADED}: {seen['errors']['weights']}", cause)
+    weights = {**seen["weights"], "unexpected": [key for key in seen["weights"]["unexpected"] if key not in carried]}
+    faults = [f"{kind}: {some(weights[kind])}" for kind in ("missing", "unexpected", "mismatched") if weights[kind]]
     if not faults:
         return Finding("keys", "pass", f"{weights['class']} in {weights['dtype']}; none missing or unexpected")
     if any("lora_" in key or "base_layer" in key for key in weights["unexpected"]):
@@ -79,16 +89,16 @@ def judge_keys(seen: Seen) -> Finding:
 
 def judge_finite(seen: Seen) -> Finding:
     if "weights" not in seen:
-        return Finding("finite", "skip", _NOT_LOADED)
+        return Finding("finite", "skip", NOT_LOADED)
     if broken := seen["weights"]["not_finite"]:
         cause = "Training diverged, or a cast to float16 overflowed."
-        return Finding("finite", "fail", f"NaN or infinity in {_some(broken)}", cause)
+        return Finding("finite", "fail", f"NaN or infinity in {some(broken)}", cause)
     return Finding("finite", "pass", f"all {seen['weights']['tensors']} tensors")
 
 
 def judge_ties(seen: Seen, fingerprint: Record) -> Finding:
     if "weights" not in seen:
-        return Finding("tying", "skip", _NOT_LOADED)
+        return Finding("tying", "skip", NOT_LOADED)
     equal = seen["weights"]["embeddings_equal"]
     if equal is None:
         return Finding("tying", "pass", "the model has no output embedding")
@@ -127,14 +137,16 @@ def _likely_cause(distance: Distance, fingerprint: dict[str, Any], merge: Record
 def judge_fingerprint(seen: Seen, fingerprint: Record, merge: Record) -> list[Finding]:
     """Two rows: whether the model reproduces the trained one, and whether it is nearer to that than to the base."""
     if fingerprint is None or "weights" not in seen:
-        reason = _NO_FINGERPRINT if fingerprint is None else _NOT_LOADED
+        reason = _NO_FINGERPRINT if fingerprint is None else NOT_LOADED
         return [Finding("fingerprint", "skip", reason), Finding("update", "skip", reason)]
     if "scores" not in seen or not all(map(math.isfinite, seen["scores"])):
         detail = seen["errors"].get("scores", "the model's outputs are not finite")
         cause = "The weights are broken, or are not of the model that trained: tokens that it had may be missing."
         return [Finding("fingerprint", "fail", detail, cause), Finding("update", "skip", "the probes did not run")]
     weights = seen["weights"]
-    distance = compare(seen["scores"], fingerprint, weights["dtype"], quantized=weights["quantized"])
+    distance = compare(
+        seen["scores"], fingerprint, weights["dtype"], quantized=weights["quantized"], experts=weights["experts"]
+    )
     cause = _likely_cause(distance, fingerprint, merge)
 
     def row(name: str, passed: bool, detail: str, cause: str) -> Finding:
@@ -142,6 +154,11 @@ def judge_fingerprint(seen: Seen, fingerprint: Record, merge: Record) -> list[Fi
 
     detail = f"{distance.to_trained:.2g} nats from the trained model; {distance.tolerance:.2g} allowed"
     rows = [row("fingerprint", distance.to_trained <= distance.tolerance, detail, cause)]
+    if rows[0].status == "pass" and (changed := [f"{name} {how}" for name, how in seen["changed"].items()]):
+        damage = (
+            "The weights were damaged or edited after training, where the probes do not reach; save or merge again."
+        )
+        rows = [Finding("fingerprint", "fail", some(changed), damage)]
     if distance.update is None or distance.share is None:
         rows.append(Finding("update", "skip", "the base was never probed, as in a run that was resumed"))
     elif distance.update < NO_UPDATE:
@@ -158,121 +175,3 @@ def judge_fingerprint(seen: Seen, fingerprint: Record, merge: Record) -> list[Fi
             Finding("quantization", "warn" if gap > update else "pass", f"{detail}; the update is {update:.2g}")
         )
     return rows
-
-
-def judge_tokenizer(seen: Seen, fingerprint: Record, *, present: bool) -> Finding:
-    copy = "Copy the tokenizer's files from the run's output."
-    if not present or "tokenizer" not in seen:
-        detail = seen["errors"]["tokenizer"] if present else "the folder has no tokenizer"
-        return Finding("tokenizer", "fail", detail, f"The tokenizer was not saved, or not whole. {copy}")
-    tokenizer = seen["tokenizer"]
-    if fingerprint and any(tokenizer[part] != fingerprint["tokenizer"][part] for part in ("vocabulary", "encoded")):
-        cause = f"It is another model's tokenizer, or lacks tokens that training added. {copy}"
-        return Finding("tokenizer", "fail", "it does not encode as the tokenizer of training did", cause)
-    if "weights" not in seen:
-        return Finding("tokenizer", "skip", _NOT_LOADED)
-    rows = seen["weights"]["embedding_rows"]
-    detail = f"{tokenizer['size']} tokens for {rows} embedding rows"
-    # BART's summarizers were published without a row for the mask token, which only pretraining uses.
-    unused = 1 if tokenizer["ends_in_mask"] and seen["weights"]["generates"] else 0
-    if tokenizer["size"] - unused > rows:
-        cause = "Tokens were added without resizing the embedding, or the tokenizer is another model's."
-        return Finding("tokenizer", "fail", detail, cause)
-    # Embeddings are padded by hundreds of rows for speed, but not by a tenth of a large vocabulary.
-    if fingerprint is None and rows - tokenizer["size"] > max(1024, rows // 10):
-        return Finding("tokenizer", "fail", detail, f"The tokenizer is of a model with a smaller vocabulary. {copy}")
-    return Finding("tokenizer", "pass", detail + ("; the same as in training" if fingerprint else ""))
-
-
-def judge_template(seen: Seen, fingerprint: Record) -> Finding:
-    if "tokenizer" not in seen:
-        return Finding("template", "skip", "the tokenizer did not load")
-    found, trained = seen["tokenizer"]["template"], fingerprint and fingerprint["tokenizer"]["template"]
-    copy = "copy chat_template.jinja from the run's output."
-    if trained and not found:
-        return Finding("template", "fail", "training had a chat template, and there is none", f"It was lost; {copy}")
-    if "template" not in seen:
-        return Finding("template", "fail", seen["errors"]["template"], f"The chat template is broken; {copy}")
-    if trained and found != trained:
-        cause = f"The base's template, or an edited one, replaced it; {copy}"
-        return Finding("template", "fail", "the chat template is not the one of training", cause)
-    if found:
-        return Finding("template", "pass", "it renders" + ("; the same as in training" if trained else ""))
-    if fingerprint:
-        return Finding("template", "pass", "none, as in training")
-    return Finding(
-        "template", "skip", "there is none, and without a fingerprint it is unknown whether training had one"
-    )
-
-
-def judge_stop(seen: Seen, fingerprint: Record) -> Finding:
-    if "weights" not in seen or "template" not in seen:
-        return Finding("stop token", "skip", "the model, tokenizer or template did not load")
-    taught, source = fingerprint and fingerprint["tokenizer"]["stop_token_ids"], "training taught"
-    if not taught:
-        if (end := seen["template"]["end_of_turn"]) is None:
-            return Finding("stop token", "skip", "the tokenizer has no end token")
-        taught, source = [end], "ends an answer for the tokenizer"
-    stops = seen["weights"]["stops_on"]
-    if absent := [token for token in taught if token not in stops]:
-        cause = f"The generation config is the base's, so answers run on; add {absent[0]} to its eos_token_id."
-        return Finding("stop token", "fail", f"generation stops on {stops}, not on {absent[0]}, which {source}", cause)
-    return Finding("stop token", "pass", f"generation stops on {', '.join(map(str, taught))}, which {source}")
-
-
-def loops(tokens: list[int]) -> bool:
-    """Whether the tokens end in one stretch said over and over."""
-    for period in range(1, len(tokens) // _LOOP_REPEATS + 1):
-        span = max(period * _LOOP_REPEATS, _LOOP_TOKENS)
-        if span <= len(tokens) and tokens[-span:-period] == tokens[period - span :]:
-            return True
-    return False
-
-
-def judge_samples(seen: Seen) -> Finding:
-    if "samples" in seen["errors"]:
-        cause = "The generation config is broken, or the template or the model cannot take this prompt."
-        return Finding("generation", "fail", seen["errors"]["samples"], cause)
-    if "samples" not in seen:
-        return Finding("generation", "skip", "not everything loaded")
-    samples = seen["samples"]
-    if looping := sum(not sample["stopped"] and loops(sample["tokens"]) for sample in samples):
-        cause = "Small models do this under greedy decoding; otherwise the rate was too high, or no stop was learnt."
-        return Finding("generation", "warn", f"runaway repetition in {looping} of {len(samples)} answers", cause)
-    if not any(sample["answer"].strip() for sample in samples):
-        return Finding("generation", "warn", "every answer is empty", "Training may have supervised only stop tokens.")
-    stopped = sum(sample["stopped"] for sample in samples)
-    return Finding("generation", "pass", f"no repetition; {stopped} of {len(samples)} answers ended within the limit")
-
-
-def judge_labels(labels: list[str], fingerprint: Record) -> Finding:
-    if fingerprint is None:
-        return Finding("labels", "skip", f"{_some(labels)}; without a fingerprint, those of training are unknown")
-    trained = fingerprint["config"].get("id2label", {})
-    if labels != [trained.get(str(index)) for index in range(len(trained))]:
-        cause = "The config is the base's or an edited one, so predictions get wrong names; restore its id2label."
-        return Finding("labels", "fail", f"{_some(labels)}; training had {_some(list(trained.values()))}", cause)
-    return Finding("labels", "pass", f"{_some(labels)}; the same as in training")
-
-
-def judge_predictions(seen: Seen) -> Finding:
-    if "samples" in seen["errors"]:
-        cause = "The model cannot take this prompt, or the tokenizer gives inputs that it does not know."
-        return Finding("prediction", "fail", seen["errors"]["samples"], cause)
-    if "samples" not in seen:
-        return Finding("prediction", "skip", "the tokenizer did not load, or the model has no known task head")
-    return Finding("prediction", "pass", "the model answers text given through its tokenizer")
-
-
-def judge_answers(seen: Seen, fingerprint: Record) -> list[Finding]:
-    """The rows that depend on how the model answers: by generating, or through a task head."""
-    if "weights" not in seen or seen["weights"]["generates"]:
-        return [judge_template(seen, fingerprint), judge_stop(seen, fingerprint), judge_samples(seen)]
-    labels = seen["weights"]["labels"]
-    # A reward model is a classifier that reads chats.
-    chats = (fingerprint and fingerprint["tokenizer"]["template"]) or seen.get("tokenizer", {}).get("template")
-    return [
-        *([judge_template(seen, fingerprint)] if chats else []),
-        *([judge_labels(labels, fingerprint)] if labels else []),
-        judge_predictions(seen),
-    ]

@@ -1,4 +1,4 @@
-"""Load a model folder as a stranger would, and write down what is seen. The files of `rules` judge it.
+"""Load a model folder as a stranger would, and write down what is seen. `findings`, `likeness` and `answers` judge it.
 
 This runs in a fresh process that cannot import chunk_trl, hence the relative imports.
 """
@@ -12,7 +12,20 @@ from typing import Any
 import torch
 import transformers
 
-from ..fingerprint.probe import as_list, digest, dtype_name, embeddings_are_equal, end_of_turn, main_dtype, pick, score
+from ..fingerprint import summary
+from ..fingerprint.probe import (
+    EXCHANGE,
+    as_list,
+    chat_text,
+    digest,
+    dtype_name,
+    embeddings_are_equal,
+    end_of_turn,
+    main_dtype,
+    pick,
+    score,
+    wants_parts,
+)
 from . import samples
 
 
@@ -46,6 +59,13 @@ def _weights(folder: Path, model: Any, loading: dict[str, Any]) -> dict[str, Any
         "labels": list(map(model.config.id2label.get, range(model.config.num_labels)))
         if "Classification" in (samples.task_head(model) or "")
         else None,
+        "experts": any("experts" in name.split(".") or "moe" in name for name in state),
+        "tied_names": sorted(name for pair in (model.all_tied_weights_keys or {}).items() for name in pair),
+        "head_name": next(
+            (name for name, part in model.named_modules() if part is model.get_output_embeddings()), None
+        ),
+        "prefix": model.base_model_prefix,
+        "configs": summary.configs(model),
         "generates": model.can_generate(),
         "stops_on": as_list(model.generation_config.eos_token_id) if model.can_generate() else [],
     }
@@ -58,6 +78,7 @@ def _tokenizer(tokenizer: Any, texts: list[str]) -> dict[str, Any]:
         "ends_in_mask": max(vocabulary.values()) == tokenizer.mask_token_id,
         "vocabulary": digest(vocabulary),
         "encoded": [tokenizer(text)["input_ids"] for text in texts],
+        "splits_special_tokens": bool(tokenizer.split_special_tokens),
         "template": digest(tokenizer.chat_template) if tokenizer.chat_template else None,
     }
 
@@ -65,7 +86,48 @@ def _tokenizer(tokenizer: Any, texts: list[str]) -> dict[str, Any]:
 def _template(tokenizer: Any) -> dict[str, Any]:
     if tokenizer.chat_template and samples.render(tokenizer, "one", None) == samples.render(tokenizer, "two", None):
         raise ValueError("the template leaves out the user's message")
-    return {"end_of_turn": end_of_turn(tokenizer)}
+    return {
+        "end_of_turn": end_of_turn(tokenizer),
+        "wants_parts": wants_parts(tokenizer),
+        "equals": [digest(template) for template in _with_other_endings(tokenizer)],
+    }
+
+
+def _with_other_endings(tokenizer: Any) -> Iterator[Any]:
+    """The template with more or fewer newlines at its end, as editors leave it, wherever it renders the same."""
+    named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else None
+    if not (own := named.get("default") if named else tokenizer.chat_template):
+        return
+
+    def rendered(template: str) -> list[str]:
+        return [chat_text(tokenizer, EXCHANGE[:turns], prompt=turns == 1, template=template) for turns in (1, 2)]
+
+    for newlines in range(3):
+        if rendered(other := own.rstrip("\n") + "\n" * newlines) == rendered(own):
+            yield {**named, "default": other} if named else other
+
+
+@torch.no_grad()
+def _distinctness(head: torch.Tensor, token: int, stops: list[int]) -> float:
+    """How far a token's row is from zero and from the row of every token that does not stop, in typical row norms.
+
+    Rows that pretraining never reached stay at zero, or all move alike.
+    """
+    row, blocks = head[token].float(), head.split(max(1, 2**19 // head.shape[1]))
+    norms, gaps = (torch.cat([(block.float() - at).norm(dim=1) for block in blocks]) for at in (0, row))
+    gaps[[stop for stop in (token, *stops) if 0 <= stop < len(gaps)]] = norms[token]
+    return (gaps.min() / norms.median()).item()
+
+
+def _stopping(model: Any, tokenizer: Any, taught: list[int]) -> dict[str, Any]:
+    stops, head = as_list(model.generation_config.eos_token_id), getattr(model.get_output_embeddings(), "weight", None)
+    special = {*taught, *tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}
+    known = head is not None and summary.is_plain(head)
+    return {
+        "taught": taught,
+        "ordinary": [[i, tokenizer.decode([i])] for i in stops if i not in special and 0 <= i < len(tokenizer)],
+        "distinctness": [_distinctness(head, token, stops) for token in taught if known and token < len(head)],
+    }
 
 
 def observe(request: dict[str, Any]) -> dict[str, Any]:
@@ -90,12 +152,17 @@ def observe(request: dict[str, Any]) -> dict[str, Any]:
     if "tokenizer" in seen:
         with part("template"):
             seen["template"] = _template(tokenizer)
+    if "weights" in seen:
+        seen["changed"] = summary.differences(model, request["summaries"])
     if "weights" in seen and request["probes"]:
         with part("scores"):
             seen["scores"] = pick(score(model, request["probes"]), request["columns"])
     if "weights" in seen and "template" in seen and model.can_generate():
         with part("samples"):
             seen["samples"] = samples.generate(model, tokenizer, request)
+        with part("own settings"):
+            samples.try_own_settings(model, tokenizer)
+        seen["stopping"] = _stopping(model, tokenizer, request["taught"] or as_list(seen["template"]["end_of_turn"]))
     elif "weights" in seen and "tokenizer" in seen and samples.task_head(model):
         with part("samples"):
             seen["samples"] = samples.predict(model, tokenizer, request)

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from ..fingerprint.probe import as_list, chat_ids
+from ..fingerprint.probe import as_list, chat_ids, positions
 
 _HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
 _LONGEST_SPAN = 30
+_GREEDY = dict(do_sample=False, num_beams=1, num_beam_groups=1, num_return_sequences=1, return_dict_in_generate=False)
 
 
 def task_head(model: Any) -> str | None:
@@ -30,16 +31,16 @@ def generate(model: Any, tokenizer: Any, request: dict[str, Any]) -> list[dict[s
     padding = [[(stops or [0])[0]] * (width - len(row)) for row in rows]
     ids = [pad + row for pad, row in zip(padding, rows, strict=True)]
     mask = [[0] * len(pad) + [1] * len(row) for pad, row in zip(padding, rows, strict=True)]
-    room = getattr(model.config, "max_position_embeddings", None) or sys.maxsize
+    room = positions(model) or sys.maxsize
     if width >= room:
         raise ValueError(f"a prompt of {width} tokens leaves no room in the model's {room} positions")
     generated = model.generate(
         input_ids=torch.tensor(ids, device=model.device),
         attention_mask=torch.tensor(mask, device=model.device),
         max_new_tokens=min(request["max_new_tokens"], room - width),
-        do_sample=False,
-        num_beams=1,
         pad_token_id=(stops or [0])[0],
+        tokenizer=tokenizer,
+        **_GREEDY,
     )
     answers = generated[:, 1 if model.config.is_encoder_decoder else width :].tolist()
     samples = []
@@ -48,6 +49,12 @@ def generate(model: Any, tokenizer: Any, request: dict[str, Any]) -> list[dict[s
         answer = tokenizer.decode(tokens[:end])
         samples.append({"prompt": prompt, "answer": answer, "tokens": tokens[:end], "stopped": end is not None})
     return samples
+
+
+def try_own_settings(model: Any, tokenizer: Any) -> None:
+    """Raises if the folder's generation config, as users will get it, cannot generate."""
+    ids = torch.tensor([render(tokenizer, "Hi", None)], device=model.device)
+    model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=2, tokenizer=tokenizer)
 
 
 @torch.no_grad()

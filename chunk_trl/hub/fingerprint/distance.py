@@ -1,7 +1,9 @@
 """How far a loaded model is from the fingerprint, and how far it may be."""
 
 import math
+import statistics
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 # The gap between 1 and the next number in each dtype. That of fp32 is widened to cover other kernels and devices.
@@ -9,6 +11,8 @@ _EPSILON = {"float64": 2**-15, "float32": 2**-15, "float16": 2**-10, "bfloat16":
 _EPSILONS_ALLOWED = 8
 _QUANTIZED = {"8-bit": 0.1, "4-bit": 0.4}
 _SMALLEST_TOLERANCE = 1e-5
+_MOST_REROUTED = 0.2  # of the probes' positions
+_REROUTED = 3  # times the median position's distance
 NO_UPDATE = 1e-6
 """An update below this many nats is rounding."""
 
@@ -40,20 +44,43 @@ def _measure(values: list[float], pair: dict[str, Any], tolerance: float) -> Dis
     return Distance(rms(values, trained), tolerance, rms(values, base), update, share)
 
 
-def compare(values: list[float], fingerprint: dict[str, Any], dtype: str, *, quantized: bool) -> Distance:
-    """`dtype` and `quantized` describe the loaded model. Tolerances scale with the spread of the model's logits."""
+def _routed_alike(values: list[float], trained: list[float], columns: list[list[list[int]]]) -> list[int]:
+    """The indices of the values, less those of the few positions that lie far further off than the others.
+
+    Where a router is near a tie, rounding a weight sends a token to another expert. That moves one position a lot,
+    and a wrong update moves them all.
+    """
+    ends = list(accumulate(len(kept) for probe in columns for kept in probe))
+    spans = [slice(start, end) for start, end in pairwise([0, *ends])]
+    gaps = [rms(values[span], trained[span]) for span in spans]
+    limit = max(_REROUTED * statistics.median(gaps), sorted(gaps)[-1 - int(_MOST_REROUTED * len(gaps))])
+    return [i for span, gap in zip(spans, gaps, strict=True) if gap <= limit for i in range(span.start, span.stop)]
+
+
+def compare(
+    values: list[float], fingerprint: dict[str, Any], dtype: str, *, quantized: bool, experts: bool = False
+) -> Distance:
+    """The last three describe the loaded model. Tolerances scale with the spread of the model's logits."""
 
     def tolerance(*dtypes: str, floor: float = 0.0) -> float:
         epsilon = max(_EPSILON.get(name, _EPSILON["bfloat16"]) for name in dtypes)
         return max(max(_EPSILONS_ALLOWED * epsilon, floor) * fingerprint["spread"], _SMALLEST_TOLERANCE)
 
     dtypes = [dtype, fingerprint["dtype"], *(["float16"] if fingerprint.get("tf32") else [])]
+
+    def measure(pair: dict[str, Any], allowed: float) -> Distance:
+        if not experts or set(dtypes) <= {"float32", "float64"}:
+            return _measure(values, pair, allowed)
+        kept = _routed_alike(values, pair["trained"], fingerprint["columns"])
+        pair = {side: every and [every[index] for index in kept] for side, every in pair.items()}
+        return _measure([values[index] for index in kept], pair, allowed)
+
     live, floats = fingerprint["live"], fingerprint["unquantized"]
     if floats is None or quantized:
         bits = fingerprint["quantization"] or ("4-bit" if quantized else "")
-        return _measure(values, live, tolerance(*dtypes, floor=_QUANTIZED.get(bits, 0.0)))
+        return measure(live, tolerance(*dtypes, floor=_QUANTIZED.get(bits, 0.0)))
     # A merge may have used the float base, as ours does, or the dequantized one, which is the live model again.
-    candidates = [_measure(values, floats, tolerance(*dtypes)), _measure(values, live, tolerance("bfloat16"))]
+    candidates = [measure(floats, tolerance(*dtypes)), measure(live, tolerance("bfloat16"))]
     return min(candidates, key=lambda found: min(found.to_trained, found.to_base or 0.0))
 
 

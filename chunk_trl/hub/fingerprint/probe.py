@@ -15,6 +15,7 @@ from torch import nn
 
 HALF = (torch.float16, torch.bfloat16)
 _ANSWER = "The kettle is on the stove"
+EXCHANGE = [{"role": "user", "content": "Where is the kettle?"}, {"role": "assistant", "content": _ANSWER}]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -97,16 +98,40 @@ def pick(scores: list[torch.Tensor], columns: list[list[list[int]]]) -> list[flo
     return [round(value, 7) for value in torch.cat(picked).tolist()]
 
 
+def _as_parts(messages: list[dict[str, str]]) -> list[dict[str, Any]]:
+    return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+
+
+def wants_parts(tokenizer: Any) -> bool:
+    """Whether the template reads a message only as a list of typed parts, as some multimodal models' do."""
+
+    def shows(messages: list[dict[str, Any]]) -> bool:
+        try:
+            return _ANSWER in tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception:  # A template may raise anything.
+            return False
+
+    messages = [{"role": "user", "content": _ANSWER}]
+    return not shows(messages) and shows(_as_parts(messages))
+
+
+def chat_text(tokenizer: Any, messages: list[dict[str, str]], *, prompt: bool, template: str | None = None) -> str:
+    shaped = _as_parts(messages) if wants_parts(tokenizer) else messages
+    return tokenizer.apply_chat_template(shaped, tokenize=False, add_generation_prompt=prompt, chat_template=template)
+
+
 def chat_ids(tokenizer: Any, messages: list[dict[str, str]], *, prompt: bool) -> list[int]:
-    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
-    return tokenizer(text, add_special_tokens=False)["input_ids"]
+    return tokenizer(chat_text(tokenizer, messages, prompt=prompt), add_special_tokens=False)["input_ids"]
+
+
+def positions(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
 def end_of_turn(tokenizer: Any) -> int | None:
     """The special token that the chat template writes after an answer, or else the tokenizer's own last token."""
     if tokenizer.chat_template:
-        messages = [{"role": "user", "content": "Where is the kettle?"}, {"role": "assistant", "content": _ANSWER}]
-        text = tokenizer.apply_chat_template(messages, tokenize=False)
+        text = chat_text(tokenizer, EXCHANGE, prompt=False)
         if _ANSWER not in text:
             raise ValueError("the template leaves out the assistant's answer")
         for token in tokenizer(text.rpartition(_ANSWER)[2], add_special_tokens=False)["input_ids"]:

@@ -1,10 +1,11 @@
 """What may be said in public about a run: its base, method, settings and data sets, and no local path."""
 
 import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from enum import Enum
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from huggingface_hub.repocard import metadata_load
@@ -34,6 +35,24 @@ _DATA_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", ".gz", 
 # By the name of the training arguments' class or of a parent, the most specific first.
 _OBJECTIVES = {"ChunkPretrainConfig": "pretraining", "DPOConfig": "DPO", "SFTConfig": "supervised fine-tuning"}
 _METHODS = {"CURLORA": "CURLoRA", "LORA": "LoRA"}
+_PRIVATE_KEYS = re.compile(r"_?name_or_path|token|use_auth_token|hub_token|hf_token|cache_dir")
+_PATH_KEYS = re.compile(r".*_(file|path|dir|folder)")
+
+
+def scrub(value: Any) -> Any:
+    """A config without the paths and credentials that loaders pass through into it."""
+    if not isinstance(value, dict):
+        return value
+
+    def private(key: str, entry: Any) -> bool:
+        if not isinstance(entry, str):
+            return False
+        if (windows := PureWindowsPath(entry)).is_absolute() and windows.name and "\n" not in entry:
+            return True  # a drive or a share, which no other kind of value starts with
+        a_path = entry.replace("\\", "/").startswith(("/", "~/", "./", "../")) and len(entry) > 1
+        return bool(_PRIVATE_KEYS.fullmatch(key) or (a_path and (_PATH_KEYS.fullmatch(key) or os.path.exists(entry))))
+
+    return {key: scrub(entry) for key, entry in value.items() if not private(key, entry)}
 
 
 def method_name(peft_type: Any) -> str:

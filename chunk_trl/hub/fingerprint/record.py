@@ -13,15 +13,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
 from torch import nn
 
 from chunk_trl.errors import InputError
 from chunk_trl.hub.base import SAMPLE, cached_commit, is_hub_id, mark
-from chunk_trl.hub.fingerprint import provenance, sharded, unquantized
-from chunk_trl.hub.fingerprint.probe import chat_ids, digest, dtype_name, embeddings_are_equal, main_dtype, pick, score
+from chunk_trl.hub.fingerprint import provenance, sharded, summary, unquantized
+from chunk_trl.hub.fingerprint.base_layout import describe_layout
+from chunk_trl.hub.fingerprint.probe import (
+    chat_ids,
+    digest,
+    dtype_name,
+    embeddings_are_equal,
+    main_dtype,
+    pick,
+    positions,
+    score,
+)
+from chunk_trl.hub.fingerprint.weights import head_is_frozen, summarize_weights
 from chunk_trl.hub.mergeable import why_unmergeable
-from chunk_trl.model_folder import files
+from chunk_trl.model_folder import files, shards
+from chunk_trl.models.adapted import active_config, plain_name, unwrapped
 from chunk_trl.models.split_weights import full_shape, is_partitioned
 
 TEXTS = [
@@ -34,7 +45,9 @@ _CHAT = [
 ]
 _LONGEST_PROBE = 96
 _LIKELIEST = 4
+_ADDED_TOKENS = 32
 _FIELDS = ("probes", "columns", "spread", "dtype", "quantization", "live", "unquantized", "tied", "tokenizer", "base")
+_SINCE_2 = ("configs", "summaries", "checksums", "frozen_head", "layout")
 # Settings that training may change in memory and that an adapter's folder has no other place for.
 _CONFIG_FIELDS = (
     "vocab_size",
@@ -58,18 +71,12 @@ class Baseline:
     values: list[float] | None
     revision: str | None
     marks: dict[str, str]
-
-
-def rewrites_base(adapter_config: dict[str, Any]) -> bool:
-    return str(adapter_config.get("init_lora_weights")).lower().startswith(_REWRITING_INITS)
+    layout: dict[str, Any] | None = None
 
 
 def _parts(model: Any, tokenizer: Any) -> tuple[Any, Any, Any]:
     """The transformers model, its adapter's config or None, and the tokenizer (which may sit in a processor)."""
-    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
-    if isinstance(model, PeftModel):
-        return model.get_base_model(), model.active_peft_config, tokenizer
-    return model, None, tokenizer
+    return unwrapped(model), active_config(model), getattr(tokenizer, "tokenizer", tokenizer)
 
 
 @contextmanager
@@ -91,13 +98,13 @@ def _probing(model: nn.Module) -> Iterator[None]:
 
 
 def _score(model: Any, probes: list[list[int]]) -> list[torch.Tensor]:
-    inner = model.get_base_model() if isinstance(model, PeftModel) else model
+    inner = unwrapped(model)
     return sharded.score(model, inner, probes) if sharded.is_sharded(model) else score(inner, probes)
 
 
 def _probes(model: Any, tokenizer: Any) -> list[list[int]]:
     rows = min(len(tokenizer), full_shape(model.get_input_embeddings().weight)[0])
-    longest = min(_LONGEST_PROBE, getattr(model.config, "max_position_embeddings", None) or _LONGEST_PROBE)
+    longest = min(_LONGEST_PROBE, positions(model) or _LONGEST_PROBE)
     probes = [tokenizer(text, truncation=True, max_length=longest - 4)["input_ids"] for text in TEXTS]
     if model.get_output_embeddings() is not None:
         # Added tokens come last, and are the likeliest to be lost in a merge.
@@ -124,6 +131,10 @@ def _columns(scores: torch.Tensor, vocabulary: int, *, likeliest: bool) -> list[
     return [top + more for top, more in zip(scores.topk(_LIKELIEST).indices.tolist(), fixed, strict=True)]
 
 
+def rewrites_base(adapter_config: dict[str, Any]) -> bool:
+    return str(adapter_config.get("init_lora_weights")).lower().startswith(_REWRITING_INITS)
+
+
 def _marks(model: nn.Module, adapter_config: Any) -> dict[str, str]:
     """Hashes of the base's frozen float weights, by which a merge knows that base again."""
     if adapter_config is None:
@@ -132,7 +143,7 @@ def _marks(model: nn.Module, adapter_config: Any) -> dict[str, str]:
     resizable = {weight for module in embeddings if module is not None for weight in module.parameters()}
     rewritten = rewrites_base(vars(adapter_config))
     return {
-        unquantized.plain_name(name): mark(weight)
+        plain_name(name): mark(weight)
         for name, weight in model.named_parameters()
         if type(weight) is nn.Parameter and weight.is_floating_point() and not weight.requires_grad
         if not is_partitioned(weight)
@@ -170,7 +181,8 @@ def take_baseline(model: Any, tokenizer: Any, *, revision: str | None = None, un
     columns = [_columns(values, len(tokenizer), likeliest=known) for values in scores]
     revision = revision or getattr(adapter_config, "revision", None)
     commit = cached_commit(inner.name_or_path, revision) if is_hub_id(inner.name_or_path) else None
-    return Baseline(probes, columns, pick(scores, columns) if known else None, commit, _marks(inner, adapter_config))
+    values = pick(scores, columns) if known else None
+    return Baseline(probes, columns, values, commit, _marks(inner, adapter_config), describe_layout(inner, commit))
 
 
 def _quantization(model: Any) -> str | None:
@@ -190,7 +202,7 @@ def _tied_by_identity(model: Any) -> bool | None:
 
 
 def _without_quantization(model: Any, baseline: Baseline) -> dict[str, list[float]] | None:
-    inner = model.get_base_model()
+    inner = unwrapped(model)
     weights = unquantized.float_weights(inner, baseline.revision, baseline.marks)
     if weights is None:
         return None
@@ -214,9 +226,9 @@ def record_fingerprint(
 ) -> None:
     """Probe the trained model and write fingerprint.json; beside an adapter, also the generation config.
 
-    An adapter that cannot be merged gets no fingerprint, since no plain model could reproduce it.
-    Without a `baseline`, one is taken now, of the base at `revision`. Under ZeRO-3 or FSDP2 every process must call
-    this, and only one with `write`.
+    Call it once the weights are saved there. An adapter that cannot be merged gets no fingerprint, since no plain model
+    could reproduce it. Without a `baseline`, one is taken now, of the base at `revision`. Under ZeRO-3 or FSDP2 every
+    process must call this, and only one with `write`.
     """
     inner, adapter_config, tokenizer = _parts(model, tokenizer)
     folder = Path(output_dir)
@@ -240,8 +252,9 @@ def record_fingerprint(
     if in_shards and (getattr(args, "bf16", False) or getattr(args, "fp16", False)):
         dtype = torch.bfloat16 if args.bf16 else torch.float16  # FSDP2 keeps fp32 weights and computes in this
     config = inner.config.get_text_config().to_dict()
+    texts = [*TEXTS, " ".join(map(str, list(tokenizer.added_tokens_decoder.values())[:_ADDED_TOKENS])) or "."]
     record = {
-        "format_version": files.FORMAT_VERSION,
+        "format_version": files.FINGERPRINT_VERSION,
         "architecture": type(inner).__name__,
         "adapter": adapter_config is not None,
         "dtype": dtype_name(dtype),
@@ -253,8 +266,8 @@ def record_fingerprint(
         "tied": _tied_by_identity(inner) if in_shards else embeddings_are_equal(inner),
         "tokenizer": {
             "vocabulary": digest(tokenizer.get_vocab()),
-            "texts": TEXTS,
-            "encoded": [tokenizer(text)["input_ids"] for text in TEXTS],
+            "texts": texts,
+            "encoded": [tokenizer(text)["input_ids"] for text in texts],
             "template": digest(tokenizer.chat_template) if tokenizer.chat_template else None,
             "stop_token_ids": [int(token) for token in stop_token_ids],
         },
@@ -263,12 +276,21 @@ def record_fingerprint(
         "spread": spread.item(),
         "live": {"trained": pick(scores, baseline.columns), "base": baseline.values},
         "unquantized": floats,
+        "configs": provenance.scrub(summary.configs(inner)),
+        "summaries": summarize_weights(inner, adapted=adapter_config is not None),
+        "checksums": shards.checksums(folder) if adapter_config is None else {},
+        "frozen_head": head_is_frozen(inner),
+        "layout": baseline.layout,
     }
     files.write_json(folder / files.FINGERPRINT, record, indent=None)
 
 
 def read_fingerprint(folder: Path) -> dict[str, Any] | None:
-    record = files.read_record(folder / files.FINGERPRINT)
-    if record is not None and (absent := [field for field in _FIELDS if field not in record]):
+    """Of any version. What an older one lacks is None."""
+    if (record := files.read_record(folder / files.FINGERPRINT)) is None:
+        return None
+    if record["format_version"] == 1:
+        record |= dict.fromkeys(_SINCE_2)
+    if absent := [field for field in (*_FIELDS, *_SINCE_2) if field not in record]:
         raise InputError(f"{folder / files.FINGERPRINT} lacks {absent[0]!r}; restore it from the run's output.")
     return record

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCardData
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from chunk_trl.errors import InputError
 from chunk_trl.hub.base import find_base, is_hub_id
@@ -34,6 +35,8 @@ tokenizer = AutoTokenizer.from_pretrained(repo{revision})
 model = {loader}.from_pretrained(repo{revision})
 {inputs}
 {outputs}"""
+_MULTIMODAL = ("image-text-to-text", "any-to-any")
+_QUESTION = '"What is the capital of France?"'
 _CHAT = """messages = [{"role": "user", "content": "What is the capital of France?"}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
 _TEXT = """inputs = tokenizer("The capital of France is", return_tensors="pt")"""
@@ -136,16 +139,19 @@ def _task(config: dict[str, Any]) -> tuple[str, str | None]:
     if name.endswith("ForConditionalGeneration"):
         if config.get("is_encoder_decoder"):
             return "AutoModelForSeq2SeqLM", "text-generation"
-        return "AutoModelForImageTextToText", "image-text-to-text"
+        if config.get("model_type") in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+            return "AutoModelForImageTextToText", "image-text-to-text"
+        return "AutoModelForMultimodalLM", "any-to-any"
     return next((task for suffix, task in _TASKS.items() if name.endswith(suffix)), ("AutoModel", "feature-extraction"))
 
 
-def _usage(facts: Facts, repo_id: str, revision: str | None) -> str:
+def _usage(facts: Facts, repo_id: str, revision: str | None, *, wants_parts: bool) -> str:
     loader, pipeline = _task(facts.config)
-    generates = pipeline in ("text-generation", "image-text-to-text")
+    generates = pipeline in ("text-generation", *_MULTIMODAL)
     answer = "" if facts.config.get("is_encoder_decoder") else ', inputs["input_ids"].shape[1] :'
     if generates:
-        inputs, outputs = _CHAT if facts.has_template else _TEXT, _GENERATE.format(answer=answer)
+        chat = _CHAT.replace(_QUESTION, f'[{{"type": "text", "text": {_QUESTION}}}]') if wants_parts else _CHAT
+        inputs, outputs = chat if facts.has_template else _TEXT, _GENERATE.format(answer=answer)
     else:
         inputs, outputs = _PREDICT.get(pipeline or "", (_SENTENCE, "print(model(**inputs))"))
     at = f", revision={revision!r}" if revision else ""
@@ -204,7 +210,15 @@ def write_card(facts: Facts, check: CheckResult, repo_id: str, revision: str | N
         failed = ", ".join(finding.name for finding in check.failures)
         parts.append(f"> **This model failed its check ({failed}) and was pushed with `--force`.**")
     parts += [f"> **Warning: {inline(objection)}.**" for objection in objections(facts.report)]
-    parts += [_introduction(facts), "## Use", block(_usage(facts, repo_id, revision), "python")]
+    parts += [
+        _introduction(facts),
+        "## Use",
+        block(_usage(facts, repo_id, revision, wants_parts=check.wants_parts), "python"),
+    ]
+    if _task(facts.config)[1] in _MULTIMODAL:
+        parts.append(
+            "For input other than text, load `AutoProcessor` in place of the tokenizer. Only text was checked."
+        )
 
     # The report has the values that the trainer chose where the user left them at "auto".
     settings = facts.run["settings"] | _numbers({"steps": facts.report.get("steps")})

@@ -1,0 +1,36 @@
+"""What a fingerprint keeps of the live model's weights."""
+
+from typing import Any
+
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
+from torch import nn
+
+from chunk_trl.hub.fingerprint.summary import is_plain, summarize
+from chunk_trl.models.adapted import plain_name
+
+
+def _wrapped(model: nn.Module) -> set[nn.Parameter]:
+    """The adapter's own weights, and those that merging it will change."""
+    layers = (module for module in model.modules() if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper))
+    return {weight for layer in layers for weight in layer.parameters()}
+
+
+def summarize_weights(model: Any, *, adapted: bool) -> dict[str, list[float]]:
+    """By the names that a plain model gives them. Of one that a merge will change, only its count of zero rows."""
+    changing = _wrapped(model)
+    if adapted:  # a merge also makes the rows of new tokens that PEFT did not save
+        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        changing |= {weight for end in ends if end is not None for weight in end.parameters()}
+    summaries = {}
+    for name, weight in model.named_parameters():
+        if is_plain(weight) and not {"default", "ref", "original_module"} & set(name.split(".")):
+            summaries[plain_name(name)] = summarize(weight)[: 1 if weight in changing else None]
+    return summaries
+
+
+def head_is_frozen(model: Any) -> bool:
+    """Whether training could change no row of the output embedding."""
+    head = model.get_output_embeddings()
+    weights = set() if head is None else set(head.parameters())
+    return bool(weights) and not any(weight.requires_grad for weight in weights) and not weights & _wrapped(model)
