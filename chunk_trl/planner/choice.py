@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass
 from functools import cache
 
+from chunk_trl.errors import InputError
 from chunk_trl.planner import needs, visits
 from chunk_trl.planner.job import Job, Machine
+from chunk_trl.planner.simulation.optimizers import fewest_chunks
 from chunk_trl.planner.trace import trace
 
 MOST_CHUNKS = 1024
@@ -60,11 +62,21 @@ def choose(job: Job, machine: Machine) -> Choice:
     return _Search(job, machine).best()
 
 
+def require_chunks(optimizer: str, weights: int, chunk_num: int | None) -> None:
+    if chunk_num and chunk_num < (least := fewest_chunks(optimizer, weights)):
+        raise InputError(
+            f"optim={optimizer} cannot step a chunk of {weights // chunk_num:,} weights, since bitsandbytes counts in "
+            f"32 bits. Set chunk_num to {least} or more, or use adamw_torch_fused."
+        )
+
+
 class _Search:
     def __init__(self, job: Job, machine: Machine) -> None:
         self.job, self.machine, self.sizes = job, machine, needs.measure(job)
         self.on_gpu = machine.gpu_bytes is not None
-        self.given = 1 if not job.chunked else job.chunk_num or (1 if job.adapter is not None else None)
+        self.least = fewest_chunks(job.optimizer, self.sizes.trainable) if job.chunked else 1
+        self.given = 1 if not job.chunked else job.chunk_num or (self.least if job.adapter is not None else None)
+        require_chunks(job.optimizer, self.sizes.trainable, self.given if job.chunked else None)
         self.most = max(1, min(MOST_CHUNKS, self.sizes.trainable))
         self.settle = cache(self._settle)
 
@@ -78,7 +90,7 @@ class _Search:
         if self.job.checkpointing is not None or not self.sizes.can_checkpoint:
             return self._fewest(bool(self.job.checkpointing) and self.sizes.can_checkpoint, share)
         least = self.given or self._lower_bound(share)
-        if (self.given or least == 1) and self._spare(plain := self.settle(least, False), share) >= 0:
+        if (self.given or least == self.least) and self._spare(plain := self.settle(least, False), share) >= 0:
             return plain
         checkpointed = self._fewest(True, share)
         if self.given or self._spare(checkpointed, share) < 0:
@@ -109,7 +121,7 @@ class _Search:
         return needs.active_bytes(self.job, self.machine) * self.sizes.trainable / chunk_num
 
     def _count_within(self, room: float) -> int:
-        return max(1, min(self.most, math.ceil(self._chunk_bytes(1) / max(room, 1))))
+        return max(self.least, min(self.most, math.ceil(self._chunk_bytes(1) / max(room, 1))))
 
     def _spare(self, choice: Choice, share: float) -> float:
         """Bytes left on one device."""

@@ -8,8 +8,8 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM
 
+from chunk_trl.models.own_class import AutoLanguageModel
 from chunk_trl.planner.objective import SFT, Objective
 
 GIB = 2**30
@@ -18,12 +18,13 @@ ENGINES = ("single", "ddp", "zero1", "zero2", "zero3", "fsdp2")
 
 @dataclass(frozen=True)
 class Batch:
-    """The largest batch that one device sees. The objective says how many sequences a row has."""
+    """A batch that one device sees. The objective says how many sequences a row has."""
 
     rows: int
     length: int
     target_length: int = 0  # of an encoder-decoder model
     flattened: bool = False  # the rows are joined into one, without padding
+    scored: float = 1.0  # the share of its places that the loss is taken on
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,14 @@ class Job:
     """A field that may be None is then left to the planner."""
 
     config: Any
-    batch: Batch
+    batch: Batch  # the largest
     steps: int
     tokens_per_step: int  # on one device, on average
     held_out: Batch | None = None
+    usual: Batch | None = None  # the average batch, if it is not the largest
+    scored_batches: float = 0  # usual batches' worth of evaluations and of a reference pass, in the whole run
     objective: Objective = SFT
-    build: Callable[..., Any] = AutoModelForCausalLM.from_config
+    build: Callable[..., Any] = AutoLanguageModel.from_config
     dtype: torch.dtype = torch.float32
     autocast: torch.dtype | None = None
     attention: str | None = None
@@ -61,6 +64,12 @@ class Job:
     @property
     def task(self) -> str:
         return self.objective.name
+
+    @property
+    def method(self) -> str:
+        if self.adapter is not None:
+            return self.adapter.peft_type.value.lower()
+        return "chunks" if self.chunked else "dense"
 
     def assist_rank_with(self, chunk_num: int) -> int:
         return 0 if chunk_num == 1 or self.adapter is not None else self.assist_rank

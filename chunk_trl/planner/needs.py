@@ -11,7 +11,8 @@ from chunk_trl.models.split_weights import full_shape
 from chunk_trl.planner.job import GIB, Job, Machine
 from chunk_trl.planner.simulation.optimizers import state_bytes
 from chunk_trl.planner.simulation.skeleton import build_on_meta
-from chunk_trl.planner.trace import CHUNK, WEIGHTS, Peak, tracing
+from chunk_trl.planner.simulation.training import CHUNK, WEIGHTS
+from chunk_trl.planner.trace import Peak, tracing
 
 GPU_RESERVE = 2 * GIB  # the CUDA context and fragmentation
 # What a process holds besides tensors: Python, the libraries, the tokenizer, and the allocator's slack.

@@ -115,14 +115,13 @@ def _table(choice: Choice) -> str:
     unit = job.objective.row
     largest = f"{_count(job.batch.rows, unit)} of {job.batch.length:,} tokens"
     rows = job.batch.rows * job.accumulation * machine.devices
-    method = job.adapter.peft_type.value.lower() if job.adapter is not None else "chunks" if job.chunked else "dense"
     turns = "all at every step"
     if choice.chunk_num > 1:
         visit = f"{_count(choice.interval, 'step')} a visit, {_count(_visits(choice), 'visit')} per weight"
         turns = f"in {choice.chunk_num} chunks; {visit}; state {choice.state}"
     where = "in RAM" if machine.gpu_bytes is None else f"of {gib(machine.gpu_bytes - GPU_RESERVE)} usable on the GPU"
     lines = {
-        "plan": f"{method}, {dtype}{', quantized base' * bool(job.bits)}, "
+        "plan": f"{job.method}, {dtype}{', quantized base' * bool(job.bits)}, "
         f"activation checkpointing {'on' if choice.checkpointing else 'off'}",
         "trains": f"{choice.sizes.trainable:,} weights, {turns}",
         "steps": f"{job.steps:,} of {_count(rows, unit)}; the largest batch is {largest}",

@@ -15,9 +15,10 @@ from chunk_trl.chunking.snapshot import Snapshot
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.models.split_weights import full_shape
 from chunk_trl.planner import needs, visits
-from chunk_trl.planner.choice import AUTO_STATE, MOST_CHUNKS, Choice, choose
+from chunk_trl.planner.choice import AUTO_STATE, MOST_CHUNKS, Choice, choose, require_chunks
 from chunk_trl.planner.job import Job, Machine
 from chunk_trl.planner.plan import Plan
+from chunk_trl.planner.simulation.optimizers import fewest_chunks
 from chunk_trl.planner.trace import TraceError
 from chunk_trl.trainers.arguments import AUTO
 from chunk_trl.trainers.workload import describe_job, describe_machine
@@ -40,14 +41,17 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def count_chunks(trainer: Any) -> int:
-    if trainer.args.chunk_num != AUTO:
-        return trainer.args.chunk_num
-    if is_adapter(trainer.model):
-        return 1
-    if _state_share(trainer) <= NEGLIGIBLE_SHARE:
-        return 1
-    choice = _traced_choice(trainer)
-    return choice.chunk_num if choice else min(MOST_CHUNKS, math.ceil(_state_share(trainer) / UNTRACED_SHARE))
+    args, weights = trainer.args, needs.sizes_of(trainer.model).trainable
+    optimizer = getattr(args.optim, "value", args.optim)
+    if args.chunk_num != AUTO:
+        require_chunks(optimizer, weights, args.chunk_num)
+        return args.chunk_num
+    least = fewest_chunks(optimizer, weights)
+    if is_adapter(trainer.model) or _state_share(trainer) <= NEGLIGIBLE_SHARE:
+        return least
+    if choice := _traced_choice(trainer):
+        return choice.chunk_num
+    return max(least, min(MOST_CHUNKS, math.ceil(_state_share(trainer) / UNTRACED_SHARE)))
 
 
 def plan_chunks(trainer: Any, steps: int) -> ChunkPlan:

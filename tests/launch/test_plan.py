@@ -8,7 +8,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from chunk_trl import cli, plan_run
 from chunk_trl.errors import InputError
 from chunk_trl.launch import sizing
-from chunk_trl.planner import needs, plan, trace
+from chunk_trl.planner import needs, plan
+from chunk_trl.planner.simulation import training
 from chunk_trl.trainers import workload
 from tests.tiny import save_tiny
 
@@ -140,7 +141,7 @@ def test_a_tight_cpu_gets_bf16_and_single_rows_and_a_resume_keeps_them(job, memo
 
 
 def test_a_model_that_cannot_be_traced_still_trains(job, monkeypatch, capsys):
-    monkeypatch.setattr(trace, "make_fake", lambda model: torch.zeros(2).view(3))
+    monkeypatch.setattr(training, "make_fake", lambda model: torch.zeros(2).view(3))
     assert job.run() == 0
     assert "cannot be traced" in capsys.readouterr().out and job.report["steps"] == 4
     assert cli.main(["plan", *job.argv()]) == 1

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import LlamaConfig
 
+from chunk_trl.errors import InputError
 from chunk_trl.planner import visits
 from chunk_trl.planner.choice import choose
 from chunk_trl.planner.job import GIB, Batch, Job, Machine
@@ -68,3 +69,10 @@ def test_only_engines_that_split_the_weights_need_less_for_them():
     )
     assert single["weights"] == ddp["weights"] == zero2["weights"] == pytest.approx(2 * zero3["weights"], rel=0.02)
     assert ddp["chunk"] == pytest.approx(single["chunk"] * 20 / 16, rel=0.01)
+
+
+def test_a_chunk_stays_within_what_bitsandbytes_can_count():
+    job = replace(JOB, config=LLAMA_3_8B, optimizer="paged_adamw_8bit", checkpointing=False)
+    assert choose(job, card(500)).chunk_num == 4
+    with pytest.raises(InputError, match="Set chunk_num to 4 or more"):
+        choose(replace(job, chunk_num=3), card(500))

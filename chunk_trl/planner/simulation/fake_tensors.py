@@ -1,7 +1,7 @@
-"""Fake tensors that cost neither memory nor arithmetic, and a count of the bytes that real ones would take.
+"""Tensors that cost neither memory nor arithmetic, and a count of the bytes and the work that real ones would take.
 
-A hollow tensor is an ordinary CPU tensor over pages that nothing writes to, so it reads as zeros. An operation on
-floats is not run: its outputs take their shapes from torch's meta kernel, which is asked once per distinct call.
+A fake tensor is an ordinary CPU tensor over pages that all share and none writes to, so it reads as zeros. An operation
+on floats is not run: its outputs take their shapes from torch's meta kernel, which is asked once per distinct call.
 Small operations on integers and on single numbers do run, so masks, positions and `.item()` work as in a real step.
 Torch's own `FakeTensor` is several times slower, and stops at the first branch on data.
 """
@@ -10,7 +10,7 @@ import mmap
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,11 +20,25 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from chunk_trl.planner.simulation.work import Call, Work, call_of
+
 _LARGEST_REAL_TENSOR = 2**22
+_LARGEST_OWN_BYTES = 2**12
+_NO_WORK = Call()
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE, or Linux refuses more than it has
 _MAPPING = {"flags": mmap.MAP_PRIVATE | _NO_RESERVE} if hasattr(mmap, "MAP_PRIVATE") else {}
 _RUN = object()
-_outcomes: dict[Any, Any] = {}
+_outcomes: dict[Any, tuple[Any, Call]] = {}
+_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
+
+def _zero_pages(size: int) -> mmap.mmap:
+    """Shared, so that under `ulimit -v` a trace needs the addresses of its largest tensor and not of all."""
+    for pages in _mappings:
+        if len(pages) >= size:
+            return pages
+    _mappings.add(pages := mmap.mmap(-1, size, **_MAPPING))
+    return pages
 
 
 @dataclass(frozen=True)
@@ -32,17 +46,21 @@ class _New:
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
-    nbytes: int
+    count: int  # of the values in its storage
+    is_real: bool  # operations that do run may write to it
 
     @classmethod
     def like(cls, meta: Tensor) -> "_New":
-        return cls(tuple(meta.shape), meta.stride(), meta.dtype, meta.untyped_storage().nbytes())
+        size = meta.untyped_storage().nbytes()
+        is_real = size <= _LARGEST_OWN_BYTES or _is_cheap(meta)
+        return cls(tuple(meta.shape), meta.stride(), meta.dtype, size // meta.itemsize, is_real)
 
     def make(self) -> Tensor:
-        if not self.nbytes:
-            return torch.empty(self.shape, dtype=self.dtype)
-        pages = torch.frombuffer(mmap.mmap(-1, self.nbytes, **_MAPPING), dtype=torch.uint8)
-        return torch.empty(0, dtype=self.dtype).set_(pages.untyped_storage(), 0, self.shape, self.stride)
+        if self.is_real:
+            values = torch.zeros(self.count, dtype=self.dtype)
+        else:
+            values = torch.frombuffer(_zero_pages(self.count * self.dtype.itemsize), dtype=self.dtype, count=self.count)
+        return values.as_strided_(self.shape, self.stride)
 
 
 @dataclass(frozen=True)
@@ -53,14 +71,17 @@ class _Given:
 
 
 class FakeTensors(TorchDispatchMode):
-    """Inside the block new tensors are hollow, and their bytes are charged to `part` for as long as they live."""
+    """Inside the block new tensors are fake, and their bytes are charged to `part` for as long as they live.
+
+    Each operation is counted `times` times in `work`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.part = self.moment = self.peak_moment = ""
-        self.peak = 0
+        self.peak = self.live = 0
+        self.work, self.times = Work(), 1
         self.parts_at_peak: Counter[str] = Counter()
-        self._total = 0
         self._parts: Counter[str] = Counter()
         self._live: dict[int, tuple[str, int, Any]] = {}
 
@@ -73,6 +94,19 @@ class FakeTensors(TorchDispatchMode):
         finally:
             self.part = before
 
+    @contextmanager
+    def counting(self, times: int) -> Iterator[None]:
+        before, self.times = self.times, times
+        try:
+            yield
+        finally:
+            self.times = before
+
+    def work_of(self, action: Callable[[], None]) -> Work:
+        self.work = Work()
+        action()
+        return self.work.copy()
+
     def recharge(self, tensor: Tensor, part: str) -> None:
         if entry := self._live.get(key := id(tensor.untyped_storage())):
             self._parts.update({entry[0]: -entry[1]})
@@ -82,15 +116,20 @@ class FakeTensors(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.is_view:
+            self.work[_NO_WORK] += self.times
             return func(*args, **kwargs)
         if func is torch.ops.aten.index.Tensor:  # the size of x[mask] depends on the mask alone
             args = (args[0], [part for index in args[1] for part in _as_positions(index)])
         inputs: list[Tensor] = []
-        key = (func, _describe(args, inputs), tuple(kwargs), _describe(tuple(kwargs.values()), inputs))
-        if key not in _outcomes:
-            _outcomes[key] = _outcome(func, args, kwargs, inputs)
-        if (outcome := _outcomes[key]) is not _RUN:
+        key = (func, describe(args, inputs), tuple(kwargs), describe(tuple(kwargs.values()), inputs))
+        if (known := _outcomes.get(key)) is None:
+            known = _outcomes[key] = _outcome(func, args, kwargs, inputs)
+        outcome, call = known
+        self.work[call] += self.times
+        if outcome is not _RUN:
             return self._build(outcome, inputs)
+        if (target := _target(func, args, kwargs)) is not None and not target.untyped_storage().resizable():
+            return target  # a few values in the shared pages
         result = func(*args, **kwargs)
         given = [tensor.untyped_storage() for tensor in inputs]
         for output in result if isinstance(result, tuple | list) else [result]:
@@ -110,35 +149,42 @@ class FakeTensors(TorchDispatchMode):
         if self.part and not tensor.is_meta and (key := id(storage)) not in self._live:
             self._live[key] = (self.part, size := storage.nbytes(), weakref.ref(storage, lambda _: self._free(key)))
             self._parts[self.part] += size
-            self._total += size
-            if self._total > self.peak:
-                self.peak, self.peak_moment, self.parts_at_peak = self._total, self.moment, self._parts.copy()
+            self.live += size
+            if self.live > self.peak:
+                self.peak, self.peak_moment, self.parts_at_peak = self.live, self.moment, self._parts.copy()
         return tensor
 
     def _free(self, key: int) -> None:
         part, size, _ = self._live.pop(key)
         self._parts[part] -= size
-        self._total -= size
+        self.live -= size
+
+
+def _target(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The tensor whose values an operation changes."""
+    in_place = func.__name__.partition(".")[0].endswith("_") and torch.Tag.inplace_view not in func.tags
+    target = args[0] if in_place else kwargs.get("out")
+    return target if isinstance(target, Tensor) else None
 
 
 def _as_positions(index: Tensor | None) -> tuple[Tensor | None, ...]:
     return index.nonzero(as_tuple=True) if index is not None and index.dtype == torch.bool else (index,)
 
 
-def _describe(value: Any, tensors: list[Tensor]) -> Any:
+def describe(value: Any, tensors: list[Tensor]) -> Any:
     """All that decides an operation's outputs' shapes, in a hashable form. Tensors are collected on the way."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return value.shape, value.stride(), value.dtype
     if isinstance(value, tuple | list):
-        return tuple([_describe(item, tensors) for item in value])
+        return tuple([describe(item, tensors) for item in value])
     return None if isinstance(value, torch.Generator) else (type(value), value)
 
 
-def _outcome(func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
-    """How to make the outputs, or `_RUN`."""
+def _outcome(func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> tuple[Any, Call]:
+    """How to make the outputs, or `_RUN`; and the work."""
     if torch.Tag.inplace_view in func.tags or func.namespace == "profiler":
-        return _RUN
+        return _RUN, _NO_WORK
     metas: list[Tensor] = []
 
     def to_meta(value: Any) -> Any:
@@ -155,23 +201,23 @@ def _outcome(func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor])
     try:
         result = func(*meta_args, **meta_kwargs)
     except (RuntimeError, NotImplementedError, TypeError):  # the result depends on the data, as for `.item()`
-        return _RUN
+        return _RUN, _NO_WORK
     outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
     positions = {id(meta): position for position, meta in enumerate(metas)}
     storages = [meta.untyped_storage() for meta in metas]
     new = [output for output in outputs if id(output) not in positions]
     is_view = any(output.untyped_storage() is storage for output in new for storage in storages)
     if is_view or all(map(_is_cheap, (*metas, *outputs))):
-        return _RUN
+        return _RUN, _NO_WORK
 
-    def describe(output: Any) -> Any:
+    def recipe(output: Any) -> Any:
         if isinstance(output, tuple | list):
-            return (list if isinstance(output, list) else tuple)(map(describe, output))
+            return (list if isinstance(output, list) else tuple)(map(recipe, output))
         if not isinstance(output, Tensor):
             return output
         return _Given(positions[id(output)]) if id(output) in positions else _New.like(output)
 
-    return describe(result)
+    return recipe(result), call_of(func, metas, outputs)
 
 
 def _is_cheap(tensor: Tensor) -> bool:

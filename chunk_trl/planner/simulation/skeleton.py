@@ -1,4 +1,4 @@
-"""Builds a job's model from its config, with its adapter and quantization, and with hollow weights."""
+"""Builds a job's model from its config, with its adapter and quantization, and with fake weights."""
 
 import copy
 import math
@@ -15,6 +15,7 @@ from chunk_trl.chunking.gradients.sliced_layers import LINEAR_LAYERS
 from chunk_trl.curlora import CURLoRAConfig
 from chunk_trl.models.freezing import freeze_layers
 from chunk_trl.models.own_head import has_own_head
+from chunk_trl.models.towers import freeze_towers
 from chunk_trl.planner.job import Job
 
 _ATTENTION_DROPOUTS = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
@@ -34,6 +35,7 @@ def build_on_meta(job: Job, on_gpu: bool) -> Any:
         linear = [module for module in model.modules() if isinstance(module, LINEAR_LAYERS) and module is not head]
         for name, weight in model.named_parameters():
             weight.requires_grad_(weight.requires_grad and name not in job.frozen)
+        freeze_towers(model)
         if job.adapter is not None:
             model = get_peft_model(model, _without_data_driven_start(job.adapter))
         freeze_layers(model, job.freeze_layers)
@@ -80,9 +82,11 @@ class _Dequantizing(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, shape: torch.Size, inputs: Tensor) -> Tensor:
-        ctx.shape, weight = shape, inputs.new_empty(shape, dtype=compute_dtype(inputs))
-        return weight.new_empty(*inputs.shape[:-1], shape[0])
+        ctx.shape, weight = shape, inputs.new_zeros(shape, dtype=compute_dtype(inputs))
+        outputs = weight.new_empty(*inputs.shape[:-1], shape[0])
+        torch.mm(inputs.reshape(-1, shape[1]).to(weight.dtype), weight.T, out=outputs.view(-1, shape[0]))
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, gradient @ gradient.new_empty(ctx.shape)
+        return None, gradient @ gradient.new_zeros(ctx.shape)

@@ -1,4 +1,6 @@
+import psutil
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from chunk_trl.planner.simulation.fake_tensors import FakeTensors
 
@@ -36,3 +38,29 @@ def test_masks_and_single_numbers_are_really_computed():
         mask = torch.arange(10) % 3 == 0
         assert torch.zeros(10, 7)[mask].shape == (4, 7)
         assert (torch.ones(()) + mask.sum()).item() == 5
+
+
+def test_many_tensors_take_the_addresses_of_one():
+    before = psutil.Process().memory_info().vms
+    with FakeTensors():
+        kept = [torch.zeros(2**28) for _ in range(50)]
+        assert psutil.Process().memory_info().vms - before < 2 * kept[0].nbytes
+
+
+def test_a_value_written_to_one_tensor_shows_in_no_other():
+    with FakeTensors():
+        first, second = torch.zeros(2**20), torch.zeros(2**20)
+        first[0].add_(3)
+        assert second[0].item() == 0
+
+
+def test_a_product_counts_as_many_operations_as_torchs_own_counter_finds():
+    def step():
+        layer = torch.nn.Linear(30, 50)
+        layer(torch.ones(4, 7, 30, requires_grad=True)).sum().backward()
+
+    with FlopCounterMode(display=False) as counter:
+        step()
+    with FakeTensors() as memory:
+        work = memory.work_of(step)
+    assert sum(call.flops * count for call, count in work.items()) == counter.get_total_flops()

@@ -1,0 +1,44 @@
+"""What one call of a torch operation has to compute and to move, from its operands' shapes."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "_grouped_mm")
+_LOOKUPS = ("embedding", "index", "index_select", "gather")  # they read no more than they return
+_SCATTERS = ("index_add_", "index_put_", "scatter_", "scatter_add_")  # they write no more than they are given
+
+
+class Call(NamedTuple):
+    flops: int = 0  # in matrix products and attention
+    dtype: torch.dtype | None = None  # of those
+    moved: int = 0  # bytes, read and written
+    draws: int = 0  # random numbers
+
+
+Work = Counter[Call]
+
+
+def call_of(func: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Call:
+    name = func.__name__.partition(".")[0]
+    if "empty" in name:
+        return Call()
+    read = inputs[1:] if name in ("copy_", "zero_", "fill_") or name.startswith("new_") or "_like" in name else inputs
+    written = outputs or inputs  # an operation on lists returns nothing
+    if name in _LOOKUPS:
+        read = outputs
+    elif name in _SCATTERS:
+        read = written = inputs[1:]
+    moved = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in (*read, *written))
+    if name in _PRODUCTS:
+        left, right = inputs[1:3] if "add" in name else inputs[:2]
+        return Call(2 * left.numel() * right.shape[-1], left.dtype, moved)
+    if name.startswith("_scaled_dot_product"):
+        # A causal kernel skips half of this, and runs at about half the rate of a plain product.
+        query, key = inputs[1:3] if name.endswith("backward") else inputs[:2]
+        return Call((10 if name.endswith("backward") else 4) * query.numel() * key.shape[-2], query.dtype, moved)
+    is_random = torch.Tag.nondeterministic_seeded in func.tags and outputs
+    return Call(moved=moved, draws=outputs[0].numel() if is_random else 0)
