@@ -19,18 +19,21 @@ def engine_settings(engine):
     return {"fsdp": True} if engine == "fsdp2" else {}
 
 
+def warm_context():
+    """Its processes fork from a server that has done the imports, which take longer than a tiny model's training."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["chunk_trl.launch.run", "chunk_trl.trainers.sft", "deepspeed", "bitsandbytes"])
+    return context
+
+
 def in_two_processes(work, engine, *arguments):
     """What `work(engine, *arguments)` returned in each."""
-    # Forked from a server that has done the imports, which take longer than the training.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["chunk_trl.launch.run", "chunk_trl.trainers.sft", "deepspeed"])
+    method = warm_context().get_start_method()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(
-            _enter, (port, folder, work, engine, arguments), 2, start_method="forkserver"
-        )
+        torch.multiprocessing.start_processes(_enter, (port, folder, work, engine, arguments), 2, start_method=method)
         return [torch.load(Path(folder, str(rank)), weights_only=False) for rank in (0, 1)]
 
 

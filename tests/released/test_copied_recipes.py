@@ -7,23 +7,8 @@ from safetensors.torch import load_file
 
 import chunk_trl
 from chunk_trl.launch.flags import parse_flags
-from tests.launch.runs import chat, write_rows
+from tests.released.inputs import RECIPES, write_inputs
 from tests.released.runs import HERE
-from tests.tasks import small
-from tests.tiny import save_tiny
-
-SUMS = [(f"{a}+{b}?", f"It is {a + b}.") for a in range(4) for b in range(5)]
-# Recipe -> the family of its model (None: a Llama that reads bytes), its rows, and its own flags.
-RECIPES = {
-    "sft": (None, [chat(*texts) for texts in SUMS], ""),
-    "dpo": (None, [{"prompt": question, "chosen": answer, "rejected": "Nope"} for question, answer in SUMS], ""),
-    "pretrain": (None, [{"text": " ".join(texts) * 3} for texts in SUMS], "--max_length 32"),
-    "glue": ("bert", small.reviews(), ""),
-    "ner": ("bert", small.sentences(), ""),
-    "qa": ("bert", small.questions(), "--max_seq_length 48 --doc_stride 4"),
-    "generation": ("t5", small.descriptions(), "--max_target_length 4"),
-    "tasks": ("llama", small.sst2(), "--task_name sst2"),
-}
 
 
 def run_script(monkeypatch, name, *words):
@@ -36,13 +21,8 @@ def run_script(monkeypatch, name, *words):
 @pytest.mark.parametrize("name", [*RECIPES, "pretrain --from_scratch", "sft --peft_type curlora --lora_r 4"])
 def test_a_copied_recipe_trains_and_saves(name, tmp_path, monkeypatch):
     name, *more = name.split()
-    family, rows, flags = RECIPES[name]
-    base, out = tmp_path / "base", tmp_path / "out"
-    small.save_small(base, family) if family else save_tiny(base, num_hidden_layers=1)
-    train, held_out = write_rows(tmp_path / "a.jsonl", rows[1::2]), write_rows(tmp_path / "b.jsonl", rows[::2])
-    paths = ["--model_name_or_path", base, "--dataset_name", train, "--eval_dataset_name", held_out]
-    sizes = f"--use_cpu --max_steps 4 --chunk_num 2 --learning_rate 3e-3 --eval_strategy no {flags}"
-    assert run_script(monkeypatch, name, *paths, "--output_dir", out, *sizes.split(), *more) == 0
+    out, sizes = tmp_path / "out", "--use_cpu --max_steps 4 --chunk_num 2 --learning_rate 3e-3 --eval_strategy no"
+    assert run_script(monkeypatch, name, *write_inputs(name, tmp_path), "--output_dir", out, *sizes.split(), *more) == 0
 
     report = json.loads((out / "report.json").read_text())
     assert (report["steps"], report["coverage"]) == (4, 1)
