@@ -12,8 +12,8 @@ from pathlib import Path
 
 from chunk_trl.console import bars_only_on_a_terminal, escape_unencodable
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.launch.help import COMMANDS as TAKE_RECIPE_FLAGS
-from chunk_trl.launch.help import short_help
+from chunk_trl.launch.parser.help import COMMANDS as TAKE_RECIPE_FLAGS
+from chunk_trl.launch.parser.help import short_help
 
 _TRAINER_DEBUG = ("underflow_overflow", "tpu_metrics_debug")
 

@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from chunk_trl import cli
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.launch.help import COMMANDS
+from chunk_trl.launch.parser.help import COMMANDS
 
 
 @pytest.mark.parametrize("error, status", [(InputError("bad"), 2), (RunError("bad"), 1)])

@@ -29,8 +29,9 @@ def test_a_bug_of_ours_is_not_called_bad_input(job, monkeypatch):
 
 @pytest.mark.parametrize("stage", ["", "--do_train false"])
 def test_a_librarys_refusal_is_bad_input(job, capsys, stage):
-    assert job.run(f"--loss_type unheard_of {stage}") == 2
-    assert "Traceback" not in capsys.readouterr().err
+    clash = """--activation_checkpointing_kwargs '{"selective": true, "use_reentrant": true}'"""
+    assert job.run(f"{clash} {stage}") == 2
+    assert "Error: the run cannot start: " in capsys.readouterr().err
 
 
 def test_a_redirected_run_holds_no_progress_bars(job, capsys):

@@ -34,7 +34,8 @@ def plain_loss(folder, tokenizer, rows_file):
     return total / count
 
 
-def test_a_run_says_what_it_chose_and_reports_what_it_did(job, capsys):
+def test_a_run_says_what_it_chose_and_reports_what_it_did(job, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     assert job.run("--chunk_num 2 --per_device_eval_batch_size 4") == 0
     report, printed = job.report, capsys.readouterr()
     assert all(text in printed.out for text in ("device     cpu", "fp32 weights", "2 chunks", "4, of 2 rows each"))

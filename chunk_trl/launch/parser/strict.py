@@ -1,34 +1,26 @@
 """TRL's parser, made strict: flags and YAML keys get the same checks, and a mistake names the nearest right one."""
 
 import argparse
-import difflib
 import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin, get_type_hints
 
 import yaml
 from trl import TrlParser
+from trl.scripts.utils import DatasetConfig
 
 from chunk_trl.errors import InputError
-from chunk_trl.launch.help import short_help
+from chunk_trl.launch.parser import suggestion
+from chunk_trl.launch.parser.help import short_help
+from chunk_trl.launch.parser.other_tools import DATASET_ADVICE, VALUES, equivalent
+from chunk_trl.launch.parser.yaml_file import Entry, read_entries
 
 _UNSET = object()
+_MOST_PROBLEMS = 100
 _KINDS = {"int": "a whole number", "float": "a number", "string_to_bool": "true or false", "_mapping": "a JSON object"}
-# Names from other tools and older releases, whose counterpart here is not the nearest in spelling.
-_RENAMED = {
-    "model": "model_name_or_path",
-    "dataset": "dataset_name",
-    "data": "dataset_name",
-    "lr": "learning_rate",
-    "epochs": "num_train_epochs",
-    "batch_size": "per_device_train_batch_size",
-    "model_max_length": "max_length",
-    "dataset_config_name": "dataset_config",
-    "torch_dtype": "dtype",
-    "resume": "resume_from_checkpoint",
-}
 # ChunkFT's spellings, which are accepted as they are.
 _ALIASES = {
     "TaskType": "lora_task_type",
@@ -42,14 +34,6 @@ _ALIASES = {
     "evaluation_strategy": "eval_strategy",
     "warmup_ratio": "warmup_steps",  # which reads a number below 1 as a share of the run
 }
-
-
-def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
-    """' Did you mean X?' for the nearest of `known`, or nothing."""
-    known = list(known)
-    name = name.replace("-", "_").lower()
-    nearest = [_RENAMED[name]] if _RENAMED.get(name) in known else difflib.get_close_matches(name, known, n=1)
-    return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
 
 
 class StrictParser(TrlParser):
@@ -91,11 +75,18 @@ class StrictParser(TrlParser):
         if vars(namespace).pop("help"):
             print(short_help(self.prog, self.options, self._users_flags()))
             self.exit()
-        if unknown:
-            raise InputError(self._describe_unknown(unknown))
+        problems = self._describe_unknown(unknown)
         given: dict[str, Any] = {}
+        variables: dict[str, str] = {}
         for path in vars(namespace).pop("config") or []:
-            given.update(self._read_config(Path(path).expanduser()))
+            given |= self._read_config(Path(path).expanduser(), problems)
+            variables |= given.pop("env", {})
+        if len(problems) > 1:
+            more = [f"... and {len(problems) - _MOST_PROBLEMS:,} more."] * (len(problems) > _MOST_PROBLEMS)
+            raise InputError("\n  ".join([f"{len(problems):,} settings are wrong:", *problems[:_MOST_PROBLEMS], *more]))
+        if problems:
+            raise InputError(problems[0])
+        os.environ.update(variables)
         return given | {name: value for name, value in vars(namespace).items() if value is not _UNSET}
 
     def _users_flags(self) -> dict[str, str]:
@@ -112,49 +103,52 @@ class StrictParser(TrlParser):
         members = [hint] if get_origin(hint) in (list, dict) else get_args(hint) or [hint]
         return {get_origin(member) or member for member in members}
 
-    def _describe_unknown(self, words: list[str]) -> str:
-        names = [word.split("=")[0] for word in words if word.startswith("-") and word.lstrip("-")[:1].isalpha()]
-        if not names:
+    def _describe_unknown(self, words: list[str]) -> list[str]:
+        problems = []
+        for word, after in zip(words, [*words[1:], "--"], strict=False):
+            if word.startswith("-") and word.lstrip("-")[:1].isalpha():
+                name, _, value = word.partition("=")
+                key, text = name.lstrip("-").replace("-", "_"), value or (None if after.startswith("--") else after)
+                hint = suggestion(key, [*self.options, "config"], "--")
+                problems.append(f"{name} is not a flag.{equivalent(key, text, self.options, flags=True) or hint}")
+        if words and not problems:
             hint = f" To read it, write --config {words[0]}." if words[0].endswith((".yaml", ".yml")) else ""
-            return f"{words[0]!r} belongs to no flag.{hint or ' Quote a value that has spaces in it.'}"
-        known = [*self.options, "config"]
-        return " ".join(f"{name} is not a flag.{suggestion(name.lstrip('-'), known, '--')}" for name in names)
+            return [f"{words[0]!r} belongs to no flag.{hint or ' Quote a value that has spaces in it.'}"]
+        return problems
 
-    def _read_config(self, path: Path) -> dict[str, Any]:
-        try:
-            loader = yaml.SafeLoader(path.read_bytes())
-            root = loader.get_single_node()
-            if not isinstance(root, yaml.MappingNode):
-                raise InputError(f"{path} must hold one `key: value` a line, such as `max_steps: 100`.")
-            _refuse_repeats(root, path)
-            loader.flatten_mapping(root)
-            entries = [(key, node, loader.construct_object(node, deep=True)) for key, node in root.value]
-        except OSError as error:
-            raise InputError(f"--config {path} cannot be read: {error.strerror}.") from error
-        except yaml.YAMLError as error:
-            mark = getattr(error, "problem_mark", None)
-            where = f"{path}, line {mark.line + 1}" if mark else str(path)
-            raise InputError(f"{where} is not valid YAML: {getattr(error, 'problem', error)}.") from error
-
+    def _read_config(self, path: Path, problems: list[str]) -> dict[str, Any]:
+        """The file's settings, and its variables as `env`. What is wrong with a line joins `problems`."""
         values: dict[str, Any] = {}
         spellings: dict[str, str] = {}
-        for key, node, value in entries:
-            where, field = f"{path}, line {key.start_mark.line + 1}", str(key.value).replace("-", "_")
+        for entry in read_entries(path):
+            field = entry.key.replace("-", "_")
             field = self.aliases.get(field, field)
-            if spellings.setdefault(field, key.value) != key.value:
-                raise InputError(f"{where}: {key.value} is another spelling of {spellings[field]}, above. Keep one.")
-            if field == "env":
-                if not isinstance(value, dict):
-                    raise InputError(f"{where}: env must map variable names to values.")
-                os.environ.update({str(name): str(setting) for name, setting in value.items()})
-            elif field in self.options:
-                values[field] = self._config_value(field, node, value, where)
-            else:
-                raise InputError(f"{where}: {key.value} is not a setting.{suggestion(field, self.options)}")
+            text = entry.node.value if isinstance(entry.node, yaml.ScalarNode) else None
+            try:
+                if spellings.setdefault(field, entry.key) != entry.key:
+                    problems.append(
+                        f"{entry.where}: {entry.key} is another spelling of {spellings[field]}, above. Keep one."
+                    )
+                elif field == "env":
+                    values[field] = entry.variables()
+                elif field not in self.options:
+                    hint = equivalent(field, text, self.options)
+                    hint = hint or suggestion(field, self.options if len(problems) < _MOST_PROBLEMS else ())
+                    problems.append(f"{entry.where}: {entry.key} is not a setting.{hint}")
+                elif advice := VALUES.get((field, str(text))):
+                    problems.append(f"{entry.where}: {field} cannot be {text!r}. {advice}.")
+                else:
+                    values[field] = self._config_value(field, entry)
+                    problems += _unknown_dataset_keys(values[field], entry.where) if field == "datasets" else []
+            except InputError as problem:
+                problems.append(str(problem))
         return values
 
-    def _config_value(self, field: str, node: yaml.Node, value: Any, where: str) -> Any:
-        option, kinds = self.options[field], self._kinds(field)
+    def _config_value(self, field: str, entry: Entry) -> Any:
+        option, kinds, node, where = self.options[field], self._kinds(field), entry.node, entry.where
+        # Of one word, YAML is asked only whether it is null or true. It would take long over thousands of digits.
+        is_text = isinstance(node, yaml.ScalarNode) and node.tag.endswith((":int", ":float", ":value", ":merge"))
+        value = node.value if is_text else entry.value()
         if value is None:
             if type(None) not in kinds:
                 raise InputError(f"{where}: {field} has no value. Give it one, or remove the line.")
@@ -172,13 +166,11 @@ class StrictParser(TrlParser):
         raise InputError(f"{where}: {field} cannot be a {'list' if isinstance(value, list) else 'mapping'}.")
 
 
-def _refuse_repeats(root: yaml.MappingNode, path: Path) -> None:
-    lines: dict[str, int] = {}
-    for key, _ in root.value:
-        name, line = str(key.value), key.start_mark.line + 1
-        if name in lines:
-            raise InputError(f"{path}, line {line}: {name} is already set on line {lines[name]}. Keep one.")
-        lines[name] = line
+def _unknown_dataset_keys(entries: Any, where: str) -> list[str]:
+    known = [field.name for field in fields(DatasetConfig)]
+    keys = dict.fromkeys(key for entry in entries or () if isinstance(entry, dict) for key in entry if key not in known)
+    hints = {key: f" {DATASET_ADVICE[key]}." if key in DATASET_ADVICE else suggestion(str(key), known) for key in keys}
+    return [f"{where}: an entry of datasets has no key {key}.{hint}" for key, hint in hints.items()]
 
 
 def _convert(option: argparse.Action, text: str, where: str) -> Any:
@@ -205,7 +197,7 @@ def _optimizer(text: str) -> str:
 def _mapping(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object, such as '{{\"key\": 1}}'")
