@@ -6,6 +6,7 @@ Offline that fails. Online it runs downloaded code in place of the layers that t
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 _SWITCH = "USE_HUB_KERNELS"
@@ -18,8 +19,7 @@ def without_hub_kernels(options: Mapping[str, Any] | None = None) -> Iterator[No
     `options` are the user's arguments to `from_pretrained`. They, or the variable, may ask for kernels.
     """
     options = options or {}
-    attention = str(options.get("attn_implementation"))
-    if _SWITCH in os.environ or options.get("use_kernels") or "/" in attention or "flash" in attention:
+    if _SWITCH in os.environ or options.get("use_kernels") or _is_on_the_hub(str(options.get("attn_implementation"))):
         yield
         return
     os.environ[_SWITCH] = "NO"
@@ -27,3 +27,10 @@ def without_hub_kernels(options: Mapping[str, Any] | None = None) -> Iterator[No
         yield
     finally:
         del os.environ[_SWITCH]
+
+
+def _is_on_the_hub(attention: str) -> bool:
+    """Named by its repo, or FlashAttention with none installed, for which transformers takes the Hub's build."""
+    return "/" in attention or (
+        "flash" in attention and not any(map(find_spec, ("flash_attn", "flash_attn_interface")))
+    )
