@@ -1,6 +1,5 @@
 """The gate to the Hub, for any transformers or TRL trainer."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,23 +9,12 @@ from transformers import TrainerCallback
 from chunk_trl.errors import InputError
 from chunk_trl.hub.check.check_model import MAX_NEW_TOKENS, Sampling
 from chunk_trl.hub.fingerprint.record import Baseline, record_fingerprint, take_baseline
+from chunk_trl.hub.fingerprint.taught_stop import taught_stop
 from chunk_trl.hub.merge.merge_adapter import parse_dtype
 from chunk_trl.hub.mergeable import require_mergeable
 from chunk_trl.hub.push.access import check_access, validate_id
 from chunk_trl.hub.push.publish import PublishResult, publish
-
-
-def _taught_stop(dataset: Any, tokenizer: Any) -> list[int]:
-    """The special token that most training rows end in, if they can be read without using them up."""
-    if not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__"):
-        return []
-    special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-    special -= {tokenizer.pad_token_id, tokenizer.bos_token_id} - {tokenizer.eos_token_id}
-    endings: Counter[int] = Counter()
-    for index in range(min(len(dataset), 32)):
-        tail = [int(token) for token in dataset[index].get("input_ids", [])[-3:]]
-        endings.update([token for token in tail if token in special][:1])
-    return [token for token, _ in endings.most_common(1)]
+from chunk_trl.models.generation_cache import cache_restored
 
 
 class MergeAndPushCallback(TrainerCallback):
@@ -91,10 +79,11 @@ class MergeAndPushCallback(TrainerCallback):
         if self._baseline is None:
             return
         model, processor, folder = kwargs["model"], kwargs["processing_class"], Path(args.output_dir)
-        model.save_pretrained(folder)
+        with cache_restored(model):
+            model.save_pretrained(folder)
         processor.save_pretrained(folder)
         dataset = getattr(kwargs["train_dataloader"], "dataset", None)
-        stops = _taught_stop(dataset, getattr(processor, "tokenizer", processor))
+        stops = taught_stop(dataset, processor)
         record_fingerprint(model, processor, folder, self._baseline, args=args, stop_token_ids=stops)
         self.result = publish(
             folder,

@@ -14,7 +14,8 @@ from chunk_trl.errors import InputError, RunError
 from chunk_trl.hub.fingerprint.record import Baseline, record_fingerprint, take_baseline
 from chunk_trl.hub.mergeable import require_mergeable
 from chunk_trl.hub.push.access import check_access
-from chunk_trl.hub.push.publish import publish
+from chunk_trl.hub.push.objections import objections
+from chunk_trl.hub.push.publish import publish, push_command
 from chunk_trl.launch.adapter import adapter_config
 from chunk_trl.launch.adjust import adjust_trainer
 from chunk_trl.launch.choices import Choices
@@ -193,8 +194,12 @@ class Run:
         hub, folder = self.flags.hub, self._folder.path
         if hub is None or not self._main:
             return
-        if read_json(folder / "report.json").get("verdict") == "diverged":
-            raise RunError(f"the run diverged, so nothing was pushed. The model is in {folder}; see its report.json.")
+        if found := objections(read_json(folder / "report.json")):
+            command = push_command(folder, hub.repo_id, private=hub.private, revision=hub.revision)
+            raise RunError(
+                f"{', and '.join(found)}, so nothing was pushed. The model is in {folder}; see its report.json. To "
+                f"publish it all the same, with that at the top of its card, run `{command}`."
+            )
         release_memory()  # the check loads the model in another process
         publish(folder, hub.repo_id, token=hub.token, private=hub.private, revision=hub.revision)
         self._folder.record(finished=True, pushed=True)

@@ -10,6 +10,7 @@ from peft import PeftModel
 from transformers import EvalPrediction
 
 from chunk_trl.errors import InputError
+from chunk_trl.hub.push.objections import ONE_ANSWER
 from chunk_trl.launch.scoring import scores_of
 from chunk_trl.launch.task_model import TaskModel
 from chunk_trl.launch.tokenizer import load_tokenizer
@@ -119,7 +120,7 @@ class TaskJob:
 
     def _warn_of_one_answer(self, held_out: Split) -> None:
         """Learning how common each label is lowers the loss, so the verdict cannot tell."""
-        text = f"All {len(held_out.examples):,} held-out rows got the same answer: the model has not learned the task."
+        text = f"All {len(held_out.examples):,} {ONE_ANSWER}: the model has not learned the task."
         if self.data.train:
             text += (
                 " Train for longer, or, if the loss went flat early, start again with "

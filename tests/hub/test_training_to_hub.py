@@ -1,7 +1,9 @@
 """From real training steps to a load by repo id."""
 
 import json
+import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -95,6 +97,7 @@ def recipe(tmp_path, monkeypatch):
 
     def run(model, *flags):
         paths = ["--model_name_or_path", model, "--dataset_name", str(data), "--output_dir", str(tmp_path / "run")]
+        paths += ["--eval_dataset_name", str(data)]
         steps = ["--max_steps", "2", "--per_device_train_batch_size", "1", "--gradient_accumulation_steps", "1"]
         return cli.main(["sft", *paths, *steps, "--dtype", "float32", "--push_to_hub", "--hub_model_id", REPO, *flags])
 
@@ -109,14 +112,32 @@ def recipe(tmp_path, monkeypatch):
 
 
 def test_a_recipe_tests_the_token_first_and_finishes_a_failed_push_without_retraining(recipe, hub, tmp_path):
-    base = save_base(tmp_path / "base")
-    assert recipe(base, "--hub_token", READ_TOKEN) == 2 and not recipe.live
+    base, rate = save_base(tmp_path / "base"), ("--learning_rate", "3e-2")
+    assert recipe(base, *rate, "--hub_token", READ_TOKEN) == 2 and not recipe.live
     hub.fail("commit", *[502] * 6)
-    assert recipe(base) == 1 and list(hub.repos[REPO].files) == [".gitattributes"]
-    assert recipe(base) == 0 and len(recipe.live) == 1
+    assert recipe(base, *rate) == 1 and list(hub.repos[REPO].files) == [".gitattributes"]
+    assert recipe(base, *rate) == 0 and len(recipe.live) == 1
     torch.testing.assert_close(logits(load_whole(REPO)), recipe.live[0])
     private = (b"Zanzibar", tmp_path.name.encode(), b"train.jsonl")
     assert not [name for name, content in hub.repos[REPO].files.items() if any(word in content for word in private)]
+
+
+@pytest.mark.parametrize(
+    ("held_out", "rate", "said"), [("Zanzibar 0", "1e-5", "not learning"), ("%&" * 20, "3e-2", "worse than its base")]
+)
+def test_a_recipe_keeps_a_poor_model_back_and_names_the_command_that_pushes_it(
+    recipe, hub, tmp_path, capsys, held_out, rate, said
+):
+    chat = [{"role": "user", "content": "0?"}, {"role": "assistant", "content": held_out}]
+    (tmp_path / "held_out.jsonl").write_text(json.dumps({"messages": chat}))
+    flags = ["--eval_dataset_name", str(tmp_path / "held_out.jsonl"), "--learning_rate", rate, "--hub_revision", "try"]
+    flags += ["--max_steps", "8"]
+    assert recipe(save_base(tmp_path / "base"), *flags) == 1 and not hub.repos
+    error = capsys.readouterr().err.rpartition("Error:")[2]
+    assert said in error
+    assert cli.main([*shlex.split(re.search("`chunk-trl (.*)`", error)[1]), "--max_new_tokens=1"]) == 0
+    repo = hub.repos[REPO]
+    assert said in repo.commits[repo.branches["try"]]["README.md"].decode().partition("A fine-tune")[0]
 
 
 def test_the_adapter_scripts_are_the_commands(run, hub, tmp_path, monkeypatch):

@@ -32,7 +32,13 @@ def argv(job, model, count=9):
 def test_sft_then_dpo_then_the_hub(method, job, hub, capsys):
     assert job.run(method) == 0
     sft, job.out = job.out, job.folder / "dpo"
-    push = ["--push_to_hub", "--hub_model_id", "tester/tuned", "--learning_rate", "1e-2"]
+    push = [
+        "--push_to_hub",
+        "--hub_model_id",
+        "tester/tuned",
+        "--learning_rate",
+        "0.1" if "curlora" in method else "1e-2",
+    ]
     assert cli.main(["dpo", *argv(job, sft), "--per_device_train_batch_size", "2", *push]) == 0
     report = job.report
     assert report["eval_loss_before"] == pytest.approx(math.log(2), abs=1e-5) and report["eval_loss_after"] < 0.693

@@ -12,7 +12,7 @@ def objections(report: dict[str, Any]) -> list[str]:
     before, after = report.get("eval_loss_before"), report.get("eval_loss_after")
     metrics = report.get("metrics")
     if report.get("verdict") == "diverged":
-        found.append("the run diverged")
+        return ["the run diverged"]
     if report.get("verdict") == "not learning":
         found.append('the verdict of the run is "not learning"')
     if isinstance(before, int | float) and isinstance(after, int | float) and after > before:
