@@ -1,12 +1,17 @@
 """Post-training recipes on TRL. Importing this package registers CURLoRA with PEFT."""
 
+import sys
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-from chunk_trl.curlora import CURLoRAConfig
+# PEFT takes seconds to import, so the `chunk-trl` program registers CURLoRA itself, once it has more to do than help.
+if Path(sys.argv[0]).stem != "chunk-trl":
+    import_module("chunk_trl.curlora")
 
 # Loaded on first use, so that merging an adapter does not wait for TRL's trainers to import.
 _HOMES = {
+    "CURLoRAConfig": "chunk_trl.curlora",
     "ChunkArguments": "chunk_trl.trainers.arguments",
     "ChunkUpdateMixin": "chunk_trl.trainers.mixin",
     "ChunkSFTConfig": "chunk_trl.trainers.sft",
@@ -27,7 +32,7 @@ _HOMES = {
     "publish": "chunk_trl.hub.push.publish",
 }
 
-__all__ = ["CURLoRAConfig", *_HOMES]
+__all__ = [*_HOMES]
 
 
 def __getattr__(name: str) -> Any:

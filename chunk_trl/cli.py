@@ -90,6 +90,7 @@ def _dispatch(argv: list[str]) -> int | None:
 
 
 def _load(target: str) -> Command:
+    import_module("chunk_trl.curlora")  # registers it with PEFT
     if target.endswith(".py"):
         return runpy.run_path(str(_recipes_folder() / target))["main"]
     module, function = target.split(":")

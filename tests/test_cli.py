@@ -55,14 +55,6 @@ def test_the_short_help_names_only_flags_that_the_command_has(capsys, command):
     assert short < whole and len(pages[0].splitlines()) < 50
 
 
-@pytest.mark.slow
-def test_help_imports_none_of_trl():
-    script = "import atexit, sys; from chunk_trl import cli\n"
-    script += "atexit.register(lambda: print('trl' in sys.modules)); cli.main(['sft', '--help'])"
-    words = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert "--chunk_num" in words and words[-1] == "False"
-
-
 @pytest.mark.parametrize(
     "argv, variable, passed_on, shown",
     [
@@ -88,3 +80,24 @@ def test_only_a_terminal_gets_progress_bars(capsys, monkeypatch, terminal):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     cli.exit_status(lambda argv: tqdm(total=2, disable=False).close(), [])
     assert ("0/2" in capsys.readouterr().err) == terminal
+
+
+def imports(program, argv, *modules):
+    """Which of `modules` a process called `program` has imported when `cli.main(argv)` is over."""
+    script = f"""
+import atexit, sys
+sys.argv[0] = {program!r}
+from chunk_trl import cli
+atexit.register(lambda: print([name for name in {modules} if name in sys.modules]))
+cli.main({argv})"""
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.splitlines()[-1]
+
+
+def test_the_programs_help_imports_no_library_of_training():
+    assert imports("bin/chunk-trl", ["sft", "--help"], "torch", "chunk_trl.cli") == "['chunk_trl.cli']"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program, argv", [("mine.py", ["sft", "--help"]), ("chunk-trl", ["merge"])])
+def test_curlora_is_registered_for_any_script_and_any_command_without_trl(program, argv):
+    assert imports(program, argv, "trl", "chunk_trl.curlora") == "['chunk_trl.curlora']"
