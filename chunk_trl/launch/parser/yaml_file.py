@@ -66,10 +66,14 @@ def read_entries(path: Path) -> list[Entry]:
         raise InputError(f"--config {path} cannot be read: {error.strerror}.") from error
     if len(data) > MOST_BYTES:
         raise InputError(f"--config {path} is larger than 1 MiB, the limit. Is it the file of settings?")
-    with _yaml_errors(str(path)):
+    hint = ""
+    if pasted := re.search(rb"(?m)^[ \w-]*:?\xc2\xa0", data):  # YAML would blame the next line, for something else
+        line = data.count(b"\n", 0, pasted.start()) + 1
+        hint = f" Line {line} has a no-break space, as text from a web page may. Type a plain one."
+    with _yaml_errors(str(path), hint):
         root = yaml.compose(data, _Loader)
     if not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{path} must hold one `key: value` a line, such as `max_steps: 100`.")
+        raise InputError(f"{path} must hold one `key: value` a line, such as `max_steps: 100`.{hint}")
     _check_nodes(root, path)
 
     lines: dict[str, int] = {}
@@ -113,7 +117,7 @@ def _place(path: Path, node: yaml.Node) -> str:
 
 
 @contextmanager
-def _yaml_errors(where: str) -> Iterator[None]:
+def _yaml_errors(where: str, hint: str = "") -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -126,4 +130,4 @@ def _yaml_errors(where: str) -> Iterator[None]:
         problem = " ".join(str(getattr(error, "problem", error)).split())
         if isinstance(error, yaml.reader.ReaderError):
             problem += ". Save it as plain text in UTF-8"
-        raise InputError(f"{where} is not valid YAML: {problem}.") from error
+        raise InputError(f"{where} is not valid YAML: {problem}.{hint}") from error

@@ -26,6 +26,7 @@ BAD = {
     "assignment under env": ("env:\n  A=b:", "'A=b' under env"),
     "list as a variable": ("env: {A: [0, 1]}", "A under env must be one value"),
     "list as a key": ("? [a]\n: 1", "line 1: a key must be a setting's name"),
+    "pasted": ("seed:\xa01\nmax_steps: 2\n", "Line 1 has a no-break space"),
     "NUL": ('output_dir: "C:\\0ut"', "line 1 has an escape that is no character"),
     "half a character": ('env: {A: "\\ud800"}', "no character"),
     "beyond Unicode": ('run_name: "\\UFFFFFFFF"', "is not valid YAML"),
