@@ -64,10 +64,14 @@ def find_sources(args: "DataArguments", mixture: Any, reading: Reading) -> Sourc
     if args.eval_dataset_name:
         name = str(args.eval_dataset_name)
         splits = open_named(name, config=args.dataset_config if name == args.dataset_name else None)
-        held_out = (
-            test_split == "test" and (find_split(splits, "test") or find_split(splits, "validation"))
-        ) or choose_split(splits, name, test_split, "test", "--dataset_test_split")
+        held_out = held_out_split(splits, name, test_split)
     return Sources(train, held_out, streaming)
+
+
+def held_out_split(splits: dict[str, list[Part]], name: str, split: str) -> list[Part]:
+    """Of data that is given only to be scored on."""
+    usual = split == "test" and (find_split(splits, "test") or find_split(splits, "validation"))
+    return usual or choose_split(splits, name, split, "test", "--dataset_test_split")
 
 
 def find_split(splits: dict[str, list[Part]], split: str) -> list[Part]:
