@@ -9,6 +9,14 @@ from chunk_trl.errors import InputError
 from chunk_trl.hub.check.check_model import MAX_NEW_TOKENS
 
 DTYPE_HELP = "float32, bfloat16 or float16 (default: auto, the dtype of training)"
+LLAMA_CPP_HELP = "llama.cpp's checkout or install prefix (default: $LLAMA_CPP, then PATH)"
+
+
+def positive(text: str) -> int:
+    """A flag's type."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"it must be a whole number of 1 or more, not {text}")
+    return int(text)
 
 
 class CommandParser(argparse.ArgumentParser):

@@ -1,0 +1,99 @@
+"""`chunk-trl eval`: the tuned model beside its base, on held-out rows and on general text."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import fields
+from pathlib import Path
+
+from chunk_trl.commands.parser import CommandParser, positive
+from chunk_trl.data import DataArguments
+from chunk_trl.errors import InputError, RunError
+from chunk_trl.evaluation.compare import Comparison, Settings, compare
+from chunk_trl.evaluation.page import write_page
+from chunk_trl.evaluation.speaker import base_speaker, tuned_speaker
+from chunk_trl.hub import figures
+from chunk_trl.hub.base import is_hub_id
+from chunk_trl.hub.saved import SavedModel, find_model
+
+_FILES = ("eval.json", "answers.jsonl", "eval.html")
+_TEXT_FLAGS = ("dataset_config", "dataset_test_split", "dataset_format", "dataset_encoding")
+
+
+def _parser() -> CommandParser:
+    parser = CommandParser("eval", "Compare a tuned model with its base, with a confidence interval on each change.")
+    parser.add_argument("model", metavar="MODEL", help="a model or an adapter: a folder or a Hub id")
+    parser.flag("dataset_name", "held-out rows: a file, a folder, a quoted glob or a Hub id", required=True)
+    parser.flag("base", "the folder or Hub id to compare with (default: the base that the run recorded)")
+    parser.flag("general_text", "raw text on which to measure forgetting; for a Hub id with configs, ID::CONFIG")
+    parser.flag("general_blocks", "blocks of 512 tokens of it (default: %(default)s)", type=positive, default=32)
+    parser.flag("max_rows", "use only the first N rows, and at most N blocks", type=positive, metavar="N")
+    parser.flag("max_length", "cut a row at this many tokens (default: %(default)s)", type=positive, default=4096)
+    parser.flag("max_new_tokens", "the longest answer (default: a quarter over the longest reference)", type=positive)
+    parser.flag("batch_size", "answers generated at a time (default: %(default)s)", type=positive, default=16)
+    parser.flag("output_dir", f"where {', '.join(_FILES)} go (default: eval/ in the model's folder)")
+    parser.flag("json", "print eval.json, not a table", action="store_true")
+    data = {field.name: field for field in fields(DataArguments)}
+    for name in _TEXT_FLAGS:
+        parser.flag(name, data[name].metadata["help"], default=data[name].default)
+    for name in ("column_map", "role_map"):
+        parser.flag(name, data[name].metadata["help"], nargs="+", action="extend")
+    parser.flag("skip_bad_rows", data["skip_bad_rows"].metadata["help"], action="store_true")
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    options = _parser().read(argv)
+    data = DataArguments(**{each.name: options[each.name] for each in fields(DataArguments) if each.name in options})
+    settings = Settings(**{each.name: options[each.name] for each in fields(Settings)})
+    with redirect_stdout(sys.stderr):  # Whatever a library prints must not end up in the JSON.
+        saved = find_model(options["model"], base=options["base"])
+        folder = _output_folder(options["output_dir"], saved, [data.dataset_name, settings.general_text])
+        tuned = tuned_speaker(saved)
+        base = base_speaker(saved.base(options["base"]), tuned)
+        weights = figures.weights_digest(saved.folder)
+        comparison = compare(tuned, base, data, settings)
+        _write(folder, comparison, saved.name, base.saved.name)
+        if saved.commit is None and os.access(saved.folder, os.W_OK):
+            other = options["base"] and (options["base"] if is_hub_id(options["base"]) else "a local model")
+            figures.keep_for_card(saved.folder, comparison.figures, weights, other)
+        for note in comparison.notes:
+            print(f"Note: {note}")
+    if options["json"]:
+        print(json.dumps(comparison.figures, indent=2))
+        return 0
+    lines = [figures.HEADER, *figures.table(comparison.figures)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    print(f"{saved.name} beside {base.saved.name}. {figures.method(comparison.figures)}\n")
+    for first, *numbers, last in lines:
+        print("  ".join([first.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), last]))
+    print(f"\nEvery answer, the worst regressions first: {folder / 'eval.html'}")
+    return 0
+
+
+def _output_folder(named: str | None, saved: SavedModel, inputs: list[str | None]) -> Path:
+    """Known to be writable before the long work, and made only after it."""
+    folder = Path(named).expanduser() if named else Path("eval") if saved.commit else saved.folder / "eval"
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"{nearest} is not a folder that can be written to; choose another with --output_dir.")
+    written = {(folder / name).resolve() for name in _FILES}
+    if clash := next((name for name in inputs if name and Path(name).expanduser().resolve() in written), None):
+        raise InputError(f"The results would replace {clash}, which is an input; choose another --output_dir.")
+    return folder
+
+
+def _write(folder: Path, comparison: Comparison, tuned: str, base: str) -> None:
+    texts = (
+        json.dumps(comparison.figures, indent=2) + "\n",
+        "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in comparison.rows),
+        write_page(comparison, tuned, base),
+    )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in zip(_FILES, texts, strict=True):
+            (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise RunError(f"Writing to {folder} failed ({error}). The figures: {texts[0]}") from error

@@ -1,0 +1,147 @@
+"""Score the tuned model and then its base on the same rows, and sum both up."""
+
+import gc
+import math
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from chunk_trl.data import DataArguments
+from chunk_trl.errors import InputError, RunError
+from chunk_trl.evaluation.answers import generate_all, surprise
+from chunk_trl.evaluation.intervals import Estimate, estimate_interval, per_token, share_interval
+from chunk_trl.evaluation.rows import BLOCK_TOKENS, Case, read_general_text, read_held_out
+from chunk_trl.evaluation.speaker import Speaker
+from chunk_trl.hub.figures import FORMAT_VERSION
+from chunk_trl.tasks.answers import answer_scores
+
+_LONGEST_DEFAULT_ANSWER = 1024
+
+
+@dataclass(frozen=True)
+class Settings:
+    general_text: str | None
+    general_blocks: int
+    max_rows: int | None
+    max_length: int
+    max_new_tokens: int | None
+    batch_size: int
+
+
+@dataclass(frozen=True)
+class Comparison:
+    figures: dict[str, Any]
+    """eval.json. It holds none of the data."""
+    rows: list[dict[str, Any]]
+    """answers.jsonl."""
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class _Scores:
+    rows: list[dict[str, Any]]
+    general: list[tuple[float, int]]
+
+    def estimates(self) -> dict[str, Estimate]:
+        loss = {"loss": per_token([(row["loss"] * row["tokens"], row["tokens"]) for row in self.rows])}
+        return loss | ({"general_perplexity": per_token(self.general).exp()} if self.general else {})
+
+    def shares(self) -> dict[str, list[float]]:
+        names = {name: name for name in ("exact_match", "token_f1", "stopped")}
+        names |= {"preference_accuracy": "prefers_chosen"} if "prefers_chosen" in self.rows[0] else {}
+        return {name: [float(row[key]) for row in self.rows if key in row] for name, key in names.items()}
+
+
+def compare(tuned: Speaker, base: Speaker, data: DataArguments, settings: Settings) -> Comparison:
+    """All data is read before any weights, and one model is in memory at a time."""
+    same_tokens, positions = base.tokenizer is tuned.tokenizer, min(tuned.positions, base.positions)
+    tokenizers = [tuned.tokenizer] if same_tokens else [tuned.tokenizer, base.tokenizer]
+    held = read_held_out(data, tokenizers, min(settings.max_length, positions), settings.max_rows)
+    notes, blocks = [*held.notes], []
+    if not same_tokens:
+        notes.append("The base has another vocabulary, so each model had its own template, and a loss per own token.")
+    if settings.general_text:
+        if not base.tokenizer.get_vocab().items() <= tuned.tokenizer.get_vocab().items():
+            raise InputError("--general_text compares perplexities, which needs a base with the model's tokenizer.")
+        count = min(settings.general_blocks, settings.max_rows or settings.general_blocks)
+        blocks = read_general_text(data, settings.general_text, base.tokenizer, min(BLOCK_TOKENS, positions), count)
+    longest = max(len(case.reference) for cases in held.cases for case in cases)
+    limit = settings.max_new_tokens or min(longest + longest // 4 + 16, _LONGEST_DEFAULT_ANSWER)
+
+    scores = []
+    for name, speaker, cases in (("tuned", tuned, held.cases[0]), ("base", base, held.cases[-1])):
+        scores.append(_score(name, speaker, cases, blocks, limit, settings.batch_size))
+        gc.collect()
+        if torch.accelerator.is_available():
+            torch.accelerator.empty_cache()
+
+    figures = {"format_version": FORMAT_VERSION, "rows": len(held.places), "max_new_tokens": limit}
+    figures |= {"general_tokens": sum(len(block) - 1 for block in blocks)} if blocks else {}
+    rows = [
+        {
+            "format_version": FORMAT_VERSION,
+            "place": place,
+            "prompt": _text(tuned, case.prompt),
+            "reference": _text(tuned, case.reference),
+            "tuned": mine,
+            "base": theirs,
+        }
+        for place, case, mine, theirs in zip(held.places, held.cases[0], scores[0].rows, scores[1].rows, strict=True)
+    ]
+    return Comparison(figures | _summary(*scores), rows, notes)
+
+
+def _text(speaker: Speaker, tokens: list[int]) -> str:
+    return speaker.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+
+def _score(
+    name: str, speaker: Speaker, cases: list[Case], blocks: list[list[int]], limit: int, batch_size: int
+) -> _Scores:
+    model = speaker.saved.load()
+    rows = [_likelihood(model, case) for case in tqdm(cases, f"{name}: loss", unit=" rows")]
+    progress = tqdm(blocks, f"{name}: general text", unit=" blocks", disable=not blocks)
+    general = [surprise(model, block, block) for block in progress]
+    if not all(map(math.isfinite, [*(row["loss"] for row in rows), *(loss for loss, _ in general)])):
+        raise RunError(f"{speaker.saved.name} gives a loss that is not a number; `chunk-trl check` names the cause.")
+    prompts = {at: case.prompt for at, case in enumerate(cases) if case.prompt}
+    answers = generate_all(model, prompts, speaker.stops, limit, speaker.positions, batch_size)
+    for at, answer in tqdm(answers, f"{name}: answers", len(prompts), unit=" rows", disable=not prompts):
+        text, reference = _text(speaker, answer.tokens), _text(speaker, cases[at].reference)
+        rows[at] |= {
+            "answer": text,
+            # Not SQuAD's rule, which drops punctuation: it would take -5 for 5, and broken JSON for whole.
+            "exact_match": text.split() == reference.split(),
+            "token_f1": answer_scores([text], [[reference]])["f1"],
+            "stopped": answer.stopped,
+        }
+    return _Scores(rows, general)
+
+
+def _likelihood(model: Any, case: Case) -> dict[str, Any]:
+    total, tokens = map(sum, zip(*(surprise(model, *sequence) for sequence in case.wanted), strict=True))
+    row = {"loss": total / tokens, "tokens": tokens}
+    if case.rejected is None:
+        return row
+    margin = surprise(model, *case.rejected)[0] - total
+    return row | {"margin": margin, "prefers_chosen": margin > 0}
+
+
+def _summary(tuned: _Scores, base: _Scores) -> dict[str, Any]:
+    summary: dict[str, Any] = {"tuned": {}, "base": {}, "intervals": {}}
+
+    def add(name: str, *values: Any) -> None:
+        for side, value in zip(("tuned", "base", "intervals"), values, strict=True):
+            summary[side][name] = value
+
+    for (name, mine), theirs in zip(tuned.estimates().items(), base.estimates().values(), strict=True):
+        add(name, mine.value, theirs.value, estimate_interval(mine, theirs))
+    for (name, won), others in zip(tuned.shares().items(), base.shares().values(), strict=True):
+        add(name, *((fmean(won), fmean(others), share_interval(won, others)) if won else (None, None, None)))
+    if "preference_accuracy" in summary["tuned"]:
+        pairs = zip(tuned.rows, base.rows, strict=True)
+        summary["reward_accuracy"] = fmean(mine["margin"] > theirs["margin"] for mine, theirs in pairs)
+    return summary

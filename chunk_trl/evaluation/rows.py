@@ -1,0 +1,131 @@
+"""Held-out rows and general text, read and tokenized as training would have."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from chunk_trl.data import DataArguments
+from chunk_trl.data.inspection import Tally
+from chunk_trl.data.layouts.reader import Dropped, Row, SampleReader
+from chunk_trl.data.layouts.samples import Raw, Sample
+from chunk_trl.data.pipeline import count_lost
+from chunk_trl.data.readers.records import BadRow, Broken, Drop
+from chunk_trl.data.sources.locate import Part, open_place
+from chunk_trl.data.sources.selection import held_out_split
+from chunk_trl.data.tokenize.blocks import DocumentEncoder, pack
+from chunk_trl.data.tokenize.documents import Passage
+from chunk_trl.data.tokenize.encoding import IGNORED, Encoded, Encoder, SFTEncoder
+from chunk_trl.data.tokenize.pairs import PairEncoder
+from chunk_trl.errors import InputError
+
+BLOCK_TOKENS = 512
+Labelled = tuple[list[int], list[int]]
+"""Tokens, and their labels."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """A row in one tokenizer's tokens."""
+
+    wanted: list[Labelled]
+    """What the loss falls on: every answer of the row, or a pair's chosen one."""
+    rejected: Labelled | None
+    prompt: list[int]
+    """All before the last answer. Empty for plain text, which has no answer to generate."""
+    reference: list[int]
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    places: list[str]
+    cases: list[list[Case]]
+    """For each tokenizer, every row."""
+    notes: list[str]
+
+
+def read_held_out(args: DataArguments, tokenizers: list[Any], max_length: int, max_rows: int | None) -> HeldOut:
+    """The first `max_rows` rows that every tokenizer can take."""
+    scout = SampleReader(args, task="sft")
+    parts = _parts(str(args.dataset_name), args.dataset_config, args.dataset_test_split, scout)
+    for part in parts:
+        next((row for row in scout.read(part) if isinstance(row, Row)), None)
+    pairs = bool(scout.formats) and all(name.startswith("preference") for name in scout.formats)
+    reader = SampleReader(args, task="dpo" if pairs else "sft")
+    encoders: list[Encoder] = [
+        PairEncoder(each, max_length) if pairs else SFTEncoder(each, max_length, answers_only=True, keep_end=False)
+        for each in tokenizers
+    ]
+    tally, held = Tally(), HeldOut([], [[] for _ in encoders], [])
+    for row in (row for part in parts for row in reader.read(part)):
+        outcome = _encode(row.place, row.sample, encoders) if isinstance(row, Row) else row
+        if not isinstance(outcome, list):
+            count_lost(outcome, tally, args.skip_bad_rows)
+            continue
+        tally.keep(row.place, outcome[0])
+        held.places.append(row.place)
+        for cases, encoder, encoded in zip(held.cases, encoders, outcome, strict=True):
+            cases.append(_case(encoded, encoder))
+        if tally.kept == max_rows:
+            break
+    if not tally.kept:
+        raise InputError(" ".join([f"{args.dataset_name} holds no row that can be scored.", *tally.warnings()]))
+    held.notes.extend([*reader.notes(), *tally.warnings(), *reader.warnings()])
+    if encoders[0].gave_template:
+        held.notes.append(
+            'The model has no chat template, and these rows are conversations, so a plain one ("### User:") was used.'
+        )
+    return held
+
+
+def _parts(name: str, config: str | None, split: str, reader: SampleReader) -> list[Part]:
+    wanted = ("train", split.partition("[")[0])
+    return held_out_split(open_place(name, reader.reading, wanted=wanted, config=config), name, split)
+
+
+def _encode(place: str, sample: Sample, encoders: list[Encoder]) -> list[Encoded] | Dropped | Broken:
+    try:
+        return [encoder(sample) for encoder in encoders]
+    except Drop as reason:
+        return Dropped(place, reason)
+    except BadRow as problem:
+        return Broken(place, str(problem))
+
+
+def _case(encoded: Encoded, encoder: Encoder) -> Case:
+    rejected = None
+    if isinstance(encoder, PairEncoder):
+        prompt, *answers = (encoded.sequences[0][column] for column in encoder.columns)
+        chosen, rejected = ((prompt + answer, [IGNORED] * len(prompt) + answer) for answer in answers)
+        wanted = [chosen]
+    else:
+        wanted = [(sequence["input_ids"], sequence["labels"]) for sequence in encoded.sequences]
+    ids, labels = wanted[-1]
+    end = max(at for at, label in enumerate(labels) if label != IGNORED) + 1
+    start = next((at + 1 for at in reversed(range(end)) if labels[at] == IGNORED), 0)
+    stops = {encoder.vocabulary.tokenizer.eos_token_id, *map(encoder.vocabulary.id_of, encoded.stops)}
+    return Case(wanted, rejected, ids[:start], ids[start : end - (ids[end - 1] in stops)])
+
+
+def read_general_text(args: DataArguments, name: str, tokenizer: Any, size: int, blocks: int) -> list[list[int]]:
+    """The text's first `blocks` blocks of `size` tokens. Each opens with BOS, if the model expects one."""
+    args = DataArguments(
+        dataset_format="text", dataset_encoding=args.dataset_encoding, skip_bad_rows=args.skip_bad_rows
+    )
+    name, _, config = name.partition("::")
+    reader, encoder = SampleReader(args, task="pretrain"), DocumentEncoder(tokenizer)
+    parts = _parts(name, config or None, "test", reader)
+
+    def passages() -> Iterator[Passage]:
+        for row in (row for part in parts for row in reader.read(part)):
+            if isinstance(row, Row) and isinstance(row.sample, Raw):
+                yield Passage(row.sample.answer, row.continues)
+            elif not isinstance(row, Row):
+                count_lost(row, Tally(), args.skip_bad_rows)
+
+    opening = encoder.vocabulary.opening
+    packed = islice(pack(encoder(passages()), size - len(opening)), blocks)
+    found = [ids if ids[: len(opening)] == opening else opening + ids for ids in packed]
+    if not (found := [ids for ids in found if len(ids) > 1]):
+        raise InputError(f"--general_text {name} holds no text.")
+    return found
