@@ -33,6 +33,9 @@ _COMMANDS = {
     "inspect": ("chunk_trl.commands.inspect:main", "show what the trainer would see, without loading weights"),
     "merge": ("chunk_trl.commands.merge:main", "merge an adapter into a plain transformers model"),
     "check": ("chunk_trl.commands.check:main", "prove by inference that a saved model works"),
+    "eval": ("chunk_trl.commands.eval:main", "compare a tuned model with its base on held-out data"),
+    "chat": ("chunk_trl.commands.chat:main", "talk to a model or an adapter"),
+    "export": ("chunk_trl.commands.export:main", "write a GGUF file, and check it in llama.cpp"),
     "push": ("chunk_trl.commands.push:main", "merge if needed, check, and upload to the Hub"),
 }
 

@@ -1,0 +1,179 @@
+"""A model in, GGUF files out: merge if needed, convert, quantize, and check each file in llama.cpp."""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from chunk_trl.errors import InputError, RunError
+from chunk_trl.hub.check.check_model import CheckResult, Sampling, examine
+from chunk_trl.hub.check.findings import Finding
+from chunk_trl.hub.gguf import convert, divergence, modelfile
+from chunk_trl.hub.gguf.findings import Examination
+from chunk_trl.hub.gguf.programs import LlamaCpp, find_llama_cpp
+from chunk_trl.hub.gguf.reference import Reference, take_reference
+from chunk_trl.hub.gguf.server import ServerFault, serving
+from chunk_trl.hub.gguf.types import parse_type
+from chunk_trl.hub.merge.merge_adapter import merge_adapter
+from chunk_trl.hub.saved import SavedModel, find_model
+from chunk_trl.model_folder import files, shards
+from chunk_trl.model_folder.atomic import scratch_beside
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checked:
+    """What llama.cpp made of one file. A figure is None if the check did not get that far."""
+
+    type: str | None
+    check: CheckResult
+    kl_divergence: float | None = None
+    top_token_agreement: float | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        figures = {name: getattr(self, name) for name in ("type", "kl_divergence", "top_token_agreement")}
+        return self.check.to_json() | {"format_version": FORMAT_VERSION, **figures}
+
+
+def check_file(
+    tools: LlamaCpp, file: Path, type_: str, reference: Reference, source: CheckResult, limit: int
+) -> Checked:
+    rows: list[Finding] = []
+    step, kl, agreement, samples = "load", None, None, []
+    try:
+        with serving(tools.server, file) as server:
+            rows.append(Finding(step, "pass", "llama-server loads the file"))
+            asked = Examination(server, reference, type_)
+            for rule in (asked.tokens, asked.template, asked.stop_token):
+                step = rule.__name__.replace("_", " ")
+                rows.append(rule())
+            step = "distribution"
+            likeliest = asked.likeliest()
+            kl = divergence.kl_divergence(reference.log_probs, likeliest)
+            agreement = divergence.top_token_agreement(reference.log_probs, likeliest)
+            generation, samples = asked.answers(source, limit)
+            rows += [asked.distribution(kl, agreement), *asked.update(likeliest), generation]
+    except ServerFault as fault:
+        cause = "The file is cut short or damaged, or this llama.cpp is older than the model; update it."
+        rows.append(Finding(step, "fail", str(fault), cause))
+    return Checked(type_, CheckResult(rows, samples, source.system), kl, agreement)
+
+
+class Conversion:
+    """One checked model on its way to any number of files, which are made in `scratch`."""
+
+    def __init__(
+        self, tools: LlamaCpp, source: SavedModel, whole: Path, scratch: Path, name: str, base: str | None = None
+    ) -> None:
+        self.tools, self.name, self.scratch = tools, name, scratch
+        self.reference = take_reference(SavedModel(source.name, whole), source, base)
+        self.folder = scratch / "for-converter"
+        convert.stage_for_converter(whole, source, self.reference.tokenizer, self.folder)
+        stored = str(shards.commonest_dtype(shards.read_checkpoint(self.folder).values()))
+        self.float_type = "BF16" if "bfloat16" in stored else "F16"
+        self.notes: list[str] = []
+
+    def make(self, type_: str, file: Path, source: CheckResult, limit: int) -> Checked:
+        float_type = "F32" if type_ == "F32" else self.float_type
+        floats = self.scratch / f"converted-{float_type}.gguf"
+        if not floats.exists():
+            _progress(f"Converting to {float_type}.")
+            convert.convert(self.tools, self.folder, floats, float_type, self.name)
+        _progress(f"Writing {type_}, and checking it in llama.cpp.")
+        convert.quantize(self.tools, floats, file, type_, convert.corrections(self.reference))
+        return check_file(self.tools, file, type_, self.reference, source, limit)
+
+    def make_tower(self, file: Path, language_model: Path) -> bool:
+        """Whether the model has an image or audio encoder, and `file` now holds one that llama.cpp loads."""
+        if not {"vision_config", "audio_config"} & set(files.read_json(self.folder / files.CONFIG)):
+            return False
+        _progress("Converting the vision tower.")
+        try:
+            convert.convert(self.tools, self.folder, file, self.float_type, self.name, tower=True)
+            with serving(self.tools.server, language_model, file):
+                return True
+        except (RunError, ServerFault) as error:
+            file.unlink(missing_ok=True)
+            self.notes.append(f"The GGUF model takes text only, since its tower cannot be exported: {error}")
+            return False
+
+    def make_modelfile(self, file: Path, model_name: str) -> None:
+        text, notes = modelfile.write_modelfile(self.reference, model_name)
+        file.write_text(text, encoding="utf-8", newline="\n")
+        self.notes += notes
+
+
+def _progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _tidy_on_sigterm() -> Iterator[None]:
+    """Python's default is to die at once, which would leave gigabytes behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _refuse_unusable(target: Path) -> None:
+    if target.suffix.lower() != ".gguf" or not target.name.isprintable() or '"' in target.name:
+        raise InputError(f"{target} is no name for the file; give one that ends in .gguf, without quotes in it.")
+    if os.path.lexists(target):
+        raise InputError(f"{target} exists; choose another name, or remove it first.")
+    nearest = next(folder for folder in target.absolute().parents if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"{nearest} is not a folder that can be written to; choose another place for {target.name}.")
+
+
+def _modelfile_beside(target: Path) -> Path:
+    """One that we wrote is replaced. The user's own is not."""
+    usual = target.with_name(modelfile.NAME)
+    with suppress(OSError):
+        if not usual.exists() or usual.read_bytes().startswith(modelfile.HEADER.encode()):
+            return usual
+    return target.with_name(f"{target.name}.{modelfile.NAME}")
+
+
+def export_gguf(
+    model: str, output: str, *, quantize: str | None, llama_cpp: str | None, base: str | None, sampling: Sampling
+) -> tuple[Checked, list[Path]]:
+    """The result, and the files written: none unless both the model and its GGUF passed their checks."""
+    target, type_ = Path(output).expanduser(), quantize and parse_type(quantize, "--quantize")
+    _refuse_unusable(target)
+    tools = find_llama_cpp(llama_cpp)
+    source = find_model(model, base=base)
+    source.config()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with _tidy_on_sigterm(), scratch_beside(target) as scratch:
+        whole, notes = source.folder, []
+        if source.under:
+            merged = merge_adapter(whole, scratch / "merged", base=source.under.name, revision=source.under.commit)
+            whole, notes = merged.folder, str(merged).splitlines()
+        _progress("Checking the model in transformers.")
+        in_transformers = examine(whole, sampling, notes)
+        if not in_transformers.passed:
+            in_transformers.notes.append("The model fails its check in transformers, so it was not converted.")
+            return Checked(type_, in_transformers), []
+        conversion = Conversion(tools, source, whole, scratch, target.stem, base)
+        file, tower = scratch / "model.gguf", scratch / "mmproj.gguf"
+        checked = conversion.make(type_ or conversion.float_type, file, in_transformers, sampling.max_new_tokens)
+        moves = {}
+        if checked.check.passed:
+            moves = {file: target, scratch / modelfile.NAME: _modelfile_beside(target)}
+            moves |= {tower: target.with_name(f"mmproj-{target.name}")} if conversion.make_tower(tower, file) else {}
+            conversion.make_modelfile(scratch / modelfile.NAME, target.name)
+        for made, final in reversed(moves.items()):
+            shutil.move(made, final)
+    return replace(checked, check=replace(checked.check, notes=notes + conversion.notes)), list(moves.values())

@@ -1,0 +1,151 @@
+"""Ask llama.cpp about a file, and judge its answers. Each rule gives one row of the table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from chunk_trl.hub.check.check_model import CheckResult
+from chunk_trl.hub.check.findings import Finding
+from chunk_trl.hub.fingerprint.record import TEXTS
+from chunk_trl.hub.gguf import divergence
+from chunk_trl.hub.gguf.reference import QUESTION, Reference
+from chunk_trl.hub.gguf.server import Server, ServerFault
+from chunk_trl.hub.gguf.types import FLOATS, KL_ALLOWED, finer_type
+
+_TOKENS_ASKED = 100
+_STANDARD_ERRORS = 3
+_TURNS = [*QUESTION, {"role": "assistant", "content": "Air scatters blue light."}, {"role": "user", "content": "Why?"}]
+_CHATS = (QUESTION, _TURNS, [{"role": "system", "content": "Answer briefly."}, *_TURNS])
+_SKEW = "Use a converter and programs of one llama.cpp version, with --llama_cpp."
+
+
+def _first_difference(first: Sequence[Any], second: Sequence[Any]) -> int:
+    return next(at for at in range(len(first) + 1) if first[at : at + 1] != second[at : at + 1])
+
+
+@dataclass(frozen=True)
+class Examination:
+    """One file under one server."""
+
+    server: Server
+    reference: Reference
+    type: str
+
+    def tokens(self) -> Finding:
+        tokenizer = self.reference.tokenizer
+        whole = not tokenizer.chat_template  # with a template, the next row sees to BOS
+        for text in TEXTS:
+            ours = tokenizer(text, add_special_tokens=whole)["input_ids"]
+            if (theirs := self.server.tokenize(text, add_special=whole)) != ours:
+                cause = "The converter misread the tokenizer. A SentencePiece model needs its tokenizer.model."
+                return Finding("tokens", "fail", self._parting(ours, theirs), cause)
+        return Finding("tokens", "pass", "llama.cpp splits text as transformers does")
+
+    def _parting(self, ours: list[int], theirs: list[int]) -> str:
+        at = _first_difference(ours, theirs)
+        wanted, found = (self.reference.tokenizer.convert_ids_to_tokens(ids[at : at + 3]) for ids in (ours, theirs))
+        return f"at token {at + 1}, llama.cpp has {found} where training had {wanted}"
+
+    def _apart_from_spaces(self, ids: list[int]) -> tuple[str, list[int]]:
+        """llama.cpp puts a space after a SentencePiece model's special tokens, which such models mostly bear."""
+        tokenizer = self.reference.tokenizer
+        special = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
+        return "".join(tokenizer.decode(ids).split()), [id_ for id_ in ids if id_ in special]
+
+    def template(self) -> Finding:
+        tokenizer, warning = self.reference.tokenizer, None
+        if not tokenizer.chat_template:
+            return Finding("template", "pass", "none, as in training; chat programs will guess one, so prompt it raw")
+        for messages in _CHATS:
+            try:
+                text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            except Exception:  # Some templates refuse a system message.
+                continue
+            # llama.cpp leaves out a template's BOS, and adds it as a token.
+            wanted = (text, text.removeprefix(tokenizer.bos_token or ""))
+            if (found := self.server.render(messages)) not in wanted:
+                if (unthinking := self.server.render(messages, enable_thinking=False)) not in wanted:
+                    at = max(0, _first_difference(found, text) - 15)
+                    detail = f"llama.cpp renders {found[at : at + 60]!r} where training had {text[at : at + 60]!r}"
+                    cause = "The file has another template, or llama.cpp misreads this one."
+                    return Finding("template", "fail", detail, cause)
+                found, warning = unthinking, "llama-server turns thinking on, unlike training; give it --reasoning off"
+            ours = tokenizer(text, add_special_tokens=False)["input_ids"]
+            theirs = self.server.tokenize(found, add_special=True)
+            if self._apart_from_spaces(ours) != self._apart_from_spaces(theirs):
+                cause = "The file adds or lacks BOS, or takes a special token for text."
+                return Finding("template", "fail", self._parting(ours, theirs), cause)
+            if ours != theirs:
+                warning = warning or f"the same text, spaced otherwise: {self._parting(ours, theirs)}"
+        same = "conversations give the text and the tokens of training"
+        return Finding("template", "warn" if warning else "pass", warning or same)
+
+    def stop_token(self) -> Finding:
+        tokenizer, taught = self.reference.tokenizer, self.reference.taught_stops
+        if not taught:
+            return Finding("stop token", "skip", "the tokenizer has no end token")
+        names = tokenizer.convert_ids_to_tokens(taught)
+        for token, name in zip(taught, names, strict=True):
+            if not self.server.stops_on(self.reference.probes[0][:4], token):
+                cause = "The file has another end token, so answers would run on."
+                return Finding("stop token", "fail", f"llama.cpp does not stop on {name}, which ends an answer", cause)
+        # llama.cpp knows the usual stop tokens by name, but other programs go by the file's own.
+        end, known = self.server.ask("/props").get("eos_token"), [*self.reference.stops, tokenizer.eos_token_id]
+        if end is not None and end not in tokenizer.convert_ids_to_tokens([id_ for id_ in known if id_ is not None]):
+            cause = "Answers would be cut short at that token, or run on in other programs."
+            return Finding("stop token", "fail", f"the file's end token is {end!r}, not {names[0]}", cause)
+        return Finding("stop token", "pass", f"llama.cpp stops on {', '.join(names)}")
+
+    def likeliest(self) -> divergence.Likeliest:
+        letter = self.reference.tokenizer("a", add_special_tokens=False)["input_ids"][-1]
+        prompts = (probe[: at + 1] for probe in self.reference.probes for at in range(len(probe)))
+        return [self.server.likeliest(prompt, _TOKENS_ASKED, letter) for prompt in prompts]
+
+    def distribution(self, kl: float, agreement: float) -> Finding:
+        allowed = KL_ALLOWED[self.type]
+        detail = f"KL {kl:.2g} nats a token, {allowed:g} allowed for {self.type}; the same top token {agreement:.0%}"
+        if kl <= allowed:
+            return Finding("distribution", "pass", detail)
+        cause = f"The file holds other weights, or llama.cpp computes this architecture otherwise. {_SKEW}"
+        if self.type not in FLOATS:
+            cause = f"Try --quantize {finer_type(self.type, 2)}. If F16 fails too, the conversion is at fault."
+        return Finding("distribution", "fail", detail, cause)
+
+    def update(self, file: divergence.Likeliest) -> list[Finding]:
+        if self.reference.base is None:
+            return [Finding("update", "skip", "the base's answers are not on record; name the base with --base")]
+        update = divergence.measure_update(self.reference.log_probs, self.reference.base, file)
+        if not update.size:
+            return [Finding("update", "fail", "the model answers exactly as its base", "Training changed nothing.")]
+        finer = finer_type(self.type, 2 * update.error / update.size)
+        detail = f"it carries {update.share:.0%} of the fine-tune, give or take {2 * update.doubt:.0%}"
+        if abs(update.share - 1) < 0.5:
+            rows = [Finding("update", "pass", f"nearer to the tuned model than to the base: {detail}")]
+        elif abs(update.share - 1) > _STANDARD_ERRORS * update.doubt:
+            cause = f"The file holds the base or another model, or {self.type} rounded the fine-tune away; try {finer}."
+            return [Finding("update", "fail", f"not the tuned model: {detail}", cause)]
+        else:
+            rows = [Finding("update", "warn", f"too coarse to tell the tuned model from the base: {detail}")]
+        cost = f"{self.type} moves the model {update.error:.2g} nats, and the fine-tune moved it {update.size:.2g}"
+        if update.error > update.size:
+            advice = f"quantizing costs more than the fine-tune changed: {cost}; {finer} is finer"
+            return [*rows, Finding("quantization", "warn", advice)]
+        return [*rows, Finding("quantization", "pass", cost)]
+
+    def answers(self, checked: CheckResult, limit: int) -> tuple[Finding, list[dict[str, Any]]]:
+        """To the prompts that the model itself answered in `checked`."""
+        samples, system = [], checked.system
+        for prompt in (sample["prompt"] for sample in checked.samples):
+            text = f"{system}\n\n{prompt}" if system else prompt
+            try:
+                if self.reference.tokenizer.chat_template:
+                    opening = [{"role": "system", "content": system}] if system else []
+                    text = self.server.render([*opening, {"role": "user", "content": prompt}])
+                answer = self.server.complete(text, limit)
+            except ServerFault as fault:  # such as for bytes that make no text
+                return Finding("generation", "warn", f"llama.cpp made no text of an answer: {fault}"), []
+            stopped = answer["stop_type"] == "eos"
+            samples.append({"prompt": prompt, "answer": answer["content"], "stopped": stopped, "repeats": False})
+        here, there = (sum(sample["stopped"] for sample in some) for some in (samples, checked.samples))
+        detail = f"{here} of {len(samples)} answers stopped by themselves; in transformers, {there}"
+        return Finding("generation", "warn" if there and not here else "pass", detail), samples

@@ -1,0 +1,121 @@
+"""What needs no llama.cpp."""
+
+import hashlib
+import io
+import re
+import tarfile
+from types import SimpleNamespace
+
+import pytest
+from jinja2 import Template
+
+from chunk_trl import cli
+from chunk_trl.data.tokenize.as_text import plain_template
+from chunk_trl.errors import InputError
+from chunk_trl.hub.gguf import convert, converter_source, export
+from chunk_trl.hub.gguf.modelfile import go_template
+from chunk_trl.hub.gguf.programs import find_llama_cpp
+from tests.hub.llama_runs import TEMPLATE, byte_fallback_tokenizer
+
+
+def install(folder, *names):
+    folder.mkdir(parents=True)
+    for name in names:
+        (folder / name).touch(mode=0o755)
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        (["m.gguf"], "micromamba create"),
+        (["m.gguf", "--llama_cpp", "absent"], "--llama_cpp names absent"),
+        (["m.gguf", "--quantize", "Q9"], "Q4_K_M"),
+        (["m.bin"], "ends in .gguf"),
+        (["taken.gguf"], "taken.gguf exists"),
+        (["taken.gguf/m.gguf"], "not a folder"),
+    ],
+)
+def test_a_missing_piece_is_named_before_any_work(run, tmp_path, monkeypatch, capsys, words, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("LLAMA_CPP", raising=False)
+    monkeypatch.setattr(export, "find_model", None)
+    (tmp_path / "taken.gguf").touch()
+    assert cli.main(["export", str(run.folder), *words]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_programs_come_from_the_flag_then_the_variable_then_the_path(tmp_path, monkeypatch):
+    install(tmp_path / "flag", converter_source.SCRIPT)
+    install(tmp_path / "flag/build/bin", "llama-server")
+    install(tmp_path / "variable/bin", "llama-server", "llama-quantize")
+    install(tmp_path / "path", "llama-server", "llama-quantize")
+    monkeypatch.setenv("LLAMA_CPP", str(tmp_path / "variable"))
+    monkeypatch.setenv("PATH", str(tmp_path / "path"))
+    found = vars(find_llama_cpp(tmp_path / "flag")).values()
+    assert [path.relative_to(tmp_path).parts[0] for path in found] == ["flag", "variable", "flag"]
+
+
+@pytest.mark.slow
+def test_an_archive_with_another_hash_is_refused_unopened(tmp_path, monkeypatch):
+    with tarfile.open(archive := tmp_path / f"llama_cpp_python-{converter_source.VERSION}.tar.gz", "w:gz") as tar:
+        tar.addfile(tarfile.TarInfo(f"x/vendor/llama.cpp/{converter_source.SCRIPT}"), io.BytesIO())
+    assert hashlib.sha256(archive.read_bytes()).hexdigest() != converter_source.SHA256
+    for name, value in (("XDG_CACHE_HOME", tmp_path), ("PIP_FIND_LINKS", tmp_path), ("PIP_NO_INDEX", 1)):
+        monkeypatch.setenv(name, str(value))
+    with pytest.raises(InputError, match=r"DO NOT MATCH THE HASHES.*git clone"):
+        converter_source.cached_converter()
+    assert not list(tmp_path.rglob("*.py"))
+
+
+def test_a_sentencepiece_model_gets_its_bases_pieces_and_the_users_files_stay(tmp_path):
+    (tokenizer := byte_fallback_tokenizer()).save_pretrained(tmp_path / "run")
+    (tmp_path / "pieces").write_bytes(b"pieces")
+    before = (tmp_path / "run/tokenizer_config.json").read_bytes()
+    source = SimpleNamespace(base_file={"tokenizer.model": tmp_path / "pieces"}.get)
+    convert.stage_for_converter(tmp_path / "run", source, tokenizer, tmp_path / "staged")
+    assert (tmp_path / "staged/tokenizer.model").read_bytes() == b"pieces"
+    assert "added_tokens_decoder" in (tmp_path / "staged/tokenizer_config.json").read_text()
+    assert (tmp_path / "run/tokenizer_config.json").read_bytes() == before
+
+
+def as_ollama_renders(template, system, turns):
+    """The few Go actions that we write, turned into Jinja's."""
+    words = {
+        "if .System": "{% if system %}",
+        ".System": "{{ system }}",
+        "else": "{% else %}",
+        "range .Messages": "{% for m in messages %}",
+        'if eq .Role "user"': "{% if m.role == 'user' %}",
+        'else if eq .Role "assistant"': "{% elif m.role == 'assistant' %}",
+        ".Content": "{{ m.content }}",
+        "end }}{{ end": "{% endif %}{% endfor %}",
+        "end": "{% endif %}",
+    }
+    actions = re.compile(r"\{\{ (" + "|".join(map(re.escape, words)) + r") \}\}")
+    source = actions.sub(lambda found: words[found[1]], template)
+    return Template(source, keep_trailing_newline=True).render(system=system, messages=turns)
+
+
+@pytest.mark.parametrize("system", [None, "Be brief."])
+@pytest.mark.parametrize(
+    "template",
+    [
+        TEMPLATE,
+        plain_template(with_bos=True),
+        "{{ bos_token }}{% if messages[0].role != 'system' %}system: Help.\n{% endif %}" + TEMPLATE[15:],
+        TEMPLATE.replace(":\n", '{{ \'"""{{ .Evil }}\' }}'),
+    ],
+)
+def test_ollamas_template_renders_what_training_did(template, system):
+    tokenizer = byte_fallback_tokenizer(template)
+    turns = [{"role": ("user", "assistant")[at % 2], "content": f"turn {at}"} for at in range(7)]
+    messages = [{"role": "system", "content": system}] * bool(system) + turns
+    written = go_template(tokenizer, file_adds_bos=True)
+    expected = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    assert "<s>" + as_ollama_renders(written, system, turns) == expected and '"""' not in written
+
+
+def test_a_template_that_numbers_its_turns_is_not_put_into_ollamas_language():
+    numbered = byte_fallback_tokenizer(TEMPLATE.replace("{{ m.role }}", "{{ loop.index }}"))
+    assert go_template(numbered, file_adds_bos=True) is None
