@@ -24,8 +24,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from chunk_trl import cli
-from chunk_trl.trainers.checkpoints.files import STAGING
-from chunk_trl.trainers.checkpoints.validation import find_flaw, list_checkpoints
+from chunk_trl.trainers.checkpoints.files import STAGING, list_checkpoints
+from chunk_trl.trainers.checkpoints.validation import find_flaw
 
 SETTINGS = {
     "reset, bf16": "--chunk_state reset --dtype bfloat16",

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,15 @@ from filelock import FileLock, Timeout
 
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags
+from chunk_trl.launch.inputs import BASE, DATA, MODEL, Input, checksums_of, find_inputs, require_inputs_survive
 from chunk_trl.model_folder.files import run_files
-from chunk_trl.trainers.checkpoints.files import discard, sweep
-from chunk_trl.trainers.checkpoints.validation import find_flaw, find_weights_flaw, list_checkpoints, read_json
+from chunk_trl.trainers.checkpoints.files import discard, list_checkpoints, sweep
+from chunk_trl.trainers.checkpoints.validation import find_flaw, find_weights_flaw, newest_whole, read_json
 
 FORMAT_VERSION = 1
 _RECORD, _LOCK, _STAGING = ".run.json", ".run.lock", ".saving"
-_IDENTITY = ("model_name_or_path", "dataset_name", "datasets", "peft_type")
-_NOT_TRAINING = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "hub_", "gpu_memory", "host_memory")
+_IDENTITY = {"model_name_or_path": MODEL, "dataset_name": DATA, "datasets": None, "peft_type": None}
+_NOT_TRAINING = ("output_dir", "overwrite_output_dir", "resume_", "hub_", "gpu_memory", "host_memory")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,13 @@ class OutputFolder:
             if given.get(name) and os.path.exists(given[name]):
                 given[name] = os.path.realpath(given[name])
         self._settings: dict[str, Any] = json.loads(json.dumps(given, default=str))
+        self._inputs = find_inputs(flags)
+        self._anyway = getattr(flags.training, "resume_anyway", False)
+        self._trained_on: dict[str, str] | None = None
+
+    @cached_property
+    def _checksums(self) -> dict[str, str]:
+        return checksums_of(self._inputs)
 
     def decide(self) -> Start:
         """Raise `InputError` if starting would lose something that the user did not ask to lose."""
@@ -52,12 +61,18 @@ class OutputFolder:
         resume = {"true": "auto", "auto": "auto", "false": None, "none": None}.get(str(resume).lower(), resume)
         record = read_json(self.path / _RECORD)
         push_is_due = not resume and self._flags.hub and not record.get("pushed")
+        if self._flags.training.should_save:
+            self._trained_on = self._checksums  # as they are before anything reads them
+        changed = ""
         if (resume == "auto" or push_is_due) and not overwrite and self._holds_result(record):
-            return Start(finished=True)
+            if not (inputs := self._changed_inputs(record)):
+                self._trained_on = record.get("inputs")
+                return Start(finished=True, notes=self._not_compared(record))
+            changed = f"Since that run, {_listed(inputs)} changed. "
         if resume == "auto":
-            return self._newest_checkpoint(record)
+            return self._newest_checkpoint(record, changed)
         if not resume:
-            self._require_free()
+            self._require_free(changed)
             return Start()
 
         checkpoint = Path(resume).expanduser()
@@ -68,7 +83,7 @@ class OutputFolder:
             )
         if not self._owns(checkpoint):
             self._require_free()
-        return Start(checkpoint)
+        return Start(checkpoint, notes=self._compare_inputs(checkpoint))
 
     def lock(self) -> None:
         """Keep out a second run, which would find the folder as empty as this one did."""
@@ -116,6 +131,7 @@ class OutputFolder:
     def record(self, finished: bool, pushed: bool = False) -> None:
         shutil.rmtree(self.path / _STAGING, ignore_errors=True)  # left by a run that was killed while saving
         record = {"format_version": FORMAT_VERSION, "flags": self._settings, "finished": finished, "pushed": pushed}
+        record["inputs"] = self._trained_on
         draft = self.path / f"{_RECORD}.new"
         draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
         draft.replace(self.path / _RECORD)
@@ -123,27 +139,58 @@ class OutputFolder:
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._nearest()).free
 
-    def _newest_checkpoint(self, record: dict[str, Any]) -> Start:
-        notes = []
-        for checkpoint in list_checkpoints(self.path):
-            if flaw := find_flaw(checkpoint):
-                notes.append(f"{checkpoint} is skipped: {flaw}.")
-                continue
-            before = record.get("flags", self._settings)
-            if changed := next((name for name in _IDENTITY if before.get(name) != self._settings.get(name)), None):
-                raise InputError(
-                    f"--output_dir {self.path} holds another run: its {changed} was {before.get(changed)}. Name "
-                    f"another folder, or pass --resume_from_checkpoint {checkpoint} if it is the same run."
-                )
-            return Start(checkpoint, notes=tuple(notes))
+    def _newest_checkpoint(self, record: dict[str, Any], changed: str) -> Start:
+        checkpoint, notes = newest_whole(self.path)
+        if checkpoint:
+            self._require_same_names(record, checkpoint)
+            return Start(checkpoint, notes=(*notes, *self._compare_inputs(checkpoint)))
         # An unfinished run of ours leaves only TRL's draft card and broken checkpoints, and those may go.
         same_run = record.get("flags") == self._settings and not self._flags.training.save_only_model
         ours = same_run or all(map(self._is_remnant, self._contents()))
         # So may a model that this run was killed while moving into place, which its report.json would have followed.
         half_moved = same_run and not record.get("finished") and (self.path / _STAGING / "report.json").is_file()
         if not ours or (find_weights_flaw(self.path) is None and not half_moved):
-            self._require_free("It has no whole checkpoint to resume from. ")
+            self._require_free(f"{changed}It has no whole checkpoint to resume from. ")
         return Start(notes=(*notes, f"{self.path} has no checkpoint to resume from, so the run starts afresh."))
+
+    def _require_same_names(self, record: dict[str, Any], checkpoint: Path) -> None:
+        """Under another name, the same content is still the same input."""
+        before, checksums = record.get("flags", self._settings), record.get("inputs") or {}
+        for name, role in _IDENTITY.items():
+            if before.get(name) == self._settings.get(name) or self._anyway:
+                continue
+            if not (role and role in checksums and checksums[role] == self._checksums.get(role)):
+                raise InputError(
+                    f"--output_dir {self.path} holds another run: its {name} was {before.get(name)}. Name another "
+                    f"folder, or pass --resume_from_checkpoint {checkpoint} if it is the same run."
+                )
+
+    def _compare_inputs(self, checkpoint: Path) -> tuple[str, ...]:
+        """The trainer compares the rows and the weights that it is given. A stream's, it can read only in part."""
+        record, flags = read_json(checkpoint.parent / _RECORD), self._flags
+        same_model = record.get("flags", {}).get("model_name_or_path") == self._settings.get("model_name_or_path")
+        streams = flags.data.dataset_streaming or flags.mixture.streaming
+        changed = self._changed_inputs(record)
+        unsound = [
+            each for each in changed if (same_model and each.role in (MODEL, BASE)) or (streams and DATA in each.role)
+        ]
+        if unsound and not self._anyway:
+            raise InputError(
+                f"{checkpoint} is of another run: {_listed(unsound)} changed since it began. Undo that, or start a new "
+                "run with the checkpoint as its model, or pass --resume_anyway to go on regardless."
+            )
+        return (f"Since the run began, {_listed(changed)} changed.",) if changed else ()
+
+    def _changed_inputs(self, record: dict[str, Any]) -> list[Input]:
+        before = record.get("inputs") or {}
+        known = [each for each in self._inputs if each.role in before]
+        return [each for each in known if self._checksums.get(each.role, before[each.role]) != before[each.role]]
+
+    def _not_compared(self, record: dict[str, Any]) -> tuple[str, ...]:
+        before = record.get("inputs") or {}
+        unknown = [each for each in self._inputs if not (each.role in before and each.role in self._checksums)]
+        names = dict.fromkeys(each.name for each in unknown if each.files or each.on_hub)
+        return (f"Whether {' or '.join(names)} has changed since the run is not known.",) if names else ()
 
     def _is_remnant(self, path: Path) -> bool:
         if path.is_dir():
@@ -155,7 +202,7 @@ class OutputFolder:
         return bool(same) and (self.path / "report.json").is_file() and find_weights_flaw(self.path) is None
 
     def _owns(self, checkpoint: Path) -> bool:
-        return checkpoint.resolve().parent == self.path.resolve()
+        return self.path.resolve() in (checkpoint.parent.resolve(), checkpoint.resolve().parent)
 
     def _contents(self) -> list[Path]:
         return [*list_checkpoints(self.path), *run_files(self.path)]
@@ -179,8 +226,8 @@ class OutputFolder:
             raise InputError(f"--output_dir {self.path} cannot be a folder, since {nearest} is a file.")
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise InputError(f"--output_dir {self.path} cannot be written: no permission on {nearest}.")
-        model = Path(str(self._flags.model.model_name_or_path)).expanduser().resolve()
-        if model.is_dir() and model in (self.path.resolve(), *map(Path.resolve, list_checkpoints(self.path))):
-            raise InputError(
-                f"--output_dir {self.path} holds the model that this run starts from. Name another folder."
-            )
+        require_inputs_survive(self._inputs, self.path)
+
+
+def _listed(inputs: list[Input]) -> str:
+    return " and ".join(f"{each.role} ({each.name})" for each in inputs)

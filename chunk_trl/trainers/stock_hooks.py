@@ -48,6 +48,9 @@ class StockHooks(_Trainer):
     def _after_optimizer(self) -> None:
         """The optimizer exists, with a checkpoint's state, and the model is wrapped."""
 
+    def _after_resuming(self, checkpoint: Path) -> None:
+        """All of a checkpoint's state is loaded."""
+
     def _between_steps(self, checkpoint: Path, save: Callable[[], None]) -> None:
         """A step is logged, scored and saved as far as that was due. `save` would write it to `checkpoint`."""
 
@@ -74,7 +77,14 @@ class StockHooks(_Trainer):
         self._before_optimizer(max_steps, None if resume_from_checkpoint is None else Path(resume_from_checkpoint))
         prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         self._after_optimizer()
+        if resume_from_checkpoint is not None:
+            self._after_resuming(Path(resume_from_checkpoint))
         return prepared
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        # Resumed from its last step, the stock trainer would take one more.
+        if self.state.global_step < self.state.max_steps:
+            super()._run_epoch(*args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         with self._loading_optimizer(Path(checkpoint)) if checkpoint else nullcontext():

@@ -18,6 +18,8 @@ EXTENDED = {
     "_load_from_checkpoint": "resume_from_checkpoint model",
     "_load_best_model": "",
     "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
+    "_run_epoch": "model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial ignore_keys_for_eval "
+    "start_time resume_from_checkpoint epochs_trained steps_trained_in_current_epoch",
     "_load_optimizer_and_scheduler": "checkpoint",
     "_maybe_log_save_evaluate": "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time learning_rate",
     "_save_checkpoint": "model trial",

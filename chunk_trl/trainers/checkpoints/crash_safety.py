@@ -1,25 +1,25 @@
-"""`CrashSafety`: atomic checkpoints, a save on SIGTERM and Ctrl-C, and a resume that checks what it loads."""
+"""`CrashSafety`: checkpoints that appear whole, a save on SIGTERM and Ctrl-C, and a save that is known to work."""
 
 import errno
 import math
 import os
-import pickle
 import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel
-from transformers.trainer_utils import get_last_checkpoint, sort_checkpoints
+from transformers.trainer_utils import sort_checkpoints
 
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.trainers.checkpoints.files import STAGING, commit, discard, find_damage, sweep
-from chunk_trl.trainers.checkpoints.prompt_encoder import load_prompt_encoder, save_prompt_encoder
+from chunk_trl.trainers.checkpoints.files import STAGING, commit, discard, is_abandoned, list_checkpoints, sweep
+from chunk_trl.trainers.checkpoints.prompt_encoder import save_prompt_encoder
+from chunk_trl.trainers.checkpoints.rehearsal import mend_generation_config, rehearse_save, require_base_survives
+from chunk_trl.trainers.checkpoints.resuming import Resuming
 from chunk_trl.trainers.checkpoints.stop_signals import StopSignals
-from chunk_trl.trainers.checkpoints.weight_loading import load_weights, weight_files
-from chunk_trl.trainers.stock_hooks import StockHooks
 
 _PLANNED = (
     *("activation_checkpointing", "gradient_accumulation_steps"),
@@ -36,23 +36,71 @@ def is_disk_full(error: BaseException | None) -> bool:
     return any(words in str(error) for words in _NO_ROOM_WORDS) or is_disk_full(error.__cause__)
 
 
-class CrashSafety(StockHooks):
+class CrashSafety(Resuming):
     """However a run ends, every `checkpoint-N` in its folder is whole."""
 
-    _signals: StopSignals | None = None
     _saved_step: int | None = None
+    _save_follows = False
+
+    @cached_property
+    def _signals(self) -> StopSignals:
+        return StopSignals()
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if resume_from_checkpoint is True and Path(self.args.output_dir).is_dir():
-            resume_from_checkpoint = get_last_checkpoint(self.args.output_dir) or True
-        if isinstance(resume_from_checkpoint, str | Path) and (damage := find_damage(Path(resume_from_checkpoint))):
-            raise _damaged(resume_from_checkpoint, damage)
+        checkpoint = self._choose_checkpoint(resume_from_checkpoint)
+        require_base_survives(self.model, Path(self.args.output_dir), resuming=checkpoint is not None)
+        self._begin_record(checkpoint)
+        self._prove_saving()
         self._saved_step = None
-        with StopSignals() as self._signals:
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+        with self._signals:
+            output = super().train(checkpoint and str(checkpoint), *args, **kwargs)
+            if not self._save_follows and self._signals.arrived(self.args.device, self.args.world_size):
+                self._rescue()
+        return output
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        mend_generation_config(self.model)
+        with self._signals:
+            super().save_model(*args, **kwargs)
+
+    @contextmanager
+    def _until_saved(self) -> Iterator[None]:
+        """For a caller that trains and then saves: a signal after the last step waits for the block's end."""
+        self._save_follows = True
+        try:
+            with self._signals:
+                yield
+        finally:
+            self._save_follows = False
+
+    def _prove_saving(self) -> None:
+        mend_generation_config(self.model)
+        if not self.args.should_save:
+            return
+        folder = Path(self.args.output_dir)
+        try:
+            rehearse_save(self, folder / STAGING / "rehearsal")
+        except Exception as error:  # each library refuses in its own way
+            problem = f"a trial save into {folder} failed: {' '.join(str(error).split())}"
+            if not (self._save_follows or self.args.save_strategy != "no"):
+                self._note(f"This model cannot be saved as it is, since {problem}")
+            elif is_disk_full(error):
+                raise RunError(f"the disk is full. Free some space for {folder}.") from error
+            else:
+                raise InputError(f"Nothing was trained, since the run could not be saved: {problem}") from error
+        finally:
+            shutil.rmtree(folder / STAGING, ignore_errors=True)
+
+    def _rescue(self) -> None:
+        """A signal came after the last step, and will end the program before it can save."""
+        if self._saved_step != self.state.global_step:
+            folder = Path(self.args.output_dir, f"model-{self.state.global_step}")
+            self.save_model(str(folder), _internal_call=True)
+            if self.args.should_save:
+                print(f"Stopped after the last step. The model is saved in {folder}.", file=sys.stderr, flush=True)
 
     def _between_steps(self, checkpoint: Path, save: Callable[[], None]) -> None:
-        if not (self._signals and self._signals.arrived(self.args.device, self.args.world_size)):
+        if not self._signals.arrived(self.args.device, self.args.world_size):
             return
         step = self.state.global_step
         # A ruined checkpoint would be the one that a resume picks.
@@ -77,7 +125,7 @@ class CrashSafety(StockHooks):
             # Then the first process of each other machine, if its disk is not the same one.
             for writes in (self.args.process_index == 0, self.args.local_process_index <= 0):
                 if writes and staged.is_dir():
-                    commit(staged, checkpoint, self._settings_to_keep())
+                    commit(staged, checkpoint, self._settings_to_keep(), asdict(self._record) if self._record else {})
                 self.accelerator.wait_for_everyone()
         except Exception as error:
             if is_disk_full(error):
@@ -89,21 +137,6 @@ class CrashSafety(StockHooks):
         self._saved_step = self.state.global_step
         if self.args.should_save:
             self._rotate(checkpoint)
-
-    def _load_weights(self, checkpoint: Path) -> bool:
-        if files := weight_files(checkpoint) if isinstance(self.model, PreTrainedModel) else []:
-            load_weights(self.model, files)
-        return bool(files)
-
-    def _after_stock_loading(self, checkpoint: Path) -> None:
-        load_prompt_encoder(self, checkpoint)
-
-    @contextmanager
-    def _loading_optimizer(self, checkpoint: Path) -> Iterator[None]:
-        try:
-            yield
-        except pickle.UnpicklingError as error:
-            raise _damaged(checkpoint, "its optimizer or scheduler file holds more than tensors and numbers") from error
 
     def _name_best_checkpoint(self, checkpoint: Path, staged: Path) -> None:
         """The stock trainer has looked for the best one in the staging folder."""
@@ -124,15 +157,12 @@ class CrashSafety(StockHooks):
         if (limit := self.args.save_total_limit or 0) > 0:
             present = [Path(path) for path in sort_checkpoints(str(newest.parent), use_mtime=True)]
             spare = [path for path in present if path not in (newest, Path(self.state.best_model_checkpoint or ""))]
+            spare.sort(key=is_abandoned, reverse=True)
             for path in spare[: max(0, len(present) - limit)]:
                 discard(path)
 
 
-def _damaged(checkpoint: object, damage: str) -> InputError:
-    return InputError(f"{checkpoint} is damaged or incomplete ({damage}); resume from an earlier checkpoint.")
-
-
 def _no_room(target: Path) -> str:
-    older = get_last_checkpoint(str(target.parent)) if target.parent.is_dir() else None
+    older = next((path for path in list_checkpoints(target.parent) if not is_abandoned(path)), None)
     then = f"and resume from {older}, which is intact" if older else "and start again"
     return f"the disk is full, so {target} was not saved. Free some space or lower save_total_limit, {then}."

@@ -1,28 +1,36 @@
-"""A checkpoint on disk: how it appears and disappears in one step, and the list of files that proves it whole."""
+"""A checkpoint on disk: how it appears and disappears in one step, and how it is marked as abandoned."""
 
-import json
 import os
+import re
 import shutil
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from chunk_trl.errors import InputError
+from chunk_trl.model_folder.checksums import checksum
+from chunk_trl.trainers.checkpoints.manifest import MANIFEST, read_manifest, write_manifest
 
-FORMAT_VERSION = 1
-MANIFEST = "checkpoint.json"
 STAGING = ".checkpoint"  # in output_dir; matches no tool's pattern for checkpoints
 _DISCARDED = ".discarded"
-_NOT_READ_BY_A_RESUME = ("training_args.bin", "README.md")
+_ABANDONED = "abandoned.txt"
 
 
-def commit(staged: Path, target: Path, settings: Mapping[str, Any]) -> None:
+def list_checkpoints(folder: Path) -> list[Path]:
+    """The `checkpoint-N` folders, newest first."""
+    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(filter(Path.is_dir, found), key=_step, reverse=True)
+
+
+def commit(staged: Path, target: Path, settings: Mapping[str, Any], run: Mapping[str, Any]) -> None:
     """Give a finished folder its name, once its bytes are on the disk, so that even a power cut leaves it whole."""
     paths = sorted(staged.rglob("*"))
-    sizes = {path.relative_to(staged).as_posix(): path.stat().st_size for path in paths if path.is_file()}
-    record = {"format_version": FORMAT_VERSION, "settings": settings, "files": sizes}
-    (staged / MANIFEST).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-    for path in (*paths, staged / MANIFEST, staged):
+    with ThreadPoolExecutor(1) as hashing:  # while the syncs wait for the disk
+        checksums = {path: hashing.submit(checksum, path) for path in paths if path.is_file()}
+        for path in paths:
+            _sync(path)
+    write_manifest(staged, {path: done.result() for path, done in checksums.items()}, settings, run)
+    for path in (staged / MANIFEST, staged):
         _sync(path)
     if target.exists():
         discard(target)
@@ -46,46 +54,31 @@ def sweep(output_dir: Path) -> None:
         shutil.rmtree(output_dir / name, ignore_errors=True)
 
 
-def find_damage(checkpoint: Path) -> str | None:
-    """What differs from the checkpoint as it was written. One from a stock trainer has no list, and passes."""
-    try:
-        for name, size in _manifest(checkpoint).get("files", {}).items():
-            if name not in _NOT_READ_BY_A_RESUME and (damage := _file_damage(checkpoint / name, size)):
-                return f"{name} {damage}"
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return f"{MANIFEST} is cut short or unreadable"
-    return None
-
-
 def saved_settings(checkpoint: Path) -> dict[str, Any]:
     """The settings that a plan chose and the engine's own state does not hold. Ask only of a whole checkpoint."""
-    return _manifest(checkpoint).get("settings", {})
+    return read_manifest(checkpoint).get("settings", {})
 
 
-def _manifest(checkpoint: Path) -> dict[str, Any]:
-    if not (checkpoint / MANIFEST).exists():
-        return {}
-    record = json.loads((checkpoint / MANIFEST).read_bytes())
-    if record["format_version"] != FORMAT_VERSION:
-        raise InputError(
-            f"{checkpoint} has format {record['format_version']}, and this release reads format {FORMAT_VERSION}; "
-            "upgrade chunk-trl to resume it."
-        )
-    return record
+def abandon_after(resumed: Path, step: int, output_dir: Path) -> list[Path]:
+    """Mark the checkpoints that a run leaves behind by going on from `step`, and return those that are newly marked."""
+    marked = []
+    for checkpoint in list_checkpoints(output_dir):
+        if checkpoint.samefile(resumed):
+            (checkpoint / _ABANDONED).unlink(missing_ok=True)
+        elif _step(checkpoint) >= step and not is_abandoned(checkpoint):
+            text = f"The run went back to {resumed.name}. Resume from this folder by its path, or delete this file.\n"
+            (checkpoint / _ABANDONED).write_text(text, encoding="utf-8")
+            _sync(checkpoint)
+            marked.append(checkpoint)
+    return marked
 
 
-def _file_damage(path: Path, size: int) -> str | None:
-    if not path.is_file():
-        return "is missing"
-    if path.suffix in (".json", ".jinja"):  # people edit these on purpose
-        try:
-            return None if path.suffix == ".jinja" or json.loads(path.read_bytes()) is not None else "is empty"
-        except ValueError:
-            return "is cut short"
-    found = path.stat().st_size
-    return None if found == size else f"is {'cut short' if found < size else 'too long'}: {found:,} of {size:,} bytes"
+def is_abandoned(checkpoint: Path) -> bool:
+    return (checkpoint / _ABANDONED).exists()
+
+
+def _step(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
 def _sync(path: Path) -> None:

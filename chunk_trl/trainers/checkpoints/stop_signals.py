@@ -11,22 +11,26 @@ import torch.distributed as dist
 
 
 class StopSignals:
-    """Inside the block a signal is only noted. A second Ctrl-C gets through at once."""
+    """Inside the block a signal is only noted. A second Ctrl-C gets through at once. Blocks can be nested."""
 
     def __init__(self) -> None:
-        self._noted = 0
+        self._noted = self._depth = 0
         self._handlers: dict[int, Any] = {}
         self._process = os.getpid()
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
+        self._depth += 1
+        if self._depth == 1 and threading.current_thread() is threading.main_thread():
+            self._noted, self._process = 0, os.getpid()
             self._handlers = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        if self._noted and kind is None:  # it came after the last step
-            self.stop()
-        self._restore()
+        self._depth -= 1
+        if self._depth == 0:
+            if self._noted and kind is None:
+                self.stop()
+            self._restore()
 
     def arrived(self, device: torch.device, processes: int) -> bool:
         """Whether any process has had a signal. All must ask at the same point, and get the same answer."""
@@ -56,7 +60,8 @@ class StopSignals:
             again = " Press Ctrl-C again to stop without saving." * (number == signal.SIGINT)
             with suppress(OSError):  # not `print`, which the signal may have interrupted
                 os.write(
-                    2, f"\n{signal.Signals(number).name}: saving after this step, then stopping.{again}\n".encode()
+                    2,
+                    f"\n{signal.Signals(number).name}: saving as soon as possible, then stopping.{again}\n".encode(),
                 )
         self._noted = int(number)
 

@@ -1,8 +1,7 @@
 """Tell a whole checkpoint from one that a crash cut short, and from one of another model."""
 
 import json
-import re
-import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,8 @@ from peft import PeftModel
 from safetensors import SafetensorError, safe_open
 
 from chunk_trl.errors import InputError
-from chunk_trl.trainers.checkpoints.files import find_damage
-
-
-def list_checkpoints(folder: Path) -> list[Path]:
-    """The `checkpoint-N` folders, newest first."""
-    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(filter(Path.is_dir, found), key=lambda path: -int(path.name.partition("-")[2]))
+from chunk_trl.trainers.checkpoints.files import is_abandoned, list_checkpoints
+from chunk_trl.trainers.checkpoints.manifest import find_damage
 
 
 def find_flaw(checkpoint: Path) -> str | None:
@@ -29,13 +23,19 @@ def find_flaw(checkpoint: Path) -> str | None:
         return None  # DeepSpeed and FSDP keep layouts of their own, and check them when they load
     if flaw := find_weights_flaw(checkpoint):
         return flaw
-    for name in ("optimizer.pt", "scheduler.pt"):
-        if not (checkpoint / name).is_file():
-            return f"it has no {name}"
-    # torch.save writes a zip, whose directory comes last.
     return next(
-        (f"{path.name} is cut short" for path in checkpoint.glob("*.pt*") if not zipfile.is_zipfile(path)), None
+        (f"it has no {name}" for name in ("optimizer.pt", "scheduler.pt") if not (checkpoint / name).is_file()), None
     )
+
+
+def newest_whole(folder: Path, fault: Callable[[Path], str | None] = find_flaw) -> tuple[Path | None, list[str]]:
+    """The checkpoint that a resume takes if none is named, and a note on each newer one."""
+    notes = []
+    for checkpoint in list_checkpoints(folder):
+        if not (why := "the run went back to an earlier one" if is_abandoned(checkpoint) else fault(checkpoint)):
+            return checkpoint, notes
+        notes.append(f"{checkpoint} is skipped: {why}.")
+    return None, notes
 
 
 def find_weights_flaw(folder: Path) -> str | None:

@@ -20,8 +20,8 @@ def weight_files(checkpoint: Path) -> list[Path]:
     return []
 
 
-def load_weights(model: nn.Module, files: list[Path]) -> None:
-    """Changes nothing unless the files hold this model's tensors, all of them and no others."""
+def require_same_weights(model: nn.Module, files: list[Path]) -> None:
+    """The files must hold this model's tensors, all of them and no others."""
     targets = model.state_dict(keep_vars=True)
     shapes: dict[str, Any] = {}
     for file in files:
@@ -32,6 +32,10 @@ def load_weights(model: nn.Module, files: list[Path]) -> None:
             f"{files[0].parent} was trained with other weights than this model's: {difference}. Resume with the model "
             "that it was started with, or start a new run with the checkpoint as its model."
         )
+
+
+def load_weights(model: nn.Module, files: list[Path]) -> None:
+    targets = model.state_dict(keep_vars=True)
     for file in files:
         with safe_open(file, "pt", backend="pread") as saved, torch.no_grad():
             for name in saved.keys():  # noqa: SIM118
