@@ -7,7 +7,7 @@ import torch
 
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.trainers.checkpoints.crash_safety import is_disk_full
-from chunk_trl.trainers.checkpoints.validation import find_flaw, list_checkpoints
+from chunk_trl.trainers.checkpoints.validation import newest_whole
 
 # These refuse settings that do not fit the model, or each other, with a plain ValueError or ImportError.
 _LIBRARIES = {"trl", "transformers", "peft", "accelerate", "datasets", "bitsandbytes", "deepspeed", "torch"}
@@ -44,5 +44,5 @@ def is_refusal(error: BaseException | None) -> bool:
 
 
 def resume_hint(folder: Path) -> str:
-    whole = next((path for path in list_checkpoints(folder) if find_flaw(path) is None), None)
+    whole, _ = newest_whole(folder)
     return f" Add --resume_from_checkpoint auto to continue from {whole}." if whole else ""

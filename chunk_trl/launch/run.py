@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Sequence, Sized
+from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -61,6 +62,7 @@ class Run:
         self._warnings: list[str] = []
         self._baseline: Baseline | None = None
         self._began = False
+        self._held_signals = ExitStack()
         if not (flags.data.dataset_name or flags.mixture.datasets):
             raise InputError("--dataset_name is missing. Give a file, a folder or a Hub id.")
         if missing := set(flags.training.report_to) - set(get_available_reporting_integrations()):
@@ -143,10 +145,8 @@ class Run:
             trainer.add_callback(HeldOutChecks(len(held_out)))
         trainer.add_callback(self._progress)
         self._meter.enclose(trainer.callback_handler.callbacks)
-        try:
-            trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
-        except _NoStepsLeft:
-            self.say(f"{checkpoint} has had all its steps, so it is saved as it is.")
+        self._held_signals.enter_context(trainer._until_saved())  # until the push: a recipe may save in several calls
+        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
         if trainer.state.global_step == 0:
             raise InputError(
                 "the data gave not one batch, so there is nothing to train. "
@@ -191,6 +191,7 @@ class Run:
 
     def push(self) -> None:
         """With `--push_to_hub`: merge if needed, check by inference, and upload."""
+        self._held_signals.close()
         hub, folder = self.flags.hub, self._folder.path
         if hub is None or not self._main:
             return
@@ -212,6 +213,7 @@ class Run:
         warnings.showwarning = self._show_elsewhere
         self._progress.close()
         self._folder.unlock()
+        self._held_signals.__exit__(error and type(error), error, traceback)
         if (
             isinstance(error, KeyboardInterrupt | SystemExit)
             and self._began
@@ -229,7 +231,7 @@ class Run:
             self._folder.begin(self._start)
         self.say(f"\n{banner(trainer, str(self.flags.model.model_name_or_path))}\n")
         if 0 < trainer.state.max_steps <= trainer.state.global_step:
-            raise _NoStepsLeft  # Trainer would take one step too many
+            self.say(f"{self._start.checkpoint} has had all its steps, so it is saved as it is.")
 
     def _take_baseline(self, trainer: Any) -> None:
         with fp32_products(trainer.model):
@@ -249,10 +251,6 @@ class Run:
         self._warnings.append(text)
         if self._main:
             print(f"Warning: {text}", file=sys.stderr, flush=True)
-
-
-class _NoStepsLeft(Exception):
-    pass
 
 
 class _OnTrainBegin(TrainerCallback):
