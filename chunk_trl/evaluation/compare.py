@@ -76,7 +76,7 @@ def compare(tuned: Speaker, base: Speaker, data: DataArguments, settings: Settin
         scores.append(_score(name, speaker, cases, blocks, limit, settings.batch_size))
         gc.collect()
         if torch.accelerator.is_available():
-            torch.accelerator.empty_cache()
+            torch.get_device_module().empty_cache()
 
     figures = {"format_version": FORMAT_VERSION, "rows": len(held.places), "max_new_tokens": limit}
     figures |= {"general_tokens": sum(len(block) - 1 for block in blocks)} if blocks else {}

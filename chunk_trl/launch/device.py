@@ -25,7 +25,7 @@ def find_device(given: Mapping[str, Any]) -> str:
     """The type of device to train on: "cpu", "cuda", "mps", ..."""
     if given.get("use_cpu") or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes"):
         return "cpu"
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     return accelerator.type if accelerator else "cpu"
 
 

@@ -13,6 +13,8 @@ aten = torch.ops.aten
 
 
 def cpu_has_bf16() -> bool:
+    if not hasattr(torch.cpu, "get_capabilities"):  # an older torch has only this private test, which AMX passes too
+        return torch.cpu._is_avx512_bf16_supported()
     features = torch.cpu.get_capabilities()
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 

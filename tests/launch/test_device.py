@@ -66,7 +66,7 @@ def test_idle_gpus_are_counted(monkeypatch):
 
 @pytest.mark.parametrize("native, warnings", [(False, 1), (True, 0)])
 def test_emulated_bf16_is_said_to_be_slow(machine, monkeypatch, native, warnings):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native}, raising=False)
     assert len(device.device_warnings(SimpleNamespace(device=CPU.device, bf16=True), "float32")) == warnings
     assert device.device_warnings(CPU, "bfloat16") == []  # bf16 weights are computed on in fp32
 

@@ -192,6 +192,12 @@ def _quantization(model: Any) -> str | None:
     return "8-bit" if getattr(config, "load_in_8bit", False) else "4-bit"
 
 
+def _uses_tf32() -> bool:
+    """The older switch raises once the newer one, which an older torch lacks, has been set."""
+    products = torch.backends.cuda.matmul
+    return products.fp32_precision == "tf32" if hasattr(products, "fp32_precision") else products.allow_tf32
+
+
 def _tied_by_identity(model: Any) -> bool | None:
     """For weights whose values are not at hand. None if that does not settle it."""
     if (head := model.get_output_embeddings()) is None or not hasattr(head, "weight"):
@@ -258,7 +264,7 @@ def record_fingerprint(
         "architecture": type(inner).__name__,
         "adapter": adapter_config is not None,
         "dtype": dtype_name(dtype),
-        "tf32": inner.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32",
+        "tf32": inner.device.type == "cuda" and _uses_tf32(),
         "quantization": quantization,
         "base": {**provenance.describe_base(inner.name_or_path, baseline.revision), "marks": baseline.marks},
         "run": provenance.describe_run(adapter_config, args, datasets),
