@@ -35,7 +35,7 @@ class CURLoRAConfig(PeftConfig):
     alpha: float = field(default=1.0, metadata={"help": "Multiplies the update. Unlike LoRA's, not divided by r."})
     target_modules: set[str] | list[str] | str | None = field(
         default="all-linear",
-        metadata={"help": "Layer names, a regular expression, or 'all-linear': every linear layer but the head."},
+        metadata={"help": "Names, a regular expression, or 'all-linear': the language model's layers and experts."},
     )
     exclude_modules: set[str] | list[str] | str | None = field(
         default=None, metadata={"help": "Layer names, or a regular expression, to leave out."}
@@ -59,6 +59,9 @@ class CURLoRAConfig(PeftConfig):
         default=False, metadata={"help": "Filled in for you: whether the base stores its weights transposed (Conv1D)."}
     )
     format_version: int = field(default=FORMAT_VERSION, metadata={"help": "The version of the saved adapter's format."})
+    init_weights: bool = field(
+        default=True, metadata={"help": "Start U at zero, so that the model is unchanged. False is for tests."}
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -75,6 +78,7 @@ class CURLoRAConfig(PeftConfig):
         self._require("dropout", _is_number(self.dropout) and 0 <= self.dropout < 1, "at least 0 and below 1")
         self._require("seed", _is_int(self.seed), "a whole number")
         self._require("orthonormal", isinstance(self.orthonormal, bool), "True or False")
+        self._require("init_weights", isinstance(self.init_weights, bool), "True or False")
         self._require("modules_to_save", not isinstance(self.modules_to_save, str), "a list of names")
         # A command line gives the shorthand as a list of one.
         if self.target_modules in (None, ["all-linear"]):

@@ -1,4 +1,4 @@
-"""Draws the frozen factors C and R from a weight. Weights here are always (out, in)."""
+"""Draws the frozen factors C and R from a weight. Weights here are (out, in), or (experts, out, in)."""
 
 import hashlib
 
@@ -39,12 +39,16 @@ def draw_factors(
     and stretch nothing. C then carries the factor GAIN·‖W‖/rank: moving every entry of U by ε changes W by
     GAIN·ε of its norm, whatever the layer's shape or the model. Only low ranks get more: see `low_rank_boost`.
     """
-    weight = weight.detach().float()
-    column_norms, row_norms = (torch.linalg.vector_norm(weight, dim=dim).cpu() for dim in (0, 1))
-    columns = weight[:, draw_indices(column_norms, rank, generator)].cpu()
-    rows = weight[draw_indices(row_norms, rank, generator)].cpu()
+    stack = weight.detach() if weight.ndim == 3 else weight.detach()[None]
+    experts, height, width = stack.shape
+    norms = [[torch.linalg.vector_norm(one.float(), dim=dim).cpu() for one in stack] for dim in (0, 1)]
+    column_norms, row_norms = map(torch.cat, norms)
+    drawn = draw_indices(column_norms, rank, generator)
+    columns = stack[drawn // width, :, drawn % width].T.float().cpu().contiguous()
+    drawn = draw_indices(row_norms, rank, generator)
+    rows = stack[drawn // height, drawn % height].float().cpu()
     if orthonormal:
-        gain = GAIN * low_rank_boost(rank, max(weight.shape))
+        gain = GAIN * low_rank_boost(rank, max(height, width)) / experts**0.5
         columns = _basis(columns) * (gain * torch.linalg.vector_norm(row_norms) / rank)
         rows = _basis(rows.T).T
     return columns.contiguous(), rows.contiguous()

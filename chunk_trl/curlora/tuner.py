@@ -8,15 +8,17 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from chunk_trl.curlora.config import CURLoRAConfig
+from chunk_trl.curlora.experts import CURLoRAExperts
 from chunk_trl.curlora.export import split_factors
-from chunk_trl.curlora.layer import CURLoRALinear
+from chunk_trl.curlora.layer import CURLoRALayer, CURLoRALinear
 from chunk_trl.curlora.targets import resolve_targets
+from chunk_trl.models.experts import fused_weights
 from chunk_trl.models.repacking import prevent_repacking
 
 
 class CURLoRAModel(BaseTuner):
     prefix = "curlora_"
-    tuner_layer_cls = CURLoRALinear
+    tuner_layer_cls = CURLoRALayer
     target_module_mapping: ClassVar[dict[str, list[str]]] = {}  # "all-linear" needs no table of architectures
 
     def _prepare_model(self, peft_config: CURLoRAConfig, model: nn.Module) -> None:
@@ -35,10 +37,20 @@ class CURLoRAModel(BaseTuner):
         current_key: str,
         parameter_name: str | None = None,
     ) -> None:
-        layer = target if isinstance(target, CURLoRALinear) else CURLoRALinear(target)
+        layer: Any = target
+        if fused_weights(target):
+            layer = CURLoRAExperts(target, in_quantized_model=getattr(self.model, "is_quantized", False))
+        elif not isinstance(target, CURLoRALayer):
+            layer = CURLoRALinear(target)
         layer.update_layer(adapter_name, peft_config, current_key)
         if layer is not target:
             self._replace_module(parent, target_name, layer, target)
+
+    def _replace_module(self, parent: nn.Module, child_name: str, new_module: nn.Module, child: nn.Module) -> None:
+        if fused_weights(new_module):  # on unloading; PEFT would look for their `weight`
+            setattr(parent, child_name, new_module)
+        else:
+            super()._replace_module(parent, child_name, new_module, child)
 
     def _cast_adapter_dtype(self, adapter_name: str, autocast_adapter_dtype: bool = True) -> None:
         super()._cast_adapter_dtype(adapter_name, autocast_adapter_dtype)
@@ -46,9 +58,8 @@ class CURLoRAModel(BaseTuner):
             return
         # An explicit request for the base's dtype. TRL makes it under ZeRO-3, which cannot gather mixed dtypes.
         for layer in self.model.modules():
-            if isinstance(layer, CURLoRALinear) and adapter_name in layer.curlora_U and not layer.quantization_backend:
-                for factor in layer.factors(adapter_name):
-                    factor.to(layer.weight.dtype)
+            if isinstance(layer, CURLoRALayer):
+                layer.cast_to_base(adapter_name)
 
     @classmethod
     def _remap_adapter_state_dict_for_load(

@@ -18,6 +18,7 @@ from transformers import (
     FineGrainedFP8Config,
     Mxfp4Config,
 )
+from transformers.modeling_utils import set_zero3_state
 
 from chunk_trl.models.adapted import PREFIX
 
@@ -78,5 +79,5 @@ def dequantizing(config: Any) -> dict[str, Any]:
 
 def on_meta(config: Any, loader: Any = AutoLanguageModel, **options: Any) -> Any:
     """The model's modules, names and shapes, with no weights."""
-    with torch.device("meta"):
+    with torch.device("meta"), set_zero3_state():  # the second keeps DeepSpeed from sharding it
         return loader.from_config(copy.deepcopy(config), **options)

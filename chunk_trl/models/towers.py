@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from chunk_trl.models.adapted import unwrapped
+from chunk_trl.models.split_weights import full_shape
 
 
 def towers(model: Any) -> list[str]:
@@ -42,6 +43,18 @@ def freeze_towers(model: Any) -> None:
     """A weight that needs no gradient stays out of the chunks, the optimizer and the plan's count."""
     for weight in tower_weights(model).values():
         weight.requires_grad_(False)
+
+
+def describe_towers(model: Any) -> str | None:
+    """For the banner: the frozen ones. That leaves out what training has attached to the model, such as slots."""
+    weights = tower_weights(model)
+    training = [name for name, weight in weights.items() if weight.requires_grad]
+    frozen = [part for part in towers(model) if not any(lies_in(name, [part]) for name in training)]
+    if not frozen:
+        return None
+    names = ", ".join(part.rpartition(".")[2] for part in frozen)
+    count = sum(full_shape(weight).numel() for name, weight in weights.items() if lies_in(name, frozen))
+    return f"{names} ({count:,} weights) frozen and kept as in the base, as text does not reach them"
 
 
 def _beside(module: nn.Module, text: set[nn.Module], prefix: str) -> Iterator[str]:

@@ -13,6 +13,7 @@ from transformers.modeling_utils import set_zero3_state
 from chunk_trl.chunking.gradients.sites import compute_dtype
 from chunk_trl.chunking.gradients.sliced_layers import LINEAR_LAYERS
 from chunk_trl.curlora import CURLoRAConfig
+from chunk_trl.models.adapters.targets import aim_adapter
 from chunk_trl.models.freezing import freeze_layers
 from chunk_trl.models.own_head import has_own_head
 from chunk_trl.models.towers import freeze_towers
@@ -37,7 +38,7 @@ def build_on_meta(job: Job, on_gpu: bool) -> Any:
             weight.requires_grad_(weight.requires_grad and name not in job.frozen)
         freeze_towers(model)
         if job.adapter is not None:
-            model = get_peft_model(model, _without_data_driven_start(job.adapter))
+            model = get_peft_model(model, _without_data_driven_start(aim_adapter(job.adapter, model)))
         freeze_layers(model, job.freeze_layers)
         if job.bits:
             for layer in linear:

@@ -1,0 +1,47 @@
+"""Every call into a part of PEFT that it does not export. tests/models/test_private_names.py guards each.
+
+CURLoRA's tuner and layers also override the underscored hooks that PEFT gives a new method.
+"""
+
+import copy
+from typing import Any
+
+from peft.tuners.tuners_utils import _maybe_include_all_linear_layers, check_target_module_exists
+from peft.utils.other import get_pattern_key, set_additional_trainable_modules
+from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+from torch import nn
+
+
+def all_linear(config: Any, model: nn.Module) -> set[str]:
+    """The full names of the layers that PEFT means by "all-linear"."""
+    config = copy.copy(config)
+    config.target_modules = "all-linear"
+    return set(_maybe_include_all_linear_layers(config, model).target_modules)
+
+
+def is_target(config: Any, name: str) -> bool:
+    return bool(check_target_module_exists(config, name))
+
+
+def targets_parameters(config: Any, model: nn.Module) -> bool:
+    """Whether LoRA will adapt bare parameters. PEFT reads an expert's old layer name as its fused weight."""
+    config = copy.deepcopy(config)
+    if config.target_modules:
+        convert_peft_config_for_transformers(config, model, None)
+    return bool(getattr(config, "target_parameters", None))
+
+
+def lora_alpha(config: Any, name: str) -> float:
+    """The alpha of the layer or parameter with this name."""
+    return config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, name), config.lora_alpha)
+
+
+def add_trainable_tokens(model: Any, indices: list[int] | dict[str, list[int]]) -> None:
+    """Give a `PeftModel`'s adapter the `trainable_token_indices` that its config lacked when it was built."""
+    model.active_peft_config.trainable_token_indices = indices
+    only_tokens, inner = copy.copy(model.active_peft_config), model.get_base_model()
+    only_tokens.modules_to_save = only_tokens.modules_to_tie = None
+    set_additional_trainable_modules(inner, only_tokens, inner.config.to_dict(), model.active_adapter)
+    for name, weight in inner.named_parameters():
+        if ".trainable_tokens_delta." in name and weight.dtype.itemsize < 4:
+            weight.data = weight.data.float()  # as PEFT does for the rest of a new adapter

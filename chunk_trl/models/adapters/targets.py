@@ -1,0 +1,126 @@
+"""Which layers a new adapter goes on: PEFT's default, or else every linear layer, and never a tower."""
+
+import copy
+import re
+import warnings
+from typing import Any
+
+from peft import PEFT_TYPE_TO_TUNER_MAPPING, LoraConfig, PeftType
+from torch import nn
+
+from chunk_trl.errors import InputError
+from chunk_trl.models.adapters import peft_internals
+from chunk_trl.models.experts import fused_weights, is_router
+from chunk_trl.models.towers import lies_in, towers
+
+ALL_LINEAR = "all-linear"
+_UNASKED_DROPOUT = 0.05  # TRL's default; the banner says that it is off
+_NOT_ON_EXPERTS = ("use_dora", "lora_bias", "fan_in_fan_out", "velora_config", "kasa_config")
+# PEFT trains these in full, but says so only after its "all-linear" has claimed them.
+_TASK_HEADS = {"TOKEN_CLS": ("classifier", "score"), "QUESTION_ANS": ("qa_outputs",)}
+
+
+def aim_adapter(config: Any, model: Any, *, text_only: bool = True) -> Any:
+    """A copy of a PEFT config that fits `model`, which may be on the meta device. Call it before `get_peft_model`."""
+    if not hasattr(config, "target_modules"):
+        return config
+    config = copy.deepcopy(config)
+    defaults = getattr(PEFT_TYPE_TO_TUNER_MAPPING.get(config.peft_type), "target_module_mapping", {})
+    has_targets = config.target_modules is not None or getattr(config, "target_parameters", None)
+    if not has_targets and model.config.model_type not in defaults:
+        _target_language_model(config, model)
+    if hasattr(config, "exclude_modules"):
+        left_out = towers(model) if text_only else []
+        _require_target_outside(config, model, left_out)
+        if config.target_modules == ALL_LINEAR:  # these answer with more than a product, which no adapter can extend
+            left_out += [name for name, layer in model.named_modules() if _is_linear_router(layer)]
+        _exclude(config, left_out)
+    if type(config) is LoraConfig and config.lora_dropout and peft_internals.targets_parameters(config, model):
+        if config.lora_dropout != _UNASKED_DROPOUT:
+            warnings.warn(
+                f"lora_dropout {config.lora_dropout:g} is not used: PEFT has no dropout for an adapter on fused "
+                "experts. To keep it, name only the attention's layers in --lora_target_modules.",
+                stacklevel=1,
+            )
+        config.lora_dropout = 0.0
+    return config
+
+
+def linear_layers(config: Any, model: nn.Module) -> set[str]:
+    """The language model's linear layers that an adapter can train, without the head and the routers."""
+    left_out = towers(model)
+    heads = set(_TASK_HEADS.get(getattr(config.task_type, "value", config.task_type) or "", ()))
+    return {
+        name
+        for name in peft_internals.all_linear(config, model)
+        if not (lies_in(name, left_out) or heads.intersection(name.split(".")) or is_bypassed(name, model))
+        if not is_router(_bare(model.get_submodule(name)), _parent(name, model))
+    }
+
+
+def expert_modules(model: nn.Module) -> dict[str, list[str]]:
+    """The language model's fused experts: each module's name, and the names of its weights."""
+    left_out = towers(model)
+    found = {name: fused_weights(module) for name, module in model.named_modules() if not lies_in(name, left_out)}
+    return {name: weights for name, weights in found.items() if weights}
+
+
+def is_bypassed(name: str, model: nn.Module) -> bool:
+    """Whether the parent hands this layer's weight to a fused kernel: torch's attention, or a Mamba mixer."""
+    parent, child = _parent(name, model), name.rpartition(".")[2]
+    is_mamba = hasattr(parent, "A_log") and type(parent).__name__.endswith(("Mixer", "MambaLayer"))
+    return isinstance(parent, nn.MultiheadAttention) or (is_mamba and child in ("out_proj", "dt_proj"))
+
+
+def _parent(name: str, model: nn.Module) -> nn.Module:
+    return model.get_submodule(name.rpartition(".")[0])
+
+
+def _bare(layer: Any) -> nn.Module:
+    return layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
+
+
+def _is_linear_router(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) and "Router" in type(layer).__name__
+
+
+def _target_language_model(config: Any, model: nn.Module) -> None:
+    names, left_out = linear_layers(config, model), towers(model) if hasattr(config, "exclude_modules") else []
+    others = [name for name, _ in model.named_modules() if name not in names and not lies_in(name, left_out)]
+    taken = {ending for name in others for ending in _endings(name)}
+    short = {name: next((ending for ending in _endings(name) if ending not in taken), name) for name in names}
+    config.target_modules = set(short.values())
+    if config.peft_type == PeftType.IA3 and config.feedforward_modules is None:
+        layers = {name: model.get_submodule(name) for name in names}
+        narrowing = (name for name, layer in layers.items() if getattr(layer, "in_features", 0) > len(layer.weight))
+        config.feedforward_modules = {short[name] for name in narrowing}
+    if type(config) is LoraConfig and not any(getattr(config, name, None) for name in _NOT_ON_EXPERTS):
+        experts = expert_modules(model).items()
+        fused = {f"{name.rpartition('.')[2]}.{weight}" for name, weights in experts for weight in weights}
+        config.target_parameters = sorted(fused) or None
+
+
+def _endings(name: str) -> list[str]:
+    """The names by which PEFT would match this module, shortest first."""
+    parts = name.split(".")
+    return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
+
+
+def _require_target_outside(config: Any, model: nn.Module, left_out: list[str]) -> None:
+    if not left_out or config.target_modules in (None, ALL_LINEAR):
+        return
+    targets = [name for name, _ in model.named_modules() if peft_internals.is_target(config, name)]
+    if targets and all(lies_in(name, left_out) for name in targets):
+        raise InputError(
+            f"target_modules names only layers that text never reaches, such as {targets[0]}, so nothing would "
+            "train. Name layers of the language model, or leave --lora_target_modules out."
+        )
+
+
+def _exclude(config: Any, parts: list[str]) -> None:
+    if not parts:
+        return
+    given = config.exclude_modules or []
+    patterns = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in sorted(given)]
+    patterns += [rf"{re.escape(part)}(\..*)?" for part in parts]
+    config.exclude_modules = "|".join(patterns)
