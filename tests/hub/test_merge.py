@@ -82,6 +82,21 @@ def test_lora_options_are_streamed(tmp_path, options):
 
 
 @pytest.mark.parametrize(
+    "options",
+    [
+        dict(target_modules=["q_proj"], target_parameters=["experts.down_proj"]),
+        dict(target_modules=["q_proj"], target_parameters=["experts.gate_up_proj"], use_rslora=True),
+        dict(target_modules="all-linear"),
+    ],
+    ids=str,
+)
+def test_lora_on_fused_experts_is_streamed(tmp_path, options):
+    run = adapter_run(tmp_path, lora(**options), base=save_base(tmp_path / "base", "mixtral"))
+    merged_like_live(run, tmp_path)
+    assert check_model(tmp_path / "out", max_new_tokens=1).passed
+
+
+@pytest.mark.parametrize(
     ("family", "config"),
     [
         ("llama", lora(use_dora=True)),
@@ -89,7 +104,7 @@ def test_lora_options_are_streamed(tmp_path, options):
         ("llama_tied", lora(use_dora=True, target_modules=["q_proj", "lm_head"])),
         ("llama_tied", IA3Config(task_type="CAUSAL_LM")),
         ("llama", LoHaConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM")),
-        ("mixtral", lora(target_modules=["q_proj"], target_parameters=["experts.down_proj"])),
+        ("mixtral", LoHaConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM")),
     ],
 )
 def test_other_adapters_go_through_peft(tmp_path, family, config):

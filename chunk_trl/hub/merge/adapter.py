@@ -16,8 +16,6 @@ from chunk_trl.hub.fingerprint.provenance import adapter_settings, method_name
 from chunk_trl.hub.fingerprint.record import read_fingerprint
 from chunk_trl.model_folder import files
 
-PREFIX = "base_model.model."
-
 
 @dataclass(frozen=True)
 class Adapter:
@@ -27,6 +25,8 @@ class Adapter:
     config: Any
     tensors: dict[str, torch.Tensor]
     fingerprint: dict[str, Any] | None
+    curlora: tuple[Any, dict[str, torch.Tensor]] | None = None
+    """CURLoRA's own config and tensors. `tensors` then lacks the routed experts, whose LoRA form is large."""
 
     @property
     def is_lora(self) -> bool:
@@ -44,7 +44,8 @@ class Adapter:
 
     def save(self, folder: Path) -> None:
         self.config.save_pretrained(str(folder), auto_mapping_dict=self.config.auto_mapping)
-        tensors = {key: tensor.contiguous() for key, tensor in self.tensors.items()}
+        whole = to_lora(*self.curlora)[1] if self.curlora else self.tensors
+        tensors = {key: tensor.contiguous() for key, tensor in whole.items()}
         save_file(tensors, folder / files.ADAPTER_WEIGHTS, metadata={"format": "pt"})
 
 
@@ -86,6 +87,7 @@ def read_adapter(folder: Path) -> Adapter:
                 f"{key} in {folder} holds NaN or infinity: the run diverged. Use an earlier checkpoint, or train again "
                 "at a lower learning rate."
             )
-    if method == "CURLoRA":
-        config, tensors = to_lora(config, tensors)
-    return Adapter(folder, method, adapter_settings(stored), config, tensors, read_fingerprint(folder))
+    curlora = (config, tensors) if method == "CURLoRA" else None
+    if curlora:
+        config, tensors = to_lora(config, tensors, experts=False)
+    return Adapter(folder, method, adapter_settings(stored), config, tensors, read_fingerprint(folder), curlora)

@@ -8,6 +8,7 @@ import transformers
 from chunk_trl.hub.base import Base
 from chunk_trl.hub.fingerprint.probe import as_list, end_of_turn
 from chunk_trl.model_folder import files
+from chunk_trl.model_folder.companions import add_companions
 
 _OF_THE_RUN = (files.FINGERPRINT, files.REPORT, files.PLOT)
 
@@ -48,11 +49,11 @@ def _stop_on_end_of_turn(folder: Path) -> list[str]:
 def copy_companions(adapter: Path, base: Base, folder: Path, *, generates: bool) -> list[str]:
     """The adapter's files win over the base's. Returns notes for the user."""
     own_tokenizer = files.has_tokenizer(adapter)
-    # A tokenizer comes whole from one place: a file left over from the other would override part of it.
     inherited = [] if own_tokenizer else [*files.TOKENIZER, *files.templates_in(base.folder)]
-    for name in (*inherited, *files.PROCESSOR, *files.LICENCES, files.GENERATION_CONFIG):
+    for name in (*inherited, files.GENERATION_CONFIG):
         _copy(base.file(name), folder / name)
     copy_from_adapter(adapter, folder)
+    add_companions(base, folder)
     if not generates:
         (folder / files.GENERATION_CONFIG).unlink(missing_ok=True)
     if not own_tokenizer:

@@ -2,18 +2,22 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from peft import LoraConfig
-from peft.utils.other import get_pattern_key
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from chunk_trl.curlora.export import fused_name, left_and_right, split_factors
 from chunk_trl.hub.fingerprint.record import rewrites_base
-from chunk_trl.hub.merge.adapter import PREFIX, Adapter
+from chunk_trl.hub.merge.adapter import Adapter
 from chunk_trl.hub.merge.skeleton import embedding_name, weight_name
+from chunk_trl.models.adapted import PREFIX, plain_name
+from chunk_trl.models.adapters.peft_internals import lora_alpha
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:embedding_)?(?P<side>[AB])(?:\.weight)?")
 _TOKENS = ".token_adapter.trainable_tokens_delta"
@@ -23,6 +27,7 @@ _UNDERSTOOD = frozenset(
         *("task_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode"),
         *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "lora_dropout", "fan_in_fan_out", "bias"),
         *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
+        "target_parameters",
         *("trainable_token_indices", "ensure_weight_tying", "init_lora_weights", "eva_config", "qalora_group_size"),
     }
 )
@@ -34,13 +39,15 @@ class DoesNotFit(Exception):
 
 @dataclass(frozen=True)
 class Edit:
-    """weight = (`values`, or else the base's) + `left` @ `right`, and then `rows` go in at `indices`."""
+    """weight = (`values`, or else the base's) + `left` @ `right` + `delta()`, and then `rows` go in at `indices`."""
 
     values: torch.Tensor | None = None
     left: torch.Tensor | None = None
     right: torch.Tensor | None = None
     indices: torch.Tensor | None = None
     rows: torch.Tensor | None = None
+    delta: Callable[[], torch.Tensor] | None = None
+    """For fused experts, whose update is formed only when its turn comes."""
 
     def same_as(self, other: "Edit") -> bool:
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
@@ -63,23 +70,71 @@ def needs_peft(adapter: Adapter) -> str | None:
     return None
 
 
-def _product(model: Any, config: Any, path: str, sides: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The update as left @ right, in the orientation of the stored weight."""
+def _adapted_weight(model: Any, config: Any, path: str) -> str:
+    """The name of the weight that the adapter at `path` changes."""
+    plain = plain_name(path)
     try:
-        module = model.get_submodule(path)
-        shape = tuple(module.weight.shape)
+        names = [f"{plain}.{name}" for name, _ in model.get_submodule(plain).named_parameters(recurse=False)]
     except AttributeError:
         raise DoesNotFit(f"it has no layer {path}") from None
-    if len(sides) < 2 or len(sides["A"]) != sides["B"].shape[1]:
+    endings = tuple(f".{target}" for target in config.target_parameters or ())
+    # PEFT wraps a module once for each of its targeted parameters, the first innermost.
+    wrapped = [name for name in names if f".{name}".endswith(endings)] or [f"{plain}.weight"]
+    if (depth := path.count(".base_layer")) >= len(wrapped) or wrapped[-1 - depth] not in names:
+        raise DoesNotFit(f"it has no layer {path}")
+    return wrapped[-1 - depth]
+
+
+def _product(model: Any, config: Any, name: str, sides: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """The update of the weight `name`, in the orientation in which the model holds it."""
+    path = name.removesuffix(".weight")
+    module, shape = model.get_submodule(name.rpartition(".")[0]), tuple(model.get_parameter(name).shape)
+    experts = shape[0] if len(shape) == 3 else 1
+    if len(sides) < 2 or len(sides["A"]) != sides["B"].shape[1] or len(sides["A"]) % experts:
         raise DoesNotFit(f"the adapter's A and B for {path} are not a pair, so the adapter's file is damaged")
-    rank = len(sides["A"])
-    alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, path), config.lora_alpha)
-    left, right = sides["B"].float() * (alpha / (math.sqrt(rank) if config.use_rslora else rank)), sides["A"].float()
+    rank = len(sides["A"]) // experts
+    is_parameter = f".{name}".endswith(tuple(f".{target}" for target in config.target_parameters or ()))
+    scale = lora_alpha(config, name if is_parameter else path) / (math.sqrt(rank) if config.use_rslora else rank)
+    left, right = sides["B"], sides["A"]
+    if len(shape) == 3:
+
+        def factors() -> tuple[torch.Tensor, torch.Tensor]:
+            by_expert = left.float().unflatten(1, (rank, experts)).permute(2, 0, 1)
+            return by_expert * scale, right.float().unflatten(0, (experts, rank))
+
+        return _fused(model, name, (experts, len(left), right.shape[1]), factors)
+    left, right = left.float() * scale, right.float()
     if isinstance(module, Conv1D | nn.Embedding):
         left, right = right.T, left.T
     if (len(left), right.shape[1]) != shape:
         raise DoesNotFit(f"its {path} is {shape}, and the adapter's is {(len(left), right.shape[1])}")
     return {"left": left, "right": right}
+
+
+def _fused(model: Any, name: str, shape: tuple[int, ...], factors: Callable[[], Any]) -> dict[str, Any]:
+    """`shape` is the adapter's (experts, out, in), and `factors` gives the two sides of its product."""
+    try:
+        held = model.get_parameter(name)
+    except AttributeError:
+        raise DoesNotFit(f"it has no weight {name}") from None
+    transposed = getattr(model.get_submodule(name.rpartition(".")[0]), "is_transposed", False)
+    if (held.mT if transposed else held).shape != shape:
+        raise DoesNotFit(f"its {name} is {tuple(held.shape)}, and the adapter's is {shape}")
+
+    def delta() -> torch.Tensor:
+        left, right = factors()
+        return right.mT @ left.mT if transposed else left @ right
+
+    return {"delta": delta}
+
+
+def _curlora_experts(model: Any, config: Any, tensors: dict[str, torch.Tensor]) -> dict[str, Edit]:
+    edits = {}
+    for layer, factors in split_factors(tensors)[0].items():
+        if name := fused_name(layer):
+            shape = (len(factors["U"]) // len(factors["R"]), len(factors["C"]), factors["R"].shape[1])
+            edits[name] = Edit(**_fused(model, name, shape, partial(left_and_right, factors, config.alpha)))
+    return edits
 
 
 def _token_indices(config: Any, path: str) -> list[int]:
@@ -128,8 +183,10 @@ def plan_edits(adapter: Adapter, model: Any) -> dict[str, Edit]:
     edits = {name: Edit(values=tensor) for name, tensor in (shared | own).items()}
 
     for path, sides in factors.items():
-        product = _product(model, config, path, sides)
-        edits[f"{path}.weight"] = replace(edits.get(f"{path}.weight", Edit()), **product)
+        name = _adapted_weight(model, config, path)
+        edits[name] = replace(edits.get(name, Edit()), **_product(model, config, name, sides))
+    if adapter.curlora:
+        edits |= _curlora_experts(model, *adapter.curlora)
     for path, rows in tokens.items():
         name, indices = f"{path}.weight", _token_indices(config, path)
         if name not in weights or len(indices) != len(rows) or max(indices) >= len(weights[name]):

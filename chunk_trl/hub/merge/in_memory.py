@@ -18,6 +18,7 @@ from chunk_trl.hub.merge.edits import DoesNotFit
 from chunk_trl.hub.merge.rounding import Rounding, cast, squared_norm
 from chunk_trl.hub.merge.skeleton import weight_name
 from chunk_trl.model_folder.shards import SHARD_BYTES
+from chunk_trl.models.own_class import dequantizing
 
 # Rounding is estimated on this many leading values of each weight, since a second copy would double the memory.
 _SAMPLE = 2**16
@@ -29,9 +30,10 @@ def load_base(base: Base, skeleton: Any, adapter: Adapter) -> Any:
     quantized = getattr(skeleton.config, "quantization_config", None) is not None
     options = dict(dtype=torch.float32, device_map="cpu", ignore_mismatched_sizes=True, output_loading_info=True)
     options["use_kernels"] = False  # or transformers looks on the Hub for them
+    options |= dequantizing(skeleton.config)
     try:
         model, loading = type(skeleton).from_pretrained(source, revision=base.commit, config=skeleton.config, **options)
-        if quantized:
+        if quantized and "quantization_config" not in options:
             model = model.dequantize(torch.float32)
     except (OSError, ImportError, NotImplementedError) as error:
         advice = "name its float original with --base" if quantized else "download or copy it again"

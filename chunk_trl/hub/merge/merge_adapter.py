@@ -19,10 +19,11 @@ from chunk_trl.hub.merge.edits import DoesNotFit, needs_peft, plan_edits
 from chunk_trl.hub.merge.in_memory import load_base, merge_in_memory
 from chunk_trl.hub.merge.rounding import Rounding
 from chunk_trl.hub.merge.skeleton import build_skeleton, weight_name
-from chunk_trl.hub.merge.streaming import merge_streaming
+from chunk_trl.hub.merge.streaming import merge_streaming, stored_edits
 from chunk_trl.hub.mergeable import why_unmergeable
 from chunk_trl.model_folder import files, naming, shards
 from chunk_trl.model_folder.atomic import refuse_taken, whole_or_absent
+from chunk_trl.models.carry_over import carry_weights, is_same_model
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -88,17 +89,21 @@ def _write_weights(
     if reason is None:
         layout = naming.locate(skeleton, checkpoint, skeleton.state_dict())
         edits = plan_edits(adapter, skeleton)
-        if layout.made.isdisjoint(edits):
+        if (by_key := stored_edits(skeleton, checkpoint, layout, edits)) is not None:
             keys = layout.direct
             _verify(adapter, lambda name: checkpoint[keys[name]].read(0, SAMPLE) if name in keys else None)
-            return dtype, merge_streaming(skeleton, checkpoint, layout, edits, dtype, folder), []
+            as_base = is_same_model(files.read_json(base.folder / files.CONFIG), skeleton.config.to_dict())
+            rounding = merge_streaming(skeleton, checkpoint, layout, edits | by_key, dtype, folder, as_base=as_base)
+            return dtype, rounding, []
         reason = "it changes weights that transformers rearranges on loading"
     model = load_base(base, skeleton, adapter)
     weights = model.state_dict()
     replaced = {weight_name(key) for key in adapter.tensors}
     _verify(adapter, lambda name: None if name in replaced or name not in weights else weights[name].flatten()[:SAMPLE])
     note = f"PEFT merged this adapter with the whole model in memory, because {reason}."
-    return dtype, merge_in_memory(model, adapter, dtype, folder), [note]
+    rounding = merge_in_memory(model, adapter, dtype, folder)
+    carry_weights(model, base, folder)
+    return dtype, rounding, [note]
 
 
 def _quantization_notes(adapter: Adapter, *, dequantized: bool) -> tuple[list[str], list[str]]:
@@ -174,6 +179,7 @@ def merge_adapter(
             "run": {"method": adapter.method, "settings": adapter.settings, "datasets": []},
             "dtype": dtype_name(used),
             "rounded_away": rounding.lost,
+            "checksums": shards.checksums(folder),
         }
         files.write_json(folder / files.MERGE_RECORD, record)
 

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub.fingerprint.unquantized import plain_name
-from chunk_trl.hub.merge.adapter import PREFIX, Adapter
+from chunk_trl.hub.merge.adapter import Adapter
+from chunk_trl.models.adapted import PREFIX, plain_name
 
 _TASKS = {
     "CAUSAL_LM": "AutoModelForCausalLM",

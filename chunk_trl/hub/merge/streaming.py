@@ -1,8 +1,11 @@
-"""Merge LoRA from disk to disk. Memory holds the adapter and one block of one weight, whatever the model's size."""
+"""Merge LoRA from disk to disk. Memory holds the adapter and one block of one weight, whatever the model's size.
+
+Where the adapter is on fused experts, it also holds the update of one such weight.
+"""
 
 import re
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from chunk_trl.hub.merge.edits import DoesNotFit, Edit
 from chunk_trl.hub.merge.rounding import Rounding, cast, squared_norm
 from chunk_trl.model_folder import naming, shards
 from chunk_trl.model_folder.shards import Planned, Stored
+from chunk_trl.models.towers import lies_in, towers
 
 _UNCHANGED = Edit()
 
@@ -39,19 +43,23 @@ def _blocks(
     if edit.left is not None and edit.right is not None:
         # The product's squared norm, from two rank-by-rank matrices.
         rounding.update += ((edit.left.T @ edit.left).double() * (edit.right @ edit.right.T)).sum().item()
+    delta = None if edit.delta is None else edit.delta()
     for first, end, width in shards.row_blocks(shape):
         block = _base_rows(source, edit, first, end, width)
         if edit is _UNCHANGED or not block.is_floating_point():
             yield cast(name, block, dtype)
             continue
         block = block.float()
-        trained = edit.left is not None
+        trained = edit.left is not None or delta is not None
         if edit.values is not None and source is not None and source.shape == shape:
             change = squared_norm(block - source.read(first * width, end * width).view(-1, width))
             rounding.update += change
             trained |= change > 0
         if edit.left is not None and edit.right is not None:
             block.addmm_(edit.left[first:end], edit.right)
+        if delta is not None:
+            rounding.update += squared_norm(delta[first:end])
+            block += delta[first:end].reshape(-1, width)
         if edit.indices is not None and edit.rows is not None:
             inside = (edit.indices >= first) & (edit.indices < end)
             rows, indices = edit.rows[inside].float(), edit.indices[inside] - first
@@ -92,6 +100,27 @@ def _resolve_ties(model: Any, sources: dict[str, Stored], edits: dict[str, Edit]
     return set()
 
 
+def stored_edits(
+    model: Any, checkpoint: dict[str, Stored], layout: naming.Layout, edits: dict[str, Edit]
+) -> dict[str, Edit] | None:
+    """The edits of weights that the loader makes from several keys, by key. None if they cannot be taken apart."""
+
+    @lru_cache(maxsize=1)
+    def parts(name: str) -> dict[str, torch.Tensor]:
+        return naming.as_stored(model, name, edits[name].delta())  # type: ignore[misc]
+
+    by_key = {}
+    for name in layout.made.intersection(edits):
+        if edits[name].delta is None or edits[name].values is not None:
+            return None
+        shapes = {key: checkpoint[key].shape for key, made in layout.converted.items() if made == name}
+        expected = naming.as_stored(model, name, model.get_parameter(name).detach())
+        if shapes != {key: part.shape for key, part in expected.items()}:
+            return None
+        by_key |= {key: Edit(delta=partial(lambda name, key: parts(name)[key], name, key)) for key in shapes}
+    return by_key
+
+
 def merge_streaming(
     model: Any,
     checkpoint: dict[str, Stored],
@@ -99,23 +128,33 @@ def merge_streaming(
     edits: dict[str, Edit],
     dtype: torch.dtype,
     folder: Path,
+    *,
+    as_base: bool,
 ) -> Rounding:
-    """Write the weights and the config of `model`, a skeleton, to `folder`."""
+    """Write the weights and the config of `model`, a skeleton, to `folder`.
+
+    `edits` includes those of `stored_edits`. `as_base` says that the model is of the base's own class, and so gets
+    all of the base's keys.
+    """
     rounding = Rounding()
     sources = {name: checkpoint[key] for name, key in layout.direct.items()}
-    omitted = _resolve_ties(model, sources, edits) | layout.made
+    omitted = _resolve_ties(model, sources, edits).difference(layout.direct if as_base else ()) | layout.made
+    untouched = [part for part in towers(model) if not any(lies_in(name, [part]) for name in edits)]
     usual = shards.commonest_dtype(checkpoint.values())
     vocabulary = model.get_input_embeddings().weight.shape[0]
     prefix = f"{model.base_model_prefix}."
 
-    def planned(key: str, shape: tuple[int, ...], source: Stored | None, edit: Edit) -> Planned:
+    def planned(name: str, key: str, shape: tuple[int, ...], source: Stored | None, edit: Edit) -> Planned:
         held = source.dtype if source is not None else edit.values.dtype  # type: ignore[union-attr]
         # A base in 16 bits keeps a few sensitive weights, such as a router's, in fp32 on purpose.
         kept = not held.is_floating_point or (source is not None and held.itemsize > usual.itemsize)
-        out = held if kept else dtype
+        out = held if kept or lies_in(name, untouched) else dtype
         return Planned(key, out, shape, partial(_blocks, key, shape, source, edit, out, rounding))
 
-    tensors = [planned(key, checkpoint[key].shape, checkpoint[key], _UNCHANGED) for key in layout.converted]
+    tensors = [Planned.copy_of(key, checkpoint[key]) for key in layout.unused if as_base]
+    for key in sorted(layout.converted, key=layout.converted.__getitem__):  # the parts of one weight together
+        part = checkpoint[key]
+        tensors.append(planned(layout.converted[key], key, part.shape, part, edits.get(key, _UNCHANGED)))
     for name, weight in model.state_dict().items():
         source, edit, shape = sources.get(name), edits.get(name, _UNCHANGED), tuple(weight.shape)
         if name in omitted:
@@ -128,11 +167,11 @@ def merge_streaming(
             resized = source.shape[1:] == shape[1:] and shape[:1] == (vocabulary,)
             if source.shape != shape and not resized:
                 raise DoesNotFit(f"its {name} is {source.shape}, and the trained model's is {shape}")
-        # Keep the base's own spelling, which other runtimes expect, but give every key the same prefix.
+        # Keep the base's own spelling, which other runtimes expect. Under a new head, give every key the same prefix.
         key = layout.direct.get(name, name)
-        tensors.append(
-            planned(name if key.removeprefix(prefix) == name.removeprefix(prefix) else key, shape, source, edit)
-        )
+        if not as_base and key.removeprefix(prefix) == name.removeprefix(prefix):
+            key = name
+        tensors.append(planned(name, key, shape, source, edit))
     shards.write_checkpoint(folder, tensors)
     model.config.dtype = dtype
     for part in model.config.sub_configs:

@@ -1,0 +1,86 @@
+"""Makes a saved model its base with other values: the same tensor names, the same towers, the same files.
+
+transformers saves only what it loaded, under the names and in the dtype that it chose.
+"""
+
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from chunk_trl.model_folder import files, naming, shards
+from chunk_trl.model_folder.companions import add_companions
+from chunk_trl.model_folder.shards import Planned, Stored
+from chunk_trl.model_folder.source import Base
+from chunk_trl.models.towers import lies_in, towers
+
+
+def carry_over(model: Any, base: Base, folder: Path) -> None:
+    """Call it once `model`, which was loaded from `base`, and its tokenizer have been saved to `folder`."""
+    add_companions(base, folder)
+    carry_weights(model, base, folder)
+
+
+def carry_weights(model: Any, base: Base, folder: Path) -> None:
+    """The weights are written again only if something would change, and replace the first ones when they are whole."""
+    config = files.read_json(base.folder / files.CONFIG)
+    if not is_same_model(config, files.read_json(folder / files.CONFIG)):
+        return
+    if not all((base.folder / name).is_file() for name in shards.weight_files(base.folder)):
+        return
+    original, saved = shards.read_checkpoint(base.folder), shards.read_checkpoint(folder)
+    if config.get("quantization_config"):
+        if lost := naming.never_loaded(model, original):
+            warnings.warn(
+                f"The base is stored quantized, so {len(lost)} tensors that transformers never loads, such as "
+                f"{lost[0]}, are not in the result. To keep them, start from the model's unquantized release.",
+                stacklevel=1,
+            )
+    elif original and saved and (wanted := _as_in_base(model, original, saved)) != saved:
+        _rewrite(folder, wanted)
+
+
+def is_same_model(base: dict[str, Any], ours: dict[str, Any]) -> bool:
+    """For two configs. Under a task's head, or with fewer layers, the base's other tensors have no place."""
+    depths = [(config.get("text_config") or config).get("num_hidden_layers") for config in (base, ours)]
+    return base.get("architectures") == ours.get("architectures") and depths[0] in (None, depths[1])
+
+
+def _as_in_base(model: Any, original: dict[str, Stored], saved: dict[str, Stored]) -> dict[str, Stored]:
+    weights, parts = model.state_dict(keep_vars=True), towers(model)
+    theirs, ours = (naming.locate(model, checkpoint, weights) for checkpoint in (original, saved))
+    by_weight = {id(weights[name]): saved[key] for name, key in ours.direct.items()}
+    wanted = {key: saved[key] for key in (*ours.converted, *ours.unused)}
+    wanted |= {key: saved[key] for name, key in ours.direct.items() if name not in theirs.direct}
+    for name, key in theirs.direct.items():
+        # A base may store a tied weight under both of its names, or a fixed table that saving leaves out.
+        wanted[key] = (
+            saved[ours.direct[name]] if name in ours.direct else by_weight.get(id(weights[name]), original[key])
+        )
+        if name in ours.made:
+            del wanted[key]
+    for key, name in ({key: name for name, key in theirs.direct.items()} | theirs.converted).items():
+        if key in wanted and lies_in(name, parts) and _is_cast_of(wanted[key], original[key]):
+            wanted[key] = original[key]
+    return {key: original[key] for key in theirs.unused} | wanted
+
+
+def _is_cast_of(saved: Stored, original: Stored) -> bool:
+    """Whether loading in another dtype is all that happened to the tensor."""
+    if saved.dtype == original.dtype or saved.shape != original.shape:
+        return False
+    spans = [(first * width, end * width) for first, end, width in shards.row_blocks(saved.shape)]
+    return all(torch.equal(saved.read(*span), original.read(*span).to(saved.dtype)) for span in spans)
+
+
+def _rewrite(folder: Path, tensors: dict[str, Stored]) -> None:
+    stale = {*shards.weight_files(folder), files.INDEX}
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".weights-") as scratch:
+        shards.write_checkpoint(Path(scratch), [Planned.copy_of(key, tensors[key]) for key in sorted(tensors)])
+        for path in sorted(Path(scratch).iterdir()):
+            path.replace(folder / path.name)
+            stale.discard(path.name)
+    for name in stale:
+        (folder / name).unlink(missing_ok=True)
