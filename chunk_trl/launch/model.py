@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import PeftModel, load_peft_weights
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
 from trl import get_quantization_config
 
@@ -14,9 +15,12 @@ from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import method_name
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
+from chunk_trl.models import own_class
 from chunk_trl.models.hub_kernels import without_hub_kernels
 from chunk_trl.models.precision import autocast_dtype
 from chunk_trl.models.repacking import prevent_repacking
+from chunk_trl.models.towers import freeze_towers, towers
+from chunk_trl.trainers.checkpoints.trained_parts import is_of_text_class
 
 
 def load_model(
@@ -30,6 +34,7 @@ def load_model(
 ) -> Any:
     """The model of `--model_name_or_path`. If that is an adapter: its base, with the adapter ready to train on.
 
+    With `AutoModelForCausalLM`, a multimodal model is loaded whole, and its towers are frozen.
     `config` takes the place of the model's own. `settle_head(model, names)` gets the tensors that the checkpoint lacks
     or has in another shape, and returns those of them that a new task head does not account for. The modules in
     `unquantized` stay floats on a quantized base.
@@ -65,7 +70,15 @@ def load_model(
 
     set_seed(flags.training.seed)  # new embedding rows are drawn at random
     with loading(base, flag), without_hub_kernels(options):
+        config = options.get("config") or own_class.read_config(base, **options)
+        if auto_class is AutoModelForCausalLM:
+            auto_class = _language_class(flags, config, name if adapter else None)
+        if "quantization_config" in options:
+            _spare_towers(options, config, auto_class)
+        options = own_class.dequantizing(config) | options
         model, report = auto_class.from_pretrained(base, output_loading_info=True, **options)
+    model.loaded_revision = options["revision"]  # transformers keeps only the name
+    freeze_towers(model)
     prevent_repacking(model)
     missing = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
     if missing := settle_head(model, missing) if settle_head else missing:
@@ -78,6 +91,24 @@ def load_model(
         with loading(name):
             return PeftModel.from_pretrained(model, name, revision=revision, is_trainable=trains)
     return model
+
+
+def _language_class(flags: Flags, config: Any, adapter: str | None) -> Any:
+    if adapter and own_class.has_text_class(config):
+        return own_class.auto_class(config, load_peft_weights(adapter, "cpu", revision=flags.model.model_revision))
+    if is_of_text_class(config, flags.training.resume_from_checkpoint, Path(flags.training.output_dir)):
+        return AutoModelForCausalLM
+    return own_class.auto_class(config)
+
+
+def _spare_towers(options: dict[str, Any], config: Any, auto_class: Any) -> None:
+    settings = options["quantization_config"]
+    if not (config.sub_configs and hasattr(settings, "llm_int8_skip_modules")):
+        return
+    model = own_class.on_meta(config, auto_class, trust_remote_code=options["trust_remote_code"])
+    if parts := towers(model):
+        head = [name for name, module in model.named_modules() if module is model.get_output_embeddings()]
+        settings.llm_int8_skip_modules = [*(settings.llm_int8_skip_modules or head), *parts]
 
 
 def _quantization(flags: Flags, has_adapter: bool, unquantized: Sequence[str]) -> dict[str, Any]:

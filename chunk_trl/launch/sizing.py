@@ -14,6 +14,7 @@ from chunk_trl.launch.adapter import adapter_config
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
 from chunk_trl.models.freezing import freeze_layers
+from chunk_trl.models.own_class import AutoLanguageModel
 from chunk_trl.planner.advice import NF4_BITS
 from chunk_trl.planner.choice import Choice, choose
 from chunk_trl.planner.job import Job, Machine
@@ -79,7 +80,8 @@ def job_of(
     trusted = {"trust_remote_code": hub_options(flags)["trust_remote_code"]}
 
     def build(config: Any, **options: Any) -> Any:
-        model = (auto_class or AutoModelForCausalLM).from_config(config, **options, **trusted)
+        loader = AutoLanguageModel if auto_class in (None, AutoModelForCausalLM) else auto_class
+        model = loader.from_config(config, **options, **trusted)
         freeze_layers(model, flags.model.freeze_layers)
         return model
 

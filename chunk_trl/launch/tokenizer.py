@@ -1,12 +1,16 @@
 """Load the tokenizer as training will use it. `chunk-trl inspect` loads it the same way."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
+from chunk_trl.model_folder.companions import PROCESSOR_TEMPLATE
+from chunk_trl.model_folder.files import read_json
 
 
 def load_tokenizer(flags: Flags) -> PreTrainedTokenizerBase:
@@ -34,6 +38,8 @@ def load_tokenizer(flags: Flags) -> PreTrainedTokenizerBase:
     # Given a folder with no tokenizer files, transformers builds an empty tokenizer that maps all text to nothing.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise InputError(f"{flag} {name} has no tokenizer. {advice}")
+    if tokenizer.chat_template is None and (path := _processor_template(name, options["revision"])):
+        tokenizer.chat_template = read_json(Path(path)).get("chat_template")
 
     if template := flags.given.get("chat_template_path"):
         _borrow_template(tokenizer, template)
@@ -43,6 +49,13 @@ def load_tokenizer(flags: Flags) -> PreTrainedTokenizerBase:
                 raise InputError(f"--{role} {token!r} is not in the vocabulary of {name}. Name one of its tokens.")
             setattr(tokenizer, role, token)
     return tokenizer
+
+
+def _processor_template(name: str, revision: str | None) -> str | None:
+    """Some multimodal models keep their only template where a tokenizer does not look."""
+    with suppress(OSError):
+        return cached_file(name, PROCESSOR_TEMPLATE, revision=revision)
+    return None
 
 
 def _borrow_template(tokenizer: PreTrainedTokenizerBase, source: str) -> None:

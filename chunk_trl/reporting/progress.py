@@ -5,10 +5,13 @@ import textwrap
 from typing import Any
 
 import torch
-from peft import PeftModel
 from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerControl, TrainerState, TrainingArguments
 
+from chunk_trl.models.adapted import active_config
+from chunk_trl.models.adapters.reach import describe_reach
+from chunk_trl.models.adapters.untrained_tokens import describe_tokens
+from chunk_trl.models.towers import describe_towers
 from chunk_trl.models.widening import cpu_has_bf16
 from chunk_trl.reporting.report import describe_method
 
@@ -25,16 +28,22 @@ def banner(trainer: Any, model_name: str) -> str:
     if args.device.type == "cpu" and model.dtype == torch.bfloat16 and not cpu_has_bf16():
         precision += ", computed in fp32"
     method = describe_method(trainer)
-    if isinstance(model, PeftModel) and (rank := getattr(model.active_peft_config, "r", None)):
+    if rank := getattr(active_config(model), "r", None):
         method += f", rank {rank}"
     rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     resumed = f", resuming after step {state.global_step:,}" if state.global_step else ""
+    parts = {
+        "adapter": describe_reach(model),
+        "tokens": describe_tokens(model, trainer.processing_class),
+        "towers": describe_towers(model),
+    }
     return _table(
         {
             "model": f"{model_name} ({model.config.model_type})",
             "device": describe_device(args),
             "precision": precision + (f", {mixed} autocast" if mixed else ""),
             "method": method,
+            **{name: line for name, line in parts.items() if line},
             "chunks": trainer.chunk_plan.describe() if trainer.chunk_plan else "off",
             "steps": f"{state.max_steps:,}, of {rows} row{'s' * (rows > 1)} each{resumed}",
             "rate": f"{args.learning_rate:g}, {args.lr_scheduler_type.value} schedule, {args.optim.value}",

@@ -1,0 +1,106 @@
+"""`ModelSetup`: what a trainer does for the kind of model that it has, before training and on saving."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from chunk_trl.model_folder import files
+from chunk_trl.model_folder.companions import fetch_companions
+from chunk_trl.model_folder.source import loaded_base
+from chunk_trl.models.adapted import active_config, unwrapped
+from chunk_trl.models.adapters.targets import aim_adapter
+from chunk_trl.models.adapters.untrained_tokens import train_untrained
+from chunk_trl.models.carry_over import carry_over
+from chunk_trl.models.own_class import on_meta, read_config
+from chunk_trl.models.recurrent import require_rows_apart
+from chunk_trl.models.towers import freeze_towers
+from chunk_trl.trainers.checkpoints.trained_parts import train_same_parts
+from chunk_trl.trainers.distributed.parallel import splits_weights
+
+_Trainer: Any = object  # stands for the trainer that follows
+_MEDIA = ("image", "pixel", "video", "audio", "input_features")
+_SAMPLED_ROWS = 256
+_TURNS = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "."}]
+
+
+class ModelSetup(_Trainer):
+    """Text trains the language model alone, an adapter gets targets that fit, and a saved model is a whole one."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = (*args, *kwargs.values())
+        options = next(filter(None, (getattr(value, "model_init_kwargs", None) for value in given)), {})
+        text_only = _is_text(given, kwargs)
+        if kwargs.get("peft_config") and (model := _modules_of(kwargs.get("model", args and args[0]), given, options)):
+            kwargs["peft_config"] = aim_adapter(kwargs["peft_config"], model, text_only=text_only)
+        super().__init__(*args, **kwargs)
+        self._loaded_base = None
+        if not isinstance(inner := unwrapped(self.model), PreTrainedModel):
+            return
+        if text_only and active_config(self.model) is None:
+            freeze_towers(inner)
+        if self.args.should_save and self.model is inner:
+            revision = options.get("revision") or getattr(inner, "loaded_revision", None)
+            self._loaded_base = loaded_base(inner.name_or_path, revision)
+            if self._loaded_base:
+                fetch_companions(self._loaded_base)  # now, since the Hub may be out of reach when training ends
+        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        if active_config(self.model) and inner.can_generate() and isinstance(tokenizer, PreTrainedTokenizerBase):
+            train_untrained(self.model, tokenizer, _special_tokens(self.train_dataset, tokenizer))
+        packs = getattr(self.args, "packing", False) and self.args.packing_strategy != "wrapped"
+        if (packs or getattr(self.args, "padding_free", False)) and not splits_weights(self):
+            with self.accelerator.autocast():
+                require_rows_apart(inner, self.data_collator)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint and isinstance(unwrapped(self.model), PreTrainedModel):
+            train_same_parts(self.model, resume_from_checkpoint, Path(self.args.output_dir))
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        base, folder = self._loaded_base, Path(output_dir or self.args.output_dir)
+        # A checkpoint holds the tensors as they are in memory, which is how a resume takes them.
+        if base and not _internal_call and all((place / files.CONFIG).is_file() for place in (base.folder, folder)):
+            carry_over(self.model, base, folder)
+
+
+def _is_text(given: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether no image or sound can reach the model. With a processor, a user's collator might load some."""
+    rows = kwargs.get("train_dataset", next((value for value in given if hasattr(value, "column_names")), None))
+    columns = getattr(rows, "column_names", None) or ()
+    has_tokenizer = any(isinstance(value, PreTrainedTokenizerBase) for value in given)
+    plain = has_tokenizer or (bool(columns) and kwargs.get("data_collator") is None)
+    return plain and not any(word in name for name in columns for word in _MEDIA)
+
+
+def _modules_of(model: Any, given: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """None for what TRL will refuse, or load in a way of its own."""
+    if isinstance(model, str):
+        trusted = any(getattr(value, "trust_remote_code", False) for value in given)
+        with suppress(OSError, ValueError):
+            options = {"trust_remote_code": trusted} | options
+            return on_meta(read_config(model, **options), trust_remote_code=options["trust_remote_code"])
+    return model if isinstance(model, PreTrainedModel) else None
+
+
+def _special_tokens(rows: Any, tokenizer: Any) -> set[int]:
+    """The added tokens in the first rows. Of rows that are tokenized later, those that a chat or its end would hold."""
+    found: set[Any] = set()
+    if hasattr(rows, "column_names"):  # any other stream might be used up by a look
+        for row in islice(rows, _SAMPLED_ROWS):
+            ids = [value for name, value in row.items() if name.endswith("_ids") and name != "position_ids"]
+            found.update(map(int, chain(*ids) if ids else _tokens_to_come(row, tokenizer)))
+            if not ids:
+                break
+    return found & {tokenizer.eos_token_id, *tokenizer.added_tokens_decoder}
+
+
+def _tokens_to_come(row: dict[str, Any], tokenizer: Any) -> Iterator[int]:
+    if tokenizer.chat_template and any(isinstance(value, list) for value in row.values()):
+        yield from tokenizer.apply_chat_template(_TURNS, return_dict=False)
+    elif tokenizer.eos_token_id is not None:
+        yield tokenizer.eos_token_id
