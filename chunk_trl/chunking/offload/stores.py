@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from chunk_trl.chunking.offload.transfers import Transfers
+from chunk_trl.model_folder.checksums import note_written
 
 Resting = dict[str, Tensor]
 
@@ -115,6 +116,7 @@ def _write(file: Path, resting: Resting, wait: Callable[[], None]) -> None:
     wait()
     save_file(resting, file)
     resting.clear()
+    note_written(file)  # or each checkpoint would read the whole store
 
 
 def _link(source: Path, target: Path) -> None:

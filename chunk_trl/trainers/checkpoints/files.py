@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from chunk_trl.model_folder.checksums import checksum
+from chunk_trl.model_folder.checksums import checksum_to_store
 from chunk_trl.trainers.checkpoints.manifest import MANIFEST, read_manifest, write_manifest
 
 STAGING = ".checkpoint"  # in output_dir; matches no tool's pattern for checkpoints
@@ -26,7 +26,7 @@ def commit(staged: Path, target: Path, settings: Mapping[str, Any], run: Mapping
     """Give a finished folder its name, once its bytes are on the disk, so that even a power cut leaves it whole."""
     paths = sorted(staged.rglob("*"))
     with ThreadPoolExecutor(1) as hashing:  # while the syncs wait for the disk
-        checksums = {path: hashing.submit(checksum, path) for path in paths if path.is_file()}
+        checksums = {path: hashing.submit(checksum_to_store, path) for path in paths if path.is_file()}
         for path in paths:
             _sync(path)
     write_manifest(staged, {path: done.result() for path, done in checksums.items()}, settings, run)
