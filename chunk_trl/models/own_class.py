@@ -21,6 +21,7 @@ from transformers import (
 from transformers.modeling_utils import set_zero3_state
 
 from chunk_trl.models.adapted import PREFIX
+from chunk_trl.models.towers import expose_backbone
 
 _HUB_OPTIONS = ("revision", "trust_remote_code", "token", "cache_dir", "subfolder", "local_files_only")
 # Formats for serving, in which no gradient is computed.
@@ -36,7 +37,9 @@ class AutoLanguageModel:
 
     @staticmethod
     def from_config(config: Any, **options: Any) -> Any:
-        return auto_class(config).from_config(config, **options)
+        model = auto_class(config).from_config(config, **options)
+        expose_backbone(model)
+        return model
 
     @staticmethod
     def from_pretrained(name: Any, **options: Any) -> Any:

@@ -45,6 +45,16 @@ def freeze_towers(model: Any) -> None:
         weight.requires_grad_(False)
 
 
+def expose_backbone(model: Any) -> None:
+    """TRL's losses run `base_model` and then the head. Llama 4's outer class has none, and names itself instead."""
+    model = unwrapped(model)
+    if isinstance(model, PreTrainedModel) and model.base_model is model and model.can_generate() and towers(model):
+        embedding = model.get_input_embeddings()
+        parts = (part for part in model.modules() if isinstance(part, PreTrainedModel) and not part.can_generate())
+        if backbone := next((part for part in parts if embedding in part.modules()), None):
+            vars(model)[model.base_model_prefix] = backbone  # not as a submodule, which would rename its weights
+
+
 def describe_towers(model: Any) -> str | None:
     """For the banner: the frozen ones. That leaves out what training has attached to the model, such as slots."""
     weights = tower_weights(model)

@@ -17,7 +17,7 @@ from chunk_trl.models.adapters.untrained_tokens import train_untrained
 from chunk_trl.models.carry_over import carry_over
 from chunk_trl.models.own_class import on_meta, read_config
 from chunk_trl.models.recurrent import require_rows_apart
-from chunk_trl.models.towers import freeze_towers
+from chunk_trl.models.towers import expose_backbone, freeze_towers
 from chunk_trl.trainers.checkpoints.trained_parts import train_same_parts
 from chunk_trl.trainers.distributed.parallel import splits_weights
 
@@ -34,12 +34,15 @@ class ModelSetup(_Trainer):
         given = (*args, *kwargs.values())
         options = next(filter(None, (getattr(value, "model_init_kwargs", None) for value in given)), {})
         text_only = _is_text(given, kwargs)
-        if kwargs.get("peft_config") and (model := _modules_of(kwargs.get("model", args and args[0]), given, options)):
+        model = kwargs.get("model", args and args[0])
+        expose_backbone(model)  # DPO runs the model in its constructor
+        if kwargs.get("peft_config") and (model := _modules_of(model, given, options)):
             kwargs["peft_config"] = aim_adapter(kwargs["peft_config"], model, text_only=text_only)
         super().__init__(*args, **kwargs)
         self._loaded_base = None
         if not isinstance(inner := unwrapped(self.model), PreTrainedModel):
             return
+        expose_backbone(inner)
         if text_only and active_config(self.model) is None:
             freeze_towers(inner)
         if self.args.should_save and self.model is inner:
