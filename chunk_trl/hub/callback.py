@@ -14,6 +14,9 @@ from chunk_trl.hub.merge.merge_adapter import parse_dtype
 from chunk_trl.hub.mergeable import require_mergeable
 from chunk_trl.hub.push.access import check_access, validate_id
 from chunk_trl.hub.push.publish import PublishResult, publish
+from chunk_trl.model_folder.source import loaded_base
+from chunk_trl.models.adapted import active_config
+from chunk_trl.models.carry_over import carry_over
 from chunk_trl.models.generation_cache import cache_restored
 
 
@@ -82,6 +85,8 @@ class MergeAndPushCallback(TrainerCallback):
         with cache_restored(model):
             model.save_pretrained(folder)
         processor.save_pretrained(folder)
+        if active_config(model) is None and (base := loaded_base(model.name_or_path, self._baseline.revision)):
+            carry_over(model, base, folder)
         dataset = getattr(kwargs["train_dataloader"], "dataset", None)
         stops = taught_stop(dataset, processor)
         record_fingerprint(model, processor, folder, self._baseline, args=args, stop_token_ids=stops)

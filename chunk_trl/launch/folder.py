@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.inputs import BASE, DATA, MODEL, Input, checksums_of, find_inputs, require_inputs_survive
-from chunk_trl.model_folder.files import run_files
+from chunk_trl.model_folder.files import LICENCES, run_files
 from chunk_trl.trainers.checkpoints.files import discard, list_checkpoints, sweep
 from chunk_trl.trainers.checkpoints.validation import find_flaw, find_weights_flaw, newest_whole, read_json
 
@@ -124,7 +124,8 @@ class OutputFolder:
             for new in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name == "report.json"):
                 target = self.path / new.relative_to(staging)
                 target.parent.mkdir(exist_ok=True)
-                new.replace(target)
+                if not (target.name in LICENCES and target.exists()):  # one that is still there is the user's
+                    new.replace(target)
             shutil.rmtree(staging)
             self.record(finished=True)
 

@@ -124,6 +124,7 @@ class Run:
     def train(self, trainer: Any) -> None:
         """Train or resume, with the banner, the progress bar, and the held-out loss before, during and after."""
         adjust_trainer(trainer, self.flags)
+        trainer._leaves_fingerprint = False  # `save` takes it, with the stop tokens and the data sets
         args, checkpoint = trainer.args, self._start.checkpoint
         limit_fragmentation(trainer.model, args.device)
         if self._main:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import zlib
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -83,7 +85,16 @@ def records_in(folder: Path) -> list[str]:
 
 def run_files(folder: Path) -> list[Path]:
     """What a run writes, or what would shadow it when the folder is loaded. Any other file is the user's."""
-    return [folder / name for name in _present(folder, _OF_A_RUN)]
+    inherited = {}
+    with suppress(InputError):
+        inherited = ((read_record(folder / FINGERPRINT) or {}).get("layout") or {}).get("licences", {})
+    licences = [name for name, checksum in licence_checksums(folder).items() if inherited.get(name) == checksum]
+    return [folder / name for name in (*_present(folder, _OF_A_RUN), *licences)]
+
+
+def licence_checksums(folder: Path) -> dict[str, int]:
+    """By these a copy of a base's licence is told from a licence that the user put in the folder."""
+    return {name: zlib.crc32((folder / name).read_bytes()) for name in _present(folder, LICENCES)}
 
 
 def belongs_to_a_model(path: str) -> bool:

@@ -78,6 +78,13 @@ def test_the_callback_takes_a_trainer_through_the_gate(tmp_path, hub, method):
     assert json.loads(hub.repos[REPO].files["fingerprint.json"])["tokenizer"]["stop_token_ids"] == [2]
 
 
+def test_the_callback_pushes_a_stock_trainers_model_with_its_cache_on_and_all_that_its_base_had(tmp_path, hub):
+    trainer = trainer_for(tmp_path, MergeAndPushCallback(REPO, max_new_tokens=1))
+    (tmp_path / "base/LICENSE").write_text("Use it well.")
+    trainer.train()
+    assert load_whole(REPO).config.use_cache and hub.repos[REPO].files["LICENSE"] == b"Use it well."
+
+
 def test_the_callback_refuses_a_bad_token_before_training(tmp_path):
     with pytest.raises(InputError, match="can only read"):
         trainer_for(tmp_path, MergeAndPushCallback(REPO, token=READ_TOKEN))

@@ -78,7 +78,7 @@ def _lost_files(folder: Path, names: list[str]) -> list[str]:
     # transformers now saves a processor's parts in one file.
     if joint.is_file() and _PROCESSOR_PARTS & files.read_json(joint).keys():
         return []
-    return [name for name in names if name not in files.LICENCES and not (folder / name).is_file()]
+    return [name for name in names if not (folder / name).is_file()]
 
 
 def judge_base(folder: Path, seen: Seen, fingerprint: dict[str, Any]) -> Finding:

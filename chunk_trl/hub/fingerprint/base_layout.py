@@ -3,16 +3,15 @@
 from typing import Any
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub.base import find_base
 from chunk_trl.model_folder import files, shards
+from chunk_trl.model_folder.source import loaded_base
 
 
 def describe_layout(model: Any, revision: str | None) -> dict[str, Any] | None:
     """None for a model without a base, or whose base is not at hand. No weights are downloaded."""
-    if not model.name_or_path:
+    if (base := loaded_base(model.name_or_path, revision)) is None:
         return None
     try:
-        base = find_base(model.name_or_path, revision)
         config, stored = base.config(), shards.read_checkpoint(base.folder)
     except InputError:
         return None
@@ -24,6 +23,6 @@ def describe_layout(model: Any, revision: str | None) -> dict[str, Any] | None:
         "architecture": (config.architectures or [None])[0],
         # A quantized checkpoint has names of its own, and one of pickles is not read.
         "tensors": None if getattr(config, "quantization_config", None) else sorted(stored) or None,
-        "files": [name for name in files.PROCESSOR if multimodal and base.file(name)]
-        + [name for name in files.LICENCES if (base.folder / name).is_file()],
+        "files": [name for name in files.PROCESSOR if multimodal and base.file(name)],
+        "licences": files.licence_checksums(base.folder),
     }
