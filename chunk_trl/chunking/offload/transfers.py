@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from chunk_trl.chunking.offload.pinned import PinnedPool
 from chunk_trl.chunking.offload.settings import OffloadSettings
 
 
@@ -17,14 +18,15 @@ class Transfers:
         self._pinned = self._cuda and settings.pin_memory
         beside = self._pinned and settings.enable_prefetch and settings.async_offload
         self._side = torch.cuda.Stream(device) if beside else None
+        self.pool = PinnedPool(self.arrival)
 
     def to_host(self, tensor: Tensor) -> Tensor:
-        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self._pinned)
+        host = self.pool.empty_like(tensor) if self._pinned else torch.empty(tensor.shape, dtype=tensor.dtype)
         return host.copy_(tensor, non_blocking=self._pinned)
 
     def stage(self, tensor: Tensor) -> Tensor:
         """A copy in host memory that the device can fetch without the host's help."""
-        return tensor.pin_memory() if self._pinned else tensor.clone()
+        return self.pool.empty_like(tensor).copy_(tensor) if self._pinned else tensor.clone()
 
     @contextmanager
     def aside(self) -> Iterator[None]:
