@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from chunk_trl.chunking.assist.low_rank import FOLD_STEPS, Assist, assisted_layers
+from chunk_trl.chunking.assist.choice import FULL
+from chunk_trl.chunking.assist.full_rank import FullRankAssist
+from chunk_trl.chunking.assist.low_rank import FOLD_STEPS, Assist, assisted_layers, head_rate
 from chunk_trl.chunking.backends.base import Backend
 from chunk_trl.chunking.gradients.routing import GradientRouter
 from chunk_trl.chunking.gradients.sites import Slice
@@ -55,13 +57,15 @@ class ChunkEngine:
         self.active: int | None = None
         self.started = False
 
-        self.assist = Assist(assisted_layers(model, in_turn, plan.assist_rank), under_head=bool(self.steady))
+        low_rank = 0 if plan.assist_rank == FULL else int(plan.assist_rank)
+        self.assist = Assist(assisted_layers(model, in_turn, low_rank), under_head=bool(self.steady))
         needs = [self._sizes(chunk) for chunk in (*self.chunks, self.steady)]
         kinds = (DECAYED, UNDECAYED, STEADY_DECAYED, STEADY_UNDECAYED)
         sizes = {slot: max(need[slot] for need in needs) for slot in kinds}
         sizes[ASSIST] = sum(layer.size for layer in self.assist.layers)
         self.slots = Slots(sizes, named[next(iter(self.shapes))].device)
         self.router = GradientRouter(model, list(self.shapes), [layer.module for layer in self.assist.layers])
+        self.full_assist = FullRankAssist(model, in_turn, decayed, self.router) if plan.assist_rank == FULL else None
         self._truncation = BackwardTruncation(model, order)
         model.add_module(MODULE_NAME, self.slots)
 
@@ -72,7 +76,7 @@ class ChunkEngine:
 
     def parameter_groups(self, weight_decay: float, defaults: dict[str, Any]) -> list[dict[str, Any]]:
         """One group for each slot, in the slots' order. `defaults` are the optimizer's."""
-        head = self.assist.head_settings(defaults)
+        head = {"lr": head_rate(defaults["lr"])} if self.plan.assist_rank else {}
         settings = {
             DECAYED: {"weight_decay": weight_decay},
             UNDECAYED: {"weight_decay": 0.0},
@@ -88,6 +92,9 @@ class ChunkEngine:
         backend.settle()
         self.router.start()
         self.assist.start(self.slots, learning_rate, self.plan.seed, shown=not backend.splits_weights)
+        if self.full_assist:
+            self.full_assist.start(backend.processes, self.plan.seed)
+            self.slots.before_ready = self.full_assist.end_backward
         self._transfers = Transfers(backend.device, settings)
         self.swapper = StateSwapper(self.plan.state, backend, self._transfers, output_dir)
         self._narrow = any(weight.dtype.itemsize < 4 for weight in self.router.weights.values())
@@ -95,7 +102,8 @@ class ChunkEngine:
         self._chunk_slices: list[Slice] = []
         self.started = True
 
-    def begin_step(self) -> None:
+    def begin_step(self, passes: int = 1) -> None:
+        """`passes` is the number of micro-batches that the step accumulates."""
         self.backend.settle()
         if self.plan.begins_visit(self.step):
             began = time.perf_counter()
@@ -103,11 +111,25 @@ class ChunkEngine:
             self.wait_seconds += time.perf_counter() - began
         self.slots.zero_gradients()
         self.backend.push()
+        if self.full_assist:
+            group = self.backend.optimizer.param_groups[0]  # the chunk's, with the schedule's rate for this step
+            self.full_assist.begin_step(float(group["lr"]), group["weight_decay"], passes, self._generator(1))
         if self.backend.sharding:
             self.before_update()  # DeepSpeed updates inside its backward call
 
-    def before_update(self) -> None:
+    def anchored(self, loss: Tensor, anchor: Tensor) -> Tensor:
+        """The loss to run backward from. If it is not finite then no gradient is, so the full-rank assist rests."""
+        loss = loss + anchor
+        if self.full_assist:
+            zero_or_nan = loss.detach() * 0
+            loss.register_hook(lambda gradient: gradient + zero_or_nan)
+        return loss
+
+    def before_update(self, *, loss_scaled: bool = False) -> None:
         self._transfers.join()
+        if self.full_assist and not loss_scaled:  # a loss scaler must see what is not finite, and skips the step
+            for gradient in self.slots.gradients.values():
+                gradient.nan_to_num_(0.0, 0.0, 0.0)
 
     def end_step(self, *, skipped: bool = False) -> None:
         """Write the masters back, so that the model is current. A `skipped` step does not count towards the visit."""
@@ -121,6 +143,11 @@ class ChunkEngine:
         if self.step % FOLD_STEPS == 0:
             self.assist.fold(self._generator(1))
         self._write_back()
+
+    def set_learning_rate(self, rate: float) -> None:
+        """The low-rank assist's steps are sized by the peak rate. Everything else follows the optimizer's."""
+        self.fold()
+        self.assist.set_scales(rate)
 
     def fold(self) -> None:
         """Put the assist into the weights now, for code that reads them without `state_dict()`."""
@@ -144,6 +171,8 @@ class ChunkEngine:
         for slot in self.slots.sizes.keys() & {DECAYED, UNDECAYED}:
             self.slots.masters[slot][used[slot] :] = 0
         self._chunk_slices = self._load(self.chunks[chunk])
+        if self.full_assist:
+            self.full_assist.reach(self.chunks[chunk])
         for part in (*self._chunk_slices, *self._steady_slices):
             self.router.add(part)
         self._truncation.start_at(self.chunks[chunk][0].name)
@@ -156,6 +185,7 @@ class ChunkEngine:
         if self.started:
             self.assist.close()
             self.swapper.store.close()
+            self._transfers.pool.clear()
         self.router.close()
         self._truncation.remove()
         delattr(self.model, MODULE_NAME)

@@ -4,6 +4,8 @@ import random
 from dataclasses import dataclass
 from functools import lru_cache
 
+from chunk_trl.chunking.assist.choice import AssistRank, describe_assist
+
 ORDERS = ("ascending", "descending", "random")
 STRATEGIES = ("row", "column")
 
@@ -15,7 +17,7 @@ class ChunkPlan:
     strategy: str
     order: str
     state: str
-    assist_rank: int
+    assist_rank: AssistRank
     seed: int
     steps: int
     weights: int
@@ -41,11 +43,10 @@ class ChunkPlan:
     def describe(self) -> str:
         if self.chunk_num == 1:
             return f"1 chunk: all {self.weights:,} trainable weights train at every step"
-        assist = f"assist of rank {self.assist_rank}" if self.assist_rank else "no assist"
         return (
             f"{self.chunk_num} chunks of {self.weights // self.chunk_num:,} weights, "
             f"{self.interval} step{'s' * (self.interval > 1)} a visit in {self.order} order, "
-            f"{self.steps / self.cycle_steps:.3g} cycles, state {self.state}, {assist}"
+            f"{self.steps / self.cycle_steps:.3g} cycles, state {self.state}, {describe_assist(self.assist_rank)}"
         )
 
 

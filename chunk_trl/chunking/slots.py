@@ -1,5 +1,6 @@
 """The slots: flat fp32 parameters of fixed size, the only ones that the optimizer and DDP ever see."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ class Slots(nn.Module):
         self.sizes = {name: size for name, size in sizes.items() if size}
         for name, size in self.sizes.items():
             self.register_parameter(name, nn.Parameter(torch.zeros(size, dtype=torch.float32, device=device)))
+        # Runs at the end of each backward pass. A NaN from it spoils the slots' gradient, so that the step is skipped.
+        self.before_ready: Callable[[], Tensor | float] | None = None
         self.register_state_dict_post_hook(_leave_out)
         self.register_load_state_dict_post_hook(_excuse_missing)
 
@@ -68,6 +71,8 @@ class _Anchor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.slots.before_ready:
+            next(iter(ctx.slots.gradients.values()))[:1].add_(ctx.slots.before_ready())
         if not ctx.slots.apart:
             return (None,) * len(ctx.needs_input_grad)
         gradients = ctx.slots.gradients.values()

@@ -13,7 +13,7 @@ from chunk_trl.chunking.engine import ChunkEngine
 from chunk_trl.chunking.schedule import ChunkPlan
 from chunk_trl.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 is the same without the full-rank assist
 FOLDER = "chunk_state"
 
 
@@ -40,6 +40,8 @@ class Snapshot:
             corrections = load_file(folder / "unfold.safetensors")
             for name, master in engine.slots.masters.items():
                 master.copy_(slots.get_tensor(name))
+            if engine.full_assist:
+                engine.full_assist.states.load(load_file(folder / "assist.safetensors"))
         engine.assist.unfold(self.assist_scales, corrections)
 
 
@@ -52,6 +54,8 @@ def save_snapshot(engine: ChunkEngine, checkpoint: Path, *, shared_parts: bool) 
         return
     save_file(engine.slots.masters, folder / "slots.safetensors")
     save_file(engine.assist.corrections(), folder / "unfold.safetensors")
+    if engine.full_assist:
+        save_file(engine.full_assist.states.tensors, folder / "assist.safetensors")
     record = {
         "format_version": FORMAT_VERSION,
         "plan": asdict(engine.plan),
@@ -74,10 +78,10 @@ def read_snapshot(checkpoint: Path) -> Snapshot | None:
     with _reading(checkpoint):
         record = json.loads((checkpoint / FOLDER / "engine.json").read_text())
         version = record.pop("format_version")
-        if version == FORMAT_VERSION:
+        if version in range(1, FORMAT_VERSION + 1):
             return Snapshot(checkpoint, ChunkPlan(**record.pop("plan")), **record)
     raise InputError(
-        f"{checkpoint} has chunk state of format {version}, and this release reads format {FORMAT_VERSION}; "
+        f"{checkpoint} has chunk state of format {version}, and this release reads up to {FORMAT_VERSION}; "
         "upgrade chunk-trl to resume it."
     )
 

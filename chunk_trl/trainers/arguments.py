@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
+from chunk_trl.chunking.assist.choice import AUTO, FULL
 from chunk_trl.chunking.offload.stores import STORES
 from chunk_trl.chunking.schedule import ORDERS, STRATEGIES
 from chunk_trl.errors import InputError
 from chunk_trl.models.precision import card_has_bf16
 from chunk_trl.trainers.distributed.deepspeed_config import join_processes, require_deepspeed
 
-AUTO = "auto"
 _CHOICES = {"chunk_strategy": STRATEGIES, "chunk_order": ORDERS, "chunk_state": (AUTO, *STORES)}
-_LEAST = {"chunk_num": 1, "chunk_update_interval": 1, "chunk_assist_rank": 0}
+_COUNTS = {"chunk_num": (1, AUTO), "chunk_update_interval": (1, AUTO), "chunk_assist_rank": (0, AUTO, FULL)}
 
 
 def flag(default: Any, text: str, **metadata: Any) -> Any:
@@ -31,7 +31,7 @@ class ChunkArguments:
     ```
     """
 
-    learning_rate: float | None = flag(None, "Peak learning rate. Unset, it is derived from the model and method.")
+    learning_rate: float | None = flag(None, "Peak learning rate. Unset, it is derived from the model and the job.")
     chunk_tuning: bool = flag(True, "Train one chunk of the weights at a time. False gives the stock trainer.")
     # With None in the union, transformers' parser hands over the text, so a flag can be `auto` or a number.
     chunk_num: int | str | None = flag(AUTO, "Number of chunks. `auto` fits the memory, and is 1 for an adapter.")
@@ -39,16 +39,28 @@ class ChunkArguments:
     chunk_strategy: str = flag("row", "Which way a tensor is cut: `row` or `column`.")
     chunk_order: str = flag("random", "Order of visits in a cycle: `ascending`, `descending` or `random`.")
     chunk_state: str = flag(AUTO, "A resting chunk's optimizer state: `reset` drops it, `cpu` and `disk` keep it.")
-    chunk_assist_rank: int = flag(16, "Rank of the low-rank updates on resting weights. 0 is plain ChunkFT.")
+    chunk_assist_rank: int | str | None = flag(16, "How resting weights train: `full` rank, rank N, or not at all (0).")
     enable_chunk_prefetch: bool = flag(True, "Move a kept state while the device computes, not while it waits.")
+    resume_anyway: bool = flag(False, "Resume although the data or a setting differs from the checkpoint's.")
+
+    learning_rate_is_derived = False  # true while the rate is unset, or is one that `use_derived_rate` has set
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "learning_rate":
+            super().__setattr__("learning_rate_is_derived", value is None)
+        super().__setattr__(name, value)
+
+    def use_derived_rate(self, rate: float) -> None:
+        """Such a rate is not handed on to another trainer's model, and does not replace a checkpoint's."""
+        self.learning_rate, self.learning_rate_is_derived = rate, True
 
     def __post_init__(self) -> None:
-        for name, least in _LEAST.items():
-            setattr(self, name, _count(name, getattr(self, name), least))
+        for name, allowed in _COUNTS.items():
+            setattr(self, name, _count(name, getattr(self, name), *allowed))
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise InputError(f"{name} is {getattr(self, name)!r}; use one of {', '.join(choices)}.")
-        for name in ("chunk_tuning", "enable_chunk_prefetch"):
+        for name in ("chunk_tuning", "enable_chunk_prefetch", "resume_anyway"):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} is {getattr(self, name)!r}; use true or false.")
         require_deepspeed(self)
@@ -70,13 +82,12 @@ def _accelerator_has_bf16() -> bool:
     return card_has_bf16() if torch.cuda.is_available() else torch.accelerator.is_available()
 
 
-def _count(name: str, value: Any, least: int) -> int | str:
-    takes_auto = least > 0
-    if takes_auto and value in (AUTO, None):
-        return AUTO
+def _count(name: str, value: Any, least: int, *words: str) -> int | str:
+    if value is None or value in words:
+        return value or AUTO
     if str(value).isdecimal() and int(value) >= least:
         return int(value)
-    raise InputError(f"{name} is {value!r}; use a whole number from {least} up{', or auto' * takes_auto}.")
+    raise InputError(f"{name} is {value!r}; use a whole number from {least} up, or {' or '.join(words)}.")
 
 
 def _rate(value: Any) -> float:

@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
 
 from chunk_trl.chunking.backends import optimizer_state
 from chunk_trl.chunking.engine import ChunkEngine
 from chunk_trl.chunking.gradients.trl_head import use_sliced_head
+from chunk_trl.chunking.needed import engine_runs
 from chunk_trl.chunking.offload.settings import OffloadSettings
 from chunk_trl.chunking.order import forward_order
 from chunk_trl.chunking.schedule import ChunkPlan
 from chunk_trl.chunking.snapshot import Snapshot, read_snapshot, save_snapshot
+from chunk_trl.chunking.triton_support import triton_is_broken
 from chunk_trl.errors import InputError
 from chunk_trl.models.hub_kernels import without_hub_kernels
 from chunk_trl.models.own_head import keep_own_head
@@ -24,35 +25,19 @@ from chunk_trl.models.split_weights import full_shape
 from chunk_trl.models.widening import fp32_products
 from chunk_trl.trainers import planning
 from chunk_trl.trainers.arguments import ChunkArguments
+from chunk_trl.trainers.callbacks.engine_steps import EngineSteps
 from chunk_trl.trainers.callbacks.loss_watch import LossWatch
 from chunk_trl.trainers.callbacks.weight_watch import WeightWatch
 from chunk_trl.trainers.checkpoints.crash_safety import CrashSafety
 from chunk_trl.trainers.distributed import deepspeed_config, parallel
+from chunk_trl.trainers.model_setup import ModelSetup
 from chunk_trl.trainers.rates import default_learning_rate
 from chunk_trl.trainers.stock_hooks import StockHooks, freeze_unsaved
 
 _Trainer: Any = object  # stands for the trainer that follows the mixin
 
 
-class _EngineSteps(TrainerCallback):
-    def __init__(self, trainer: "ChunkUpdateMixin") -> None:
-        self.trainer = trainer
-
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        if engine := self.trainer._engine:
-            engine.begin_step()
-
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        if engine := self.trainer._engine:
-            engine.before_update()
-
-    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        # A step that fp16 scaling skipped does not count towards the visit, as it does not towards the schedule.
-        if engine := self.trainer._engine:
-            engine.end_step(skipped=self.trainer.accelerator.optimizer_step_was_skipped)
-
-
-class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
+class ChunkUpdateMixin(ModelSetup, CrashSafety, StockHooks, _Trainer):
     """Gives a `Trainer` chunk updates. List it first, and pass arguments that extend `ChunkArguments`.
 
     ```python
@@ -87,11 +72,11 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
         self.loss_watch, self._weight_watch = LossWatch(), WeightWatch()
         # Behind the stock flow callback, whose wish to save a watch may veto, and before all others: they must see
         # current weights, and must not save a model that a watch would stop.
-        self.callback_handler.callbacks[1:1] = [_EngineSteps(self), self.loss_watch, self._weight_watch]
+        self.callback_handler.callbacks[1:1] = [EngineSteps(self), self.loss_watch, self._weight_watch]
         prevent_repacking(self.model)
         keep_own_head(self.model)
         freeze_unsaved(self.model)
-        if self.args.chunk_tuning:
+        if self.args.chunk_tuning or triton_is_broken(self.args.device):
             use_sliced_head(self.model)
         parallel.require_asked_engine(self)
         parallel.suit_fsdp_to_embedding(self)
@@ -135,7 +120,9 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
         if not (self._engine and torch.is_grad_enabled()):
             return compute()
         result, anchor = self._engine.backend.with_anchor(compute)
-        return (result[0] + anchor, *result[1:]) if isinstance(result, tuple) else result + anchor
+        if isinstance(result, tuple):
+            return self._engine.anchored(result[0], anchor), *result[1:]
+        return self._engine.anchored(result, anchor)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is not None:
@@ -168,10 +155,8 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
         elif self.args.chunk_tuning:
             plan = planning.plan_chunks(self, steps)
         self.chunk_plan = plan
-        # An fp32 adapter in one chunk is its own master copy, and the stock trainer already does all that is asked.
-        whole = planning.is_adapter(self.model) and all(weight.dtype == torch.float32 for weight in weights.values())
-        sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled  # these keep fp32 masters of their own
-        chunked = plan is not None and not (plan.chunk_num == 1 and (whole or sharded))
+        sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
+        chunked = plan is not None and engine_runs(self.model, plan.chunk_num, sharded=sharded)
         if checkpoint and chunked != (snapshot is not None):
             kind = "with chunk updates" if snapshot else "without chunk state (chunk_tuning=false or save_only_model)"
             raise InputError(
@@ -211,6 +196,10 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
             self._engine.start(parallel.make_backend(self), self.args.learning_rate, folder, self._offload_settings)
             if self._snapshot:
                 self._snapshot.restore(self._engine)
+
+    def _after_new_rate(self) -> None:
+        if self._engine:
+            self._engine.set_learning_rate(self.args.learning_rate)
 
     def _while_saving(self, checkpoint: Path) -> None:
         if self._engine:
@@ -256,9 +245,9 @@ class ChunkUpdateMixin(CrashSafety, StockHooks, _Trainer):
     def _derive_learning_rate(self) -> None:
         args = self.args
         # Arguments that served another model before must not hand on that model's rate as if the user had given it.
-        if args.learning_rate is None or args.learning_rate is getattr(args, "_derived_rate", None):
+        if args.learning_rate_is_derived:
             chunk_num = planning.count_chunks(self) if args.chunk_tuning else 1
-            derive = partial(default_learning_rate, self.model, chunk_num, assisted=args.chunk_assist_rank > 0)
+            derive = partial(default_learning_rate, self.model, chunk_num, assisted=args.chunk_assist_rank != 0)
             rate = parallel.from_first_process(self, derive) * self._rate_factor
-            args.learning_rate = args._derived_rate = float(f"{rate:.2g}")
+            args.use_derived_rate(float(f"{rate:.2g}"))
         deepspeed_config.fill_learning_rate(self)

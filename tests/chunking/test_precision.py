@@ -47,10 +47,11 @@ def test_sixteen_bit_gradients_are_near_the_fp32_ones(tmp_path, dtype, autocast)
     assert {slot.dtype for group in trainer.optimizer.param_groups for slot in group["params"]} == {torch.float32}
 
 
-def test_loss_scaling_is_undone_and_a_skipped_step_does_not_use_up_a_visit(tmp_path):
+@pytest.mark.parametrize("optim", ["sgd", "adamw_torch_fused"])
+def test_loss_scaling_is_undone_and_a_skipped_step_does_not_use_up_a_visit(tmp_path, optim):
     def run(scale, steps):
         model, seen = tiny_model(), AfterStep()
-        settings = dict(chunk_num=3, optim="sgd", lr_scheduler_type="constant", max_grad_norm=0.1, max_steps=steps)
+        settings = dict(chunk_num=3, optim=optim, lr_scheduler_type="constant", max_grad_norm=0.1, max_steps=steps)
         trainer = make_trainer(model, tmp_path, rows=make_rows(2), parts={"callbacks": [seen]}, **settings)
         if scale:
             # accelerate makes a scaler only on a GPU. This one overflows once, then settles on 1024.

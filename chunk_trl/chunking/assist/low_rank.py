@@ -1,4 +1,4 @@
-"""The assist: low-rank updates on linear layers, trained wherever the backward pass goes anyway.
+"""The low-rank assist: low-rank updates on linear layers, trained wherever the backward pass goes anyway.
 
 A layer's update is `scale · up @ down`. The rows of `down` are kept orthonormal, so they only choose directions, and
 `up` alone sets how far the layer moves. Every few steps the update is folded into the weight and `up` starts again
@@ -85,6 +85,11 @@ def assisted_layers(model: nn.Module, trainable: Collection[str], rank: int) -> 
     ]
 
 
+def head_rate(rate: float) -> float:
+    """Of a new task head over assisted layers."""
+    return max(rate, min(HEAD_GAIN * rate, LARGEST_HEAD_RATE))
+
+
 class Assist:
     def __init__(self, layers: list[AssistedLayer], *, under_head: bool) -> None:
         self.layers = layers
@@ -103,20 +108,21 @@ class Assist:
             offset += layer.size
             directions = torch.randn(layer.width, layer.rank, generator=generator)
             down[0].copy_(torch.linalg.qr(directions).Q.T)
-            with whole(layer.weight) as weight:
-                step = min(GAIN * learning_rate, self._largest_share * root_mean_square(weight))
-            SITES[layer.weight].factors = Factors(*down, *up, step * math.sqrt(layer.width / layer.rank) / self.rate)
+            SITES[layer.weight].factors = Factors(*down, *up, 0.0)
             if shown:
                 self._hooks.append(layer.module.register_state_dict_post_hook(partial(self._show_folded, layer)))
+        self.set_scales(learning_rate)
+
+    def set_scales(self, learning_rate: float) -> None:
+        """Call it only while `up` is zero, as after a fold."""
+        for layer in self.layers:
+            with whole(layer.weight) as weight:
+                step = min(GAIN * learning_rate, self._largest_share * root_mean_square(weight))
+            layer.factors.scale = step * math.sqrt(layer.width / layer.rank) / self.rate
 
     def optimizer_settings(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         betas = {"betas": (MOMENTUM, *defaults["betas"][1:])} if "betas" in defaults else {}
         return {"lr": self.rate, "weight_decay": 0.0, **betas}
-
-    def head_settings(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        """Without assisted layers, a task head takes the run's own rate."""
-        rate = defaults["lr"]
-        return {"lr": max(rate, min(HEAD_GAIN * rate, LARGEST_HEAD_RATE))} if self.layers else {}
 
     def straighten(self) -> None:
         """Make the rows of `down` orthonormal again, leaving `up @ down` as it is."""

@@ -1,4 +1,4 @@
-"""Log-probabilities from a language-model head, with a gradient for the head's active slices only.
+"""Log-probabilities from a language-model head, with a gradient for only those rows that the engine wants.
 
 The forward pass also forms d(log-probability)/d(hidden) while each tile of logits is at hand, so the backward pass
 recomputes logits only for the rows that train.
@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chunk_trl.chunking.gradients.sites import Slice, add_product, compute_dtype
+from chunk_trl.chunking.gradients.sites import Site, add_product, compute_dtype
 
 TILE_LOGITS = 2**24  # 64 MiB in fp32
+KEPT_LOGITS = 2**26  # if every row trains, up to so many are kept for the backward pass instead of recomputed
 CPU_BLOCK_LOGITS = 2**18  # the softmax makes several passes, which are cheap while the block stays in the cache
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class ScoreTokens(torch.autograd.Function):
     """(hidden [N, H], targets [N]) -> each target's log-probability, the entropy, and whether it is the top token.
 
     With `statistics`, also the log of the summed squared probabilities and the mean logit, which have no gradient.
+    A head without a `site` is not the engine's, and gets its whole gradient from autograd as usual.
     """
 
     @staticmethod
@@ -56,7 +59,7 @@ class ScoreTokens(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         transform: LogitTransform,
-        slices: list[Slice],
+        site: Site | None,
         statistics: bool = False,
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -66,6 +69,8 @@ class ScoreTokens(torch.autograd.Function):
         is_top = h.new_empty(len(h), dtype=torch.bool)
         jacobian = torch.empty_like(h) if ctx.needs_input_grad[0] else None
         block_logits = CPU_BLOCK_LOGITS if h.device.type == "cpu" else TILE_LOGITS
+        stepped = bool(site and site.step) and jacobian is not None
+        kept: list[tuple[slice, Tensor]] | None = [] if stepped and len(h) * len(weight) <= KEPT_LOGITS else None
         for tile in _spans(range(len(h)), TILE_LOGITS // len(weight)):
             raw = _project(h[tile], matrix, bias)
             for local in _spans(range(len(raw)), block_logits // len(weight)):
@@ -88,8 +93,10 @@ class ScoreTokens(torch.autograd.Function):
                     torch.mul(odds, slope, out=raw[local])
             if jacobian is not None:
                 torch.mm(raw, matrix, out=jacobian[tile])
+            if kept is not None:
+                kept.append((tile, raw))
         ctx.save_for_backward(h, targets, log_z, entropy, jacobian)
-        ctx.weight, ctx.bias, ctx.transform, ctx.slices = weight, bias, transform, slices
+        ctx.weight, ctx.bias, ctx.transform, ctx.site, ctx.kept = weight, bias, transform, site, kept
         others = (is_top, log_squares, mean) if statistics else (is_top,)
         ctx.mark_non_differentiable(*others)
         return log_probs, entropy, *others
@@ -97,12 +104,13 @@ class ScoreTokens(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor | None, entropy_g: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         h, targets, log_z, entropy, jacobian = ctx.saved_tensors
-        weight, bias = ctx.weight, ctx.bias
+        weight, site, transform, kept, ctx.kept = ctx.weight, ctx.site, ctx.transform, ctx.kept, None
+        bias = None if ctx.bias is None else ctx.bias.clone()  # it may take its step before the weight does
         g = torch.zeros_like(log_z) if g is None else g
 
         def logit_gradients(tokens: range, through_log_probs: Tensor) -> Iterator[tuple[slice, Tensor]]:
             for span in _spans(tokens, TILE_LOGITS // 4 // max(1, len(h))):
-                logits, slope = ctx.transform(_project(h, weight[span], None if bias is None else bias[span]))
+                logits, slope = transform(_project(h, weight[span], None if bias is None else bias[span]))
                 log_p = logits.sub_(log_z[:, None])
                 pull = through_log_probs[:, None]
                 if entropy_g is not None:
@@ -113,10 +121,22 @@ class ScoreTokens(torch.autograd.Function):
                 gradient.scatter_add_(1, (local * hit)[:, None], (through_log_probs * hit)[:, None])
                 yield span, gradient.mul_(slope).to(h.dtype)
 
-        for part in ctx.slices:
-            first, columns = part.piece.rows.start, part.piece.index[1]
-            for span, gradient in logit_gradients(part.piece.rows, g):
-                add_product(part.gradient[span.start - first : span.stop - first], gradient.T, h[:, columns])
+        def add_rows(rows: range, total: Tensor, columns: slice = _ALL) -> None:
+            if kept is not None and entropy_g is None:
+                for tile, slopes in kept:
+                    add_product(total, slopes[:, rows.start : rows.stop].T, (h[tile] * g[tile, None]).to(h.dtype))
+                return
+            for span, gradient in logit_gradients(rows, g):
+                add_product(total[span.start - rows.start : span.stop - rows.start], gradient.T, h[:, columns])
+
+        weight_gradient = None
+        if site and site.step:
+            site.terms.append(add_rows)
+        elif site:
+            for part in site.slices:
+                add_rows(part.piece.rows, part.gradient, part.piece.index[1])
+        elif ctx.needs_input_grad[1]:
+            add_rows(range(len(weight)), weight_gradient := torch.zeros_like(weight, dtype=torch.float32))
         vocabulary = range(len(weight))
         hidden_gradient = None if jacobian is None else jacobian.float() * g[:, None]
         if hidden_gradient is not None and entropy_g is not None:
@@ -125,4 +145,4 @@ class ScoreTokens(torch.autograd.Function):
         bias_gradient = None
         if ctx.needs_input_grad[2]:
             bias_gradient = torch.cat([part.sum(0, dtype=torch.float32) for _, part in logit_gradients(vocabulary, g)])
-        return hidden_gradient, None, bias_gradient, None, None, None, None
+        return hidden_gradient, weight_gradient, bias_gradient, None, None, None, None

@@ -1,7 +1,7 @@
 """Sends the gradients of the active weights to their slices, and asks autograd for no others."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ class GradientRouter:
 
     def __init__(self, model: nn.Module, names: list[str], assisted: Collection[nn.Module]) -> None:
         self._homes = {name: model.get_submodule(name.rpartition(".")[0]) for name in names}
-        self._sites = {name: Site() for name in names}
+        self.sites = {name: Site() for name in names}
         self._assisted: list[tuple[nn.Module, str]] = []
         self._sliced_layers = defaultdict(list)
         by_id, assisted = {id(self._current(name)): name for name in names}, set(assisted)
@@ -27,7 +27,7 @@ class GradientRouter:
                 else:
                     self._sliced_layers[name].append(module)
         self.weights = {name: self._current(name) for name in names}
-        self.slices: list[Slice] = []
+        self._training: list[str] = []
         self._lasting: list[SlicedLayer] = []
         self._passing: list[SlicedLayer] = []
         self._awake: dict[int, tuple[Tensor, Any]] = {}
@@ -39,23 +39,31 @@ class GradientRouter:
         """Call once the model is wrapped."""
         self.weights = {name: self._current(name) for name in self.weights}
         for name, weight in self.weights.items():
-            SITES[weight] = self._sites[name]
-        self._lasting = [SlicedLayer(module, self._sites[name]) for module, name in self._assisted]
+            SITES[weight] = self.sites[name]
+        self._lasting = [SlicedLayer(module, self.sites[name]) for module, name in self._assisted]
+
+    def add_step(self, name: str, step: Callable[[], None]) -> None:
+        """Ask for this weight's whole gradient. Call it before any of the weight's slices is added."""
+        self._enlist(
+            name, [layer for layer in self._sliced_layers[name] if isinstance(layer, nn.Embedding)]
+        ).step = step
 
     def add(self, part: Slice) -> None:
-        site = self._sites[part.piece.name]
-        if not site.slices:
-            self._passing += [SlicedLayer(layer, site) for layer in self._sliced_layers[part.piece.name]]
-        site.slices.append(part)
-        self.slices.append(part)
+        self._enlist(part.piece.name, self._sliced_layers[part.piece.name]).slices.append(part)
+
+    def _enlist(self, name: str, sliced: list[nn.Module]) -> Site:
+        site = self.sites[name]
+        if not site.trains:
+            self._training.append(name)
+            self._passing += [SlicedLayer(layer, site) for layer in sliced]
+        return site
 
     def wake(self) -> None:
         """Make the active weights require gradients. Calling it again picks up weights that were swapped in since."""
-        for part in self.slices:
-            name = part.piece.name
+        for name in self._training:
             for weight in (self.weights[name], self._current(name)):
                 if id(weight) not in self._awake:
-                    site = SITES[weight] = self._sites[name]
+                    site = SITES[weight] = self.sites[name]
                     hook = weight.requires_grad_(True).register_post_accumulate_grad_hook(site.take_gradient)
                     self._awake[id(weight)] = weight, hook
 
@@ -70,15 +78,16 @@ class GradientRouter:
         self.sleep()
         while self._passing:
             self._passing.pop().remove()
-        while self.slices:
-            self._sites[self.slices.pop().piece.name].slices = []
+        while self._training:
+            site = self.sites[self._training.pop()]
+            site.slices, site.step, site.terms = [], None, []
 
     def close(self) -> None:
         self.clear()
         for path in self._lasting:
             path.remove()
         for name, weight in self.weights.items():
-            self._sites[name].factors = None
+            self.sites[name].factors = None
             SITES.pop(weight, None)
             weight.requires_grad_(True)
 

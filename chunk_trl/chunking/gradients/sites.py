@@ -1,5 +1,6 @@
 """What the engine wants from one weight at present: the gradients of its active slices, and of its assist."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -31,19 +32,38 @@ class Factors:
     scale: float
 
 
+# One use's share of a weight's gradient, not yet computed: it adds these rows of it to an fp32 matrix.
+GradientTerm = Callable[[range, Tensor], None]
+
+
 @dataclass
 class Site:
+    """With a `step`, the full-rank assist wants the whole gradient, and that step fills the slices too.
+
+    An embedding's or a head's gradient is too large to hold, so those layers leave `terms` for the step to add up.
+    """
+
     slices: list[Slice] = field(default_factory=list)
     factors: Factors | None = None
+    step: Callable[[], None] | None = None
+    terms: list[GradientTerm] = field(default_factory=list)
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.slices or self.step)
 
     def take_gradient(self, weight: Tensor) -> None:
-        """The general path: cut the slices out of a whole gradient that autograd built, and free it at once."""
+        """The general path: use a whole gradient that autograd built, and free it at once."""
         if isinstance(weight.grad, DTensor):
             raise RunError(
                 "This model uses a weight outside the FSDP unit that holds it, so its gradient would be incomplete. "
                 "Use DDP or DeepSpeed, or set chunk_tuning=false."
             )
-        if weight.grad is not None:
+        if weight.grad is None or self.terms:
+            return
+        if self.step:
+            self.step()
+        else:
             whole = weight.grad.reshape(matrix_shape(weight.grad.shape))
             for part in self.slices:
                 part.gradient.add_(whole[part.piece.index])

@@ -17,6 +17,7 @@ from chunk_trl.chunking.gradients.sites import Site, add_product, compute_dtype
 
 LINEAR_LAYERS = (nn.Linear, Conv1D)
 SLICED_LAYERS = (*LINEAR_LAYERS, nn.Embedding)
+_ALL = slice(None)
 
 
 class _Linear(torch.autograd.Function):
@@ -74,17 +75,24 @@ class _Embedding(torch.autograd.Function):
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[None, ...]:
         ids = ctx.saved_tensors[0].reshape(-1).long()
         g = output_gradient.reshape(len(ids), -1)
-        for part in ctx.site.slices:
-            rows, columns = part.piece.index
+
+        def add_rows(rows: range, total: Tensor, columns: slice = _ALL) -> None:
             inside = (ids >= rows.start) & (ids < rows.stop)
             if ctx.padding_idx is not None:
                 inside &= ids != ctx.padding_idx
-            where, values = ids[inside] - rows.start, g[inside, columns].float()
+            # The other tokens add zeros to rows all over, since picking some would make the host wait for the device.
+            where, values = (ids - rows.start) % len(rows), g[:, columns].float().masked_fill(~inside[:, None], 0)
             # Each is the form that adds repeated ids in a fixed order on its device, as an exact resume needs.
             if g.device.type == "cpu":
-                part.gradient.index_add_(0, where, values)
+                total.index_add_(0, where, values)
             else:
-                part.gradient.index_put_((where,), values, accumulate=True)
+                total.index_put_((where,), values, accumulate=True)
+
+        if ctx.site.step:
+            ctx.site.terms.append(add_rows)
+        else:
+            for part in ctx.site.slices:
+                add_rows(part.piece.rows, part.gradient, part.piece.index[1])
         return None, None, None, None
 
 

@@ -1,25 +1,31 @@
-"""Puts `ScoreTokens` inside TRL's fused loss. This is the one place that knows private names of TRL's head.
+"""Scores tokens with `ScoreTokens` wherever a trainer calls TRL's fused head, as `model(..., fused_lm_head=True)`.
 
-TRL's loss reads `lm_head.weight` without calling the head, and builds that weight's whole gradient. Its forward
-function also holds each model family's logit scaling, which we do not want to repeat. So one model gets the same
-function with three of its global names bound anew; TRL's module and every other model are left as they are.
+TRL's head reads `lm_head.weight` without calling the layer, builds that weight's whole gradient, and off Triton scores
+masked positions too. Ours answers the same call with the same output, and hands on to TRL's what it does not cover.
 """
 
 import functools
-from types import FunctionType, MethodType
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from torch import Tensor, nn
-from trl.kernels import ChunkedLogProbFunction
-from trl.kernels.chunked_logprob import _use_triton
-from trl.trainer.utils import maybe_gather_lm_head_ctx
+from torch.distributed.tensor import DTensor
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+from trl.trainer.utils import FusedCausalLMOutput, maybe_gather_lm_head_ctx
 
 from chunk_trl.chunking.gradients.head import LogitTransform, ScoreTokens
 from chunk_trl.chunking.gradients.sites import SITES
+from chunk_trl.chunking.triton_support import triton_runs
 from chunk_trl.models.split_weights import is_partitioned
 
 _OUTPUTS = ("log_probs", "entropy", "is_top1", "log_sum_sq_probs", "mean_logits")  # TRL's names, in our order
+# What `add_fused_lm_head` has settled for a model. It knows each family's logit scaling, so we do not repeat that.
+_SETTINGS = ("logit_scale", "final_logit_softcapping", "temperature", "outputs", "cast_lm_head_to_fp32")
 
 
 def _gathered(*weights: Tensor | None) -> Any:
@@ -34,39 +40,85 @@ class _ScoreGathered(ScoreTokens):
             return ScoreTokens.backward(ctx, *gradients)
 
 
-class _Scorer:
-    @staticmethod
-    def apply(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, *options: Any) -> Any:
-        temperature, _, softcap, scale, outputs, *token_subsets = options
-        slices = SITES[weight].slices if weight in SITES else []
-        covered = set(outputs) <= set(_OUTPUTS) and all(ids is None for ids in token_subsets)
-        # TRL's Triton kernel is the faster one for a resting head, and only TRL's gives a whole weight gradient.
-        wanted = slices or not (_use_triton(hidden.device) or (weight.requires_grad and torch.is_grad_enabled()))
-        if not (covered and wanted):
-            return ChunkedLogProbFunction.apply(hidden, weight, bias, targets, *options)
-        transform = LogitTransform(scale, softcap, temperature)
-        statistics = not set(outputs).isdisjoint(_OUTPUTS[3:])
-        scores = _ScoreGathered.apply(hidden, weight, bias, targets, transform, slices, statistics)
-        asked = {name: score for name, score in zip(_OUTPUTS, scores, strict=False) if name in outputs}
-        return scores[0], *map(asked.get, ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")), None
+@dataclass(frozen=True)
+class _Head:
+    transform: LogitTransform
+    outputs: Collection[str]
+    in_fp32: bool
 
+    def covers(self, layer: Any, inputs: dict[str, Any]) -> bool:
+        subsets = inputs.get("support_ids") is not None or inputs.get("score_ids") is not None
+        if subsets or isinstance(layer.weight, DTensor):
+            return False
+        # TRL's Triton kernel is the faster one, unless the engine wants a gradient from the head.
+        site = SITES.get(layer.weight)
+        return bool(site and site.trains) or not triton_runs(layer.weight.device)
 
-def _skip_masked_positions(device: torch.device) -> bool:
-    return device.type == "cpu" or _use_triton(device)
+    def __call__(
+        self,
+        model: Any,
+        *args: Any,
+        labels: Any = None,
+        shift_labels: Any = None,
+        num_items_in_batch: Any = None,
+        router_aux_loss_coef: float | None = None,
+        **inputs: Any,
+    ) -> Any:
+        config = model.config.get_text_config()
+        inputs = {key: value for key, value in inputs.items() if key not in ("support_ids", "score_ids")}
+        if getattr(config, "output_router_logits", False):
+            inputs.setdefault("output_router_logits", True)
+        found = model.base_model(*args, **inputs | {"use_cache": False})
+        hidden = found.last_hidden_state
+        if shift_labels is None:
+            hidden, shift_labels = hidden[:, :-1], labels[:, 1:]
+        mask, scores = self._score(model.get_output_embeddings(), hidden, shift_labels)
+        loss = -scores["log_probs"].sum() / (
+            mask.sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch
+        )
+        balance = None
+        if inputs.get("output_router_logits"):
+            balance = loss.new_zeros(())
+            if routed := found.router_logits:
+                experts = routed[0].shape[-1], config.num_experts_per_tok
+                balance = load_balancing_loss_func(routed, *experts, inputs.get("attention_mask"))
+            stated = getattr(config, "router_aux_loss_coef", 0.0)
+            loss = loss + (stated if router_aux_loss_coef is None else router_aux_loss_coef) * balance
+        return FusedCausalLMOutput(loss=loss, label_mask=mask, aux_loss=balance, **scores)
 
-
-_REBOUND = {
-    "_ChunkedLogProbFunction": _Scorer,
-    "_use_triton": _skip_masked_positions,
-    "maybe_gather_lm_head_ctx": _gathered,
-}
+    def _score(self, layer: Any, hidden: Tensor, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        with align_module_device(layer), _gathered(layer.weight, layer.bias):
+            device = layer.weight.device
+            labels = labels.to(device)
+            mask = labels != -100
+            rows = hidden.to(device)[mask]
+            statistics = not set(self.outputs).isdisjoint(_OUTPUTS[3:])
+            options = labels[mask], self.transform, SITES.get(layer.weight), statistics
+            if self.in_fp32:
+                with torch.autocast(device.type, enabled=False):
+                    scores = _ScoreGathered.apply(rows.float(), layer.weight, layer.bias, *options)
+            else:
+                scores = _ScoreGathered.apply(rows, layer.weight, layer.bias, *options)
+        asked = (pair for pair in zip(_OUTPUTS, scores, strict=False) if pair[0] in (_OUTPUTS[0], *self.outputs))
+        return mask, {name: score.new_zeros(mask.shape).masked_scatter(mask, score) for name, score in asked}
 
 
 def use_sliced_head(model: nn.Module) -> None:
-    """Rebind every fused loss that TRL has added to `model`. A model without one is left alone."""
+    """Put our head in front of every fused one that TRL has added to `model`. A model without one is left alone."""
     for module in model.modules():
-        fused = getattr(module.__dict__.get("forward"), "__func__", None)
-        if isinstance(fused, FunctionType) and _REBOUND.keys() <= set(fused.__code__.co_names):
-            rebound = FunctionType(fused.__code__, fused.__globals__ | _REBOUND, closure=fused.__closure__)
-            rebound.__kwdefaults__ = fused.__kwdefaults__
-            module.forward = MethodType(functools.update_wrapper(rebound, fused), module)
+        if inspect.ismethod(forward := module.__dict__.get("forward")) and inspect.isfunction(forward.__func__):
+            settled = inspect.getclosurevars(forward).nonlocals
+            if settled.keys() >= set(_SETTINGS):
+                scale, softcap, temperature, outputs, in_fp32 = (settled[name] for name in _SETTINGS)
+                head = _Head(LogitTransform(scale, softcap, temperature), outputs, in_fp32)
+                module.forward = MethodType(_in_front_of(forward.__func__, head), module)
+
+
+def _in_front_of(fused: Callable[..., Any], head: _Head) -> Callable[..., Any]:
+    @functools.wraps(fused)  # `generate` checks its arguments against the signature
+    def forward(model: Any, *args: Any, fused_lm_head: bool = False, **inputs: Any) -> Any:
+        if fused_lm_head and head.covers(model.get_output_embeddings(), inputs):
+            return head(model, *args, **inputs)
+        return fused(model, *args, fused_lm_head=fused_lm_head, **inputs)
+
+    return forward

@@ -1,4 +1,4 @@
-"""Keeps the backward pass from going below the lowest active weight when activation checkpointing is on."""
+"""Keeps the backward pass from going below the lowest active weight, as activation checkpointing would make it."""
 
 from functools import partial
 from typing import Any
@@ -7,18 +7,21 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from chunk_trl.chunking.gradients.sites import SITES
+
 
 class BackwardTruncation:
     def __init__(self, model: nn.Module, order: list[str]) -> None:
         self._positions = {name: position for position, name in enumerate(order)}
-        by_id = {id(weight): self._positions[name] for name, weight in model.named_parameters()}
+        self._lowest = 0
+        self._by_id = by_id = {id(weight): self._positions[name] for name, weight in model.named_parameters()}
         self._layer_ends = {
             layer: max((by_id[id(weight)] for weight in layer.parameters()), default=len(order))
             for layer in model.modules()
             if isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing
         }
         # transformers makes every embedding's output require a gradient when it turns checkpointing on.
-        self._hooks = [embedding.register_forward_hook(_cut_if_resting) for embedding in _input_embeddings(model)]
+        self._hooks = [embedding.register_forward_hook(self._cut_if_resting) for embedding in _input_embeddings(model)]
         # The reentrant kind gives no gradients to a layer whose input needs none, as the lowest active one's does.
         self._reentrant = {module: run for module in model.modules() if (run := _reentrant_function(module))}
         for module, run in self._reentrant.items():
@@ -26,8 +29,9 @@ class BackwardTruncation:
 
     def start_at(self, name: str) -> None:
         """Layers that end before this weight are not checkpointed, so not even their inputs are saved."""
+        self._lowest = self._positions[name]
         for layer, end in self._layer_ends.items():
-            layer.gradient_checkpointing = end >= self._positions[name]
+            layer.gradient_checkpointing = end >= self._lowest
 
     def remove(self) -> None:
         for hook in self._hooks:
@@ -36,6 +40,16 @@ class BackwardTruncation:
             layer.gradient_checkpointing = True
         for module, run in self._reentrant.items():
             _set_function(module, run)
+
+    def _cut_if_resting(self, embedding: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
+        # A tied embedding that trains as the head must not draw the backward pass down to itself.
+        weights = (weight for weight in embedding.parameters() if not self._only_as_head(weight))
+        sources = (*weights, *(value for value in inputs if isinstance(value, Tensor)))
+        resting = isinstance(output, Tensor) and not any(source.requires_grad for source in sources)
+        return output.detach() if resting else output
+
+    def _only_as_head(self, weight: Tensor) -> bool:
+        return weight in SITES and SITES[weight].step is not None and self._by_id[id(weight)] < self._lowest
 
 
 def _input_embeddings(model: nn.Module) -> set[nn.Module]:
@@ -47,12 +61,6 @@ def _input_embeddings(model: nn.Module) -> set[nn.Module]:
             except NotImplementedError:
                 continue
     return {embedding for embedding in found if isinstance(embedding, nn.Module)}
-
-
-def _cut_if_resting(embedding: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
-    sources = (*embedding.parameters(), *(value for value in inputs if isinstance(value, Tensor)))
-    resting = isinstance(output, Tensor) and not any(source.requires_grad for source in sources)
-    return output.detach() if resting else output
 
 
 def _reentrant_function(module: nn.Module) -> Any:

@@ -93,8 +93,8 @@ class Resuming(StockHooks):
             self.optimizer = None  # that of an earlier `train()` has that run's rate
 
     def _keep_derived_rate(self, rate: float | None) -> None:
-        if rate is not None and self.args.learning_rate is getattr(self.args, "_derived_rate", None):
-            self.args.learning_rate = self.args._derived_rate = rate
+        if rate is not None and self.args.learning_rate_is_derived:
+            self.args.use_derived_rate(rate)
             fill_learning_rate(self)
 
     def _compare(self, checkpoint: Path, then: RunRecord, now: RunRecord) -> None:
@@ -135,7 +135,7 @@ class Resuming(StockHooks):
             "base model or its own weights would go unnoticed."
         )
         self._changed = frozenset({"weight_decay"})
-        if rate != self.args.learning_rate and self.args.learning_rate is not getattr(self.args, "_derived_rate", None):
+        if rate != self.args.learning_rate and not self.args.learning_rate_is_derived:
             self._changed |= {"learning_rate"}
             self._note_new_value("learning_rate", "unknown" if rate is None else rate, checkpoint)
 

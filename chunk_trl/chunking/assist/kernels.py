@@ -1,0 +1,38 @@
+"""The last part of the full-rank step as one Triton kernel. Import it only where Triton is installed."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_ROWS, _COLUMNS = 16, 256
+
+
+@triton.jit
+def _add_rounded(  # type: ignore[no-untyped-def]
+    weights, update, row_scales, keep, noise, height, width, weight_row, weight_column, update_row, update_column,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = (row < height) & (column < width)
+    place = weights + row * weight_row + column * weight_column
+    change = tl.load(update + row * update_row + column * update_column, inside).to(tl.float32)
+    change *= tl.load(row_scales + row, row < height)
+    exact = tl.load(place, inside).to(tl.float32) * keep + tl.where(tl.abs(change) < 1e30, change, 0.0)
+    draws = tl.load(noise + row, row < height) ^ tl.load(noise + height + column, column < width)
+    cut = (exact.to(tl.int32, bitcast=True) + draws) & -65536
+    tl.store(place, cut.to(tl.float32, bitcast=True).to(tl.bfloat16), inside)
+
+
+def add_rounded(weights: Tensor, update: Tensor, row_scales: Tensor, keep: float, noise: Tensor) -> None:
+    """What `factored.add_rounded` does, in one pass over the memory."""
+    height, width = weights.shape
+    grid = triton.cdiv(height, _ROWS), triton.cdiv(width, _COLUMNS)
+    sizes = height, width, *weights.stride(), *update.stride()
+    _add_rounded[grid](weights, update, row_scales, keep, noise, *sizes, _ROWS, _COLUMNS)
+
+
+def probe(device: torch.device) -> None:
+    one = torch.ones(1, 1, dtype=torch.bfloat16, device=device)
+    add_rounded(one, one.clone(), one.float(), 1.0, torch.zeros(2, dtype=torch.int32, device=device))
