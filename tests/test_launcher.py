@@ -108,6 +108,7 @@ MODES = {
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_each_mode_trains_through_torchrun_in_folders_with_spaces(tmp_path, mode):
     family, ending, content, metric, variables = MODES[mode]
     save_small(tmp_path / "my model", family) if family else save_tiny(tmp_path / "my model")

@@ -39,6 +39,7 @@ def saved(tmp_path):
     return model, tmp_path / "adapter"
 
 
+@pytest.mark.slow
 def test_a_fresh_process_loads_the_export_with_peft_alone_and_the_adapter_after_one_import(saved, tmp_path):
     model, folder = saved
     export(folder, tmp_path / "lora")

@@ -244,6 +244,7 @@ def test_probing_leaves_the_model_and_the_random_state_as_they_were(tmp_path):
     assert state() == before
 
 
+@pytest.mark.slow
 def test_the_check_loads_in_a_process_that_cannot_import_this_package(
     merged, tmp_path, fresh_process, monkeypatch, capfd
 ):

@@ -17,6 +17,8 @@ from tests.parallel import scenarios
 from tests.parallel.processes import ENGINES, in_two_processes
 from tests.tiny import tiny_model
 
+pytestmark = pytest.mark.slow
+
 REALLY_RAN = {
     "ddp": ("DistributedDataParallel", "NoneType"),
     "zero1": ("DeepSpeedEngine", "DeepSpeedZeroOptimizer"),

@@ -10,6 +10,8 @@ from tests.parallel.processes import in_two_processes
 from tests.tasks import small
 from tests.tasks.small import predictions, run_recipe, save_small, write
 
+pytestmark = pytest.mark.slow
+
 # Family, rows, flags that make it learn them by heart, and the metric that shows it.
 JOBS = {
     "glue": ("bert", small.reviews(), "--max_steps 45", "accuracy"),

@@ -48,6 +48,7 @@ def test_sft_then_dpo_then_the_hub(method, job, hub, capsys):
     assert "model.safetensors" in pushed and not [name for name in pushed if "ref" in name]
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_reference_pass_and_give_the_weights_of_one(job):
     flags = [*argv(job, job.model, count=260), "--chunk_num", "2", "--optim", "sgd", "--learning_rate", "0.5"]
     assert cli.main(["dpo", *flags, "--per_device_train_batch_size", "4"]) == 0

@@ -165,11 +165,13 @@ def launch(launcher, job):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_accelerate_launch_runs_the_script(job):
     assert "device     cpu" in launch("accelerate.commands.launch --num_processes 1", job)
     assert job.report["engine"] == "single"
 
 
+@pytest.mark.slow
 def test_torchrun_runs_two_processes_and_one_of_them_speaks(job):
     printed = launch(
         f"torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {free_port()}", job
