@@ -6,13 +6,29 @@ BIN := $(VENV)/bin
 # The tests start many Python processes, and without cached bytecode each compiles torch and transformers anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu bench-gpu lint format install
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+# The newest torch that the tests have passed on, and the tests of all that computes with torch.
+NEWEST_TORCH ?= 2.16.0
+RANGE_TESTS := $(addprefix tests/,chunking curlora gpu models planner recipes released trainers)
+
+.PHONY: demo test test-slow test-range test-gpu bench-gpu lint format install
 
 demo: $(VENV)/.installed
 	$(BIN)/python demo/run.py
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
+	$(PYTEST) -m 'not (slow or real_model)' $(PYTEST_FLAGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m 'slow or real_model' $(PYTEST_FLAGS)
+
+# Each end of the range gets an environment of its own under build/.
+test-range: OLDEST = $(shell $(PYTHON) scripts/oldest_versions.py)
+test-range:
+	TORCH_VERSION=$(patsubst torch==%.*,%.0,$(filter torch==%,$(OLDEST))) \
+		$(MAKE) test VENV=build/oldest PINS='$(OLDEST)' PYTEST_FLAGS='$(RANGE_TESTS) $(PYTEST_FLAGS)'
+	TORCH_VERSION=$(NEWEST_TORCH) $(MAKE) test VENV=build/torch-$(NEWEST_TORCH) \
+		PINS=torch==$(NEWEST_TORCH) PYTEST_FLAGS='$(RANGE_TESTS) $(PYTEST_FLAGS)'
 
 test-gpu: $(VENV)/.installed-dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA device")'
@@ -45,5 +61,5 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/.created
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(VENV)/.created
-	DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
+	DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]' $(PINS:%='%')
 	touch $@ $(VENV)/.installed

@@ -33,6 +33,14 @@ def test_the_tests_run_on_versions_inside_the_declared_ranges():
         assert version(requirement.name) in requirement.specifier, requirement
 
 
+def test_the_oldest_versions_that_are_tried_are_the_declared_lower_bounds():
+    printed = subprocess.check_output([sys.executable, ROOT / "scripts/oldest_versions.py"], text=True)
+    for pin, declared in zip(printed.split(), map(Requirement, PROJECT["project"]["dependencies"]), strict=True):
+        least = next(bound.version for bound in declared.specifier if bound.operator == ">=")
+        assert pin.removesuffix(".*") == f"{declared.name}=={least}"
+
+
+@pytest.mark.slow
 def test_the_wheel_holds_the_whole_tree_and_trains_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
     for name in ("chunk_trl", "recipes", "adapters"):
