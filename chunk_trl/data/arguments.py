@@ -28,3 +28,6 @@ class DataArguments(ScriptArguments):
     column_map: list[str] | None = flag("Columns to read under another name, as YOURS=OURS: src=question id=unused.")
     role_map: list[str] | None = flag("Roles to read under another name, as YOURS=OURS: narrator=user.")
     skip_bad_rows: bool = flag("Skip and count broken rows instead of stopping at the first.", False)
+    chat_template_kwargs: dict[str, Any] | None = flag(
+        'A JSON object for the chat template, such as {"enable_thinking": false}. A row\'s own column wins.'
+    )

@@ -78,6 +78,8 @@ def prepare_pretrain(
     """
     if data_args.dataset_format not in ("auto", "text"):
         raise InputError(f"--dataset_format {data_args.dataset_format}: pretraining reads raw text. Use chunk-trl sft.")
+    if data_args.chat_template_kwargs:
+        raise InputError("--chat_template_kwargs: pretraining uses no chat template. Remove it, or use chunk-trl sft.")
     reader = SampleReader(replace(data_args, dataset_format="text"), task="pretrain", text_column=dataset_text_field)
     packer = _Packer(reader, DocumentEncoder(tokenizer), max_length, document_unit, data_args.skip_bad_rows)
     unit = Unit("block", COLUMNS, packer.blocks, _nothing_left, FEWEST_BLOCKS, (STREAM_BLOCKS_INSPECTED, MOST_ROWS))

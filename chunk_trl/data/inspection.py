@@ -12,6 +12,7 @@ from chunk_trl.data.tokenize.remarks import Remark
 
 BAD_ROW = "bad row"
 _BAD_ROWS_NAMED = 5
+_NOTES = (Remark.EMPTY_THINK,)
 
 
 def counted(count: int, noun: str) -> str:
@@ -89,10 +90,14 @@ class Tally:
                 found.append(f"{prefix}{rows(count)} skipped as broken:{named}{more}")
             else:
                 found.append(f"{prefix}{rows(count)} dropped: {reason} (first: {self.first_place[reason]}).")
-        for remark in Remark:
-            if count := self.remarks[remark]:
-                found.append(f"{prefix}{rows(count)}: {remark.value} (first: {self.first_place[remark]}).")
-        return found
+        return found + [prefix + line for remark in Remark if remark not in _NOTES for line in self._told(remark)]
+
+    def notes(self) -> list[str]:
+        return [line for remark in _NOTES for line in self._told(remark)]
+
+    def _told(self, remark: Remark) -> list[str]:
+        count = self.remarks[remark]
+        return [f"{rows(count)}: {remark.value} (first: {self.first_place[remark]})."] if count else []
 
     def length_at(self, share: float) -> int:
         lengths = sorted(self.lengths)

@@ -13,6 +13,7 @@ from chunk_trl.data.pipeline import Pipeline
 from chunk_trl.data.sides import Unit, load_sides
 from chunk_trl.data.sources.holdout import FEWEST_ROWS
 from chunk_trl.data.tokenize.encoding import Encoder, SFTEncoder
+from chunk_trl.data.tokenize.options import unread_options, with_defaults
 from chunk_trl.data.tokenize.pairs import PairEncoder
 from chunk_trl.errors import InputError
 
@@ -25,9 +26,14 @@ class PreparedData:
     eval: Dataset | None
     stop_token_ids: list[int]
     inspection: Inspection
+    # The tokenizer, and the --chat_template_kwargs that become its template's defaults.
+    template_defaults: tuple[Any, dict[str, Any]] | None = None
 
     def configure(self, model: Any, config: Any) -> None:
-        """Make the model stop where its answers were taught to, and keep TRL from redoing our work."""
+        """Make the model stop, and its template render, as in training, and keep TRL from redoing our work."""
+        if self.template_defaults:
+            tokenizer, options = self.template_defaults
+            tokenizer.chat_template = with_defaults(tokenizer.chat_template, options)
         known = model.generation_config.eos_token_id
         known = [] if known is None else [known] if isinstance(known, int) else known
         stops = list(dict.fromkeys([*self.stop_token_ids, *known]))
@@ -117,11 +123,16 @@ def _prepare(
         inspection.notes.append(
             'The model has no chat template, so it gets a plain one ("### User:", "### Assistant:"), saved with it.'
         )
-    if limit is not None and min(max(tally.lengths), limit) > (most := encoder.vocabulary.tokenizer.model_max_length):
+    tokenizer, templated = encoder.vocabulary.tokenizer, "template" in vars(encoder)
+    for name in unread_options(tokenizer.chat_template if templated else None, reader.option_names):
+        why = "the chat template does not read it" if templated else "no row goes through the chat template"
+        inspection.warnings.append(f'"{name}" of chat_template_kwargs is not used: {why}.')
+    if limit is not None and min(max(tally.lengths), limit) > (most := tokenizer.model_max_length):
         inspection.warnings.append(
             f"The model is made for {most:,} tokens and some rows are longer. Use --max_length {most}."
         )
-    return PreparedData(sides.train, sides.held_out, list(stops.values()), inspection)
+    defaults = (tokenizer, reader.options) if templated and reader.options else None
+    return PreparedData(sides.train, sides.held_out, list(stops.values()), inspection, defaults)
 
 
 def _nothing_left(max_length: int | None, names: str, tally: Tally) -> str:

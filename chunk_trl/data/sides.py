@@ -15,7 +15,7 @@ from chunk_trl.data.inspection import Tally, counted
 from chunk_trl.data.layouts.reader import SampleReader
 from chunk_trl.data.pipeline import Kept
 from chunk_trl.data.sources.holdout import check_size, choose_held_out
-from chunk_trl.data.sources.locate import Part, listed
+from chunk_trl.data.sources.locate import Part, listed, unread_note
 from chunk_trl.data.sources.selection import find_sources
 from chunk_trl.data.store import Stored, features, store
 from chunk_trl.errors import InputError
@@ -87,6 +87,7 @@ def load_sides(args: DataArguments, mixture: Any, reader: SampleReader, unit: Un
             f"{overlap:,} of the {counted(held_count, noun)} held out are also in the training data. With this overlap "
             "the held-out loss will look better than it is; remove them from one side."
         )
+    unread = unread_note(reader.reading, sources.train + sources.held_out)
     counts = {
         "task": reader.task,
         "format": layout,
@@ -94,7 +95,7 @@ def load_sides(args: DataArguments, mixture: Any, reader: SampleReader, unit: Un
         "train_rows": None if sources.streaming else int((~aside).sum()),
         "eval_rows": held_count,
         "overlap": overlap,
-        "notes": list(dict.fromkeys(reader.notes() + notes)),
+        "notes": list(dict.fromkeys(reader.notes() + unread + tally.notes() + notes)),
         "warnings": warnings + reader.warnings(),
     }
     return Sides(train, held_out, held_tally, counts)

@@ -1,6 +1,5 @@
 """One or two texts and a label: a class, or a number to regress on."""
 
-import re
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record, quoted
 from chunk_trl.data.sources.locate import Part, listed
 from chunk_trl.errors import InputError
-from chunk_trl.tasks import labels
+from chunk_trl.tasks import labels, measures
 from chunk_trl.tasks.arguments import ClassificationArguments
 from chunk_trl.tasks.glue import GLUE, HUB_ID
 from chunk_trl.tasks.readers.headerless import with_any_header
@@ -27,7 +26,6 @@ _LABELS = (
     *("label", "labels", "gold_label", "is_duplicate", "class", "category", "sentiment", "target", "quality"),
     *("score", "rating"),
 )
-_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
 
 class Classification(Task):
@@ -45,6 +43,7 @@ class Classification(Task):
             self.variants = ("matched", "mismatched") if self.name == "mnli" else ("",)
         self._names = list(args.labels or (self._glue.labels if self._glue else ()))
         self._text_count = 0
+        self._typed: dict[str, str] = {}  # where each measure first stands
         self.regression = args.problem_type == "regression" or self.name == "stsb"
 
     @staticmethod
@@ -55,18 +54,29 @@ class Classification(Task):
         return with_any_header(part, reading)
 
     def parse(self, row: Row) -> Iterator[Example]:
-        column = row.find(*_LABELS)
+        column = self._label_column(row)
         texts = tuple(row.text(name) for name in self._text_columns(row, column))
         self._text_count = self._text_count or len(texts)
         if len(texts) != self._text_count:
             raise BadRow(f"the row has {len(texts)} text, and the first row had {self._text_count}")
         self._names = self._names or row.class_names.get(column or "", [])
-        label = labels.label_name(row.get(*_LABELS), None if self.regression else self._names)
+        value = row.get(*_LABELS)
+        if type(value) is int and self._names == row.class_names.get(column or "") and 0 <= value < len(self._names):
+            value = value if self.regression else self._names[value]  # The names may be numbers too.
+        label = labels.label_name(value, None if self.regression else self._names)
         if label and self.regression:
-            label = label.replace(",", ".") if _DECIMAL_COMMA.fullmatch(label) else label
-            if labels.as_number(label) is None:
-                raise BadRow(f"the label {quoted(label)} is not a number, which regression needs")
+            self._typed.setdefault(str(value).strip(), row.place)
+            label = labels.label_name(measures.measure(label), None)
         yield Example(row.place, texts, None if self.name == "stsb" and label == "-1" else label, row.id)
+
+    def _label_column(self, row: Row) -> str | None:
+        column, rivals = row.find(*_LABELS), [name for name in _LABELS if name in row.fields]
+        if len(rivals) > 1 and column not in (*_LABELS[:3], *row.mapped):
+            raise InputError(
+                f"{row.place}: the label could be in {' or '.join(map(quoted, rivals))}. "
+                f"Choose one, such as --column_map {rivals[-1]}=label."
+            )
+        return column
 
     def _text_columns(self, row: Row, label: str | None) -> Sequence[str]:
         usual = (*self._glue.texts, *_MAPPED) if self._glue else _TEXTS
@@ -85,10 +95,11 @@ class Classification(Task):
         places = {example.target: example.place for example in reversed([*train, *held_out])}
         head = self.frame.labels
         if self.args.problem_type == "auto" and not (self._names or self.regression):
-            self.regression = _are_measures(places) or (len(head) == 1 and _are_numbers(places))
+            self.regression = measures.are_measures(places) or (len(head) == 1 and _are_numbers(places))
         own = ("pearson", "spearman", "mse") if self.regression else ("accuracy", "f1", "matthews_correlation")
         self.metrics = self._glue.metrics if self._glue and self.regression == (self.name == "stsb") else own
         if self.regression:
+            measures.refuse_thousands(self._typed)
             self.labels = list(head) if len(head) == 1 else ["score"]
             return
         names = self._names or labels.in_order(places)
@@ -126,18 +137,13 @@ class Classification(Task):
                 "for numbers on a scale, add --problem_type regression.",
                 stacklevel=1,
             )
-        alike = labels.named_alike(places)
-        for name, place in places.items() if not self._names else ():
-            if (twin := alike[labels.loosely(name)]) != name:
-                raise InputError(
-                    f"{place}: the label {quoted(name)} is {quoted(twin)} at {places[twin]}. Use one spelling, or "
-                    "list the labels with --labels."
-                )
+        labels.require_one_spelling({} if self._names else places, "label")
         labels.warn_of_unseen(trained, places, "label")
 
     def encode(self, examples: Sequence[Example], purpose: Purpose) -> Iterator[Feature]:
         limit = self.frame.limit(self.args.max_length or 512)
-        texts = [list(column) for column in zip(*(example.inputs for example in examples), strict=True)]
+        columns = zip(*(example.inputs for example in examples), strict=True)
+        texts = [self.frame.clipped(column, limit) for column in columns]
         encoded = self.tokenizer(*texts, truncation=True, max_length=limit)
         cut = sum(len(ids) == limit for ids in encoded["input_ids"])
         self.remarks[f"the text fills all {limit} tokens (--max_length), and any more is cut off"] += cut
@@ -166,19 +172,6 @@ class Classification(Task):
 
 def _are_numbers(names: Any) -> bool:
     return all(labels.as_number(name) is not None for name in names)
-
-
-def _are_measures(places: dict[str, str]) -> bool:
-    """Whether the labels are numbers on a scale. Labels that only nearly are would silently become classes."""
-    fractions = [name for name in places if "." in name and labels.as_number(name) is not None]
-    words = [name for name in places if labels.as_number(name) is None]
-    if words and (len(fractions) > len(words) or all(map(_DECIMAL_COMMA.fullmatch, words))):
-        raise InputError(
-            f"{places[words[-1]]}: the label {quoted(words[-1])} is not a plain number, among labels that look like "
-            "measures. Mend it, or say which they are: --problem_type regression (which reads 2,5 as 2.5) or "
-            "classification."
-        )
-    return bool(fractions) and not words
 
 
 def _class_scores(truth: Sequence[int], predictions: Sequence[int], positive: int | None) -> dict[str, float]:

@@ -14,7 +14,7 @@ from chunk_trl.tasks.answers import answer_scores
 from chunk_trl.tasks.arguments import ExtractionArguments
 from chunk_trl.tasks.readers import squad
 from chunk_trl.tasks.readers.rows import Row
-from chunk_trl.tasks.task import Example, Feature, Frame, Purpose, Task
+from chunk_trl.tasks.task import Example, Feature, Frame, Purpose, Task, require_few_windows
 
 _LONGEST_QUESTION = 64
 
@@ -42,6 +42,7 @@ class Extraction(Task):
 
     def parse(self, row: Row) -> Iterator[Example]:
         question, context, answers = row.text("question"), row.text("context", "passage"), squad.answers_of(row)
+        require_few_windows((question, context))
         if answers:
             answers = (self._located(answers[0], context), *answers[1:])
         yield Example(row.place, (question.strip(), context), answers, row.id)
@@ -50,11 +51,13 @@ class Extraction(Task):
         text, given = answer.text.strip(), answer.start or 0
         if answer.start is not None and context.startswith(answer.text, given):
             return squad.Answer(text, context.index(text, given))
-        starts = [match.start() for match in re.finditer(re.escape(text), context)]
+        pattern = r"\s+".join(map(re.escape, text.split()))  # The context may have other kinds of space.
+        starts = {match.start(): match[0] for match in re.finditer(pattern, context)}
         if not starts:
             raise BadRow(f"the answer {quoted(text)} is not in its context; an answer must be a span of it")
         self.remarks["answer_start is missing or wrong, so the answer's nearest place is taken"] += 1
-        return squad.Answer(text, min(starts, key=lambda start: abs(start - given)))
+        nearest = min(starts, key=lambda start: abs(start - given))
+        return squad.Answer(starts[nearest], nearest)
 
     def group(self, example: Example) -> Any:
         return example.inputs[1]

@@ -1,13 +1,16 @@
 """Labels go by name, from the data to the head and back, so that no order or numbering can mix them up."""
 
 import math
+import re
 import unicodedata
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 from chunk_trl.data.readers.records import BadRow, quoted
 from chunk_trl.data.sources.locate import listed
+from chunk_trl.errors import InputError
 from chunk_trl.tasks.readers.rows import as_text
 
 
@@ -20,20 +23,25 @@ def as_number(text: str) -> float | None:
 
 
 def label_name(value: Any, names: Sequence[str] | None) -> str | None:
-    """One spelling for 1, "1" and "1.0", or the name that `names` gives that number. None is no label."""
+    """One spelling for 1, "1" and "1.0", or the name that `names` gives that number. None is no label.
+
+    01 and 1e3 are codes, and stay as they were typed.
+    """
     if value is None or (isinstance(value, float) and math.isnan(value)) or not str(value).strip():
         return None
     text = unicodedata.normalize("NFKC", as_text(value, "the label")).strip()
     if text.lower() in ("true", "false"):
         text = text.lower()
-    elif (number := as_number(text)) is not None and number.is_integer():
-        text = str(int(number))
+    elif as_number(text) is not None and not re.match(r"\W?0\d|\d+[eE]\d", text):
+        number = Decimal(text.replace("\u2212", "-"))  # A float would merge long codes.
+        text = str(int(number)) if number == int(number) else text
     if not names:
         return text
     if name := next((name for name in names if name == text), None) or named_alike(names).get(loosely(text)):
         return name
+    coded = any(map(str.isdecimal, names))
     text = {"false": "0", "true": "1"}.get(text, text) if len(names) == 2 else text
-    if text.isdecimal() and int(text) < len(names):
+    if text.isdecimal() and len(text) < 10 and int(text) < len(names) and not (text[:1] == "0" != text and coded):
         return names[int(text)]
     if text in ("-1", "-"):  # how published data sets mark a row without an answer
         return None
@@ -64,7 +72,20 @@ def match_head(names: Sequence[str], head: Sequence[str]) -> dict[str, int] | No
         places = {spelling(label): number for number, label in enumerate(head)}
         if all(spelling(name) in places for name in names):
             return {name: places[spelling(name)] for name in names}
-    return None
+    by_number = {name: number for name in names for number, label in enumerate(head) if _same_number(name, label)}
+    return by_number if len(set(by_number.values())) == len(names) else None
+
+
+def _same_number(name: str, label: str) -> bool:
+    return name.isdecimal() and label.isdecimal() and name.lstrip("0") == label.lstrip("0")
+
+
+def require_one_spelling(places: Mapping[str, str], what: str) -> None:
+    """`places` gives the first place of each label."""
+    alike = named_alike(places)
+    if odd := next((name for name in places if alike[loosely(name)] != name), None):
+        twins = [f"{quoted(name)} ({places[name]})" for name in places if loosely(name) == loosely(odd)]
+        raise InputError(f"One {what} is spelled {listed(twins)}. Use one spelling, or list the labels with --labels.")
 
 
 def warn_of_unseen(trained: Iterable[str], held_out: Mapping[str, str], what: str) -> None:

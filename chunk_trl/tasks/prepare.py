@@ -106,7 +106,7 @@ def prepare(
         lines.append(f"Labels: {', '.join(task.labels[:40])}{', ...' * (len(task.labels) > 40)}.")
     elif task.labels and "mse" in task.metrics:
         lines.append("Labels: numbers, for regression. If they are classes, add --problem_type classification.")
-    lines += [f"Note: {note}" for note in dict.fromkeys(reader.reading.notes)]
+    lines += [f"Note: {note}" for note in reader.notes()]
     lines += [f"Note: in {rows(count)}, {remark}." for remark, count in task.remarks.items() if count]
     return TaskData(training, scored, variants, predicted, "\n".join(lines))
 

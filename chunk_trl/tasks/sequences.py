@@ -27,6 +27,9 @@ class SequenceTask(Task):
 
     def sequences(self, prompts: Sequence[Prompt], answers: Sequence[str] | None, *, end: bool) -> Iterator[dict]:
         """`end` closes each answer with the end-of-text token."""
+        passages = self.frame.clipped((prompt[1] for prompt in prompts), self._source_limit)
+        prompts = [(prompt[0], passage, prompt[2]) for prompt, passage in zip(prompts, passages, strict=True)]
+        answers = answers and self.frame.clipped(answers, self.target_limit)
         if self.frame.encoder_decoder:
             return self._apart(["".join(prompt) for prompt in prompts], answers)
         return self._joined(prompts, answers, end)

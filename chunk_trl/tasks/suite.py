@@ -103,7 +103,7 @@ def _record(row: Row) -> Iterator[Example]:
         entities = [text[member(span, "start", int) : member(span, "end", int) + 1] for span in spans]
         queries = [
             (member(qa, "query"), [member(answer, "text") for answer in qa.get("answers") or ()], qa.get("idx"))
-            for qa in member(row.fields, "qas", list)
+            for qa in member({"qas": row.get("qas")}, "qas", list)
         ]
     else:
         text, entities = row.text("passage"), _texts(row.structure("entities"), "entities")

@@ -5,6 +5,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from chunk_trl.data.readers.decoding import FILE_MARKS
 from chunk_trl.data.readers.files import kind_by_name, open_text
 from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record, fold, quoted
 from chunk_trl.data.sources.locate import Part
@@ -12,43 +13,49 @@ from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.errors import InputError
 from chunk_trl.tasks import labels, schemes
 from chunk_trl.tasks.arguments import TaggingArguments
-from chunk_trl.tasks.readers.conll import read_conll
+from chunk_trl.tasks.readers.conll import TAGS, WORDS, read_conll
 from chunk_trl.tasks.readers.rows import Row, as_text
-from chunk_trl.tasks.task import Example, Feature, Purpose, Task
+from chunk_trl.tasks.readers.word_rows import SENTENCE_IDS, as_sentences
+from chunk_trl.tasks.task import Example, Feature, Frame, Purpose, Task, require_few_windows
 
-_WORDS = ("tokens", "words", "sentence", "text")
-_TAGS = ("tags", "ner_tags", "labels", "ner", "label")
+_OF_TABLES = {"tokens", "words", "sentence", "tags", "ner_tags", "labels", "id", "idx", "index"}
 
 
 class Tagging(Task):
     arguments = TaggingArguments
     metrics = ("f1", "precision", "recall", "accuracy")
-    roles = ("tokens", "tags")
-    columns = frozenset((*_WORDS, *_TAGS))
+    roles = ("tokens", "sentence_id", "tags")
+    columns = frozenset((*WORDS, *TAGS, *SENTENCE_IDS))
     libraries = ("seqeval",)
     folder_endings = (".conll", ".iob", ".iob2", ".bio", ".train", ".testa", ".testb")
-    _iob2: bool | None = None
+
+    def __init__(self, args: TaggingArguments, frame: Frame) -> None:
+        super().__init__(args, frame)
+        self._iob2: bool | None = None
+        self._tag_columns: dict[int, int] = {}
 
     def records(self, part: Part, reading: Reading) -> Iterator[Record | Broken]:
         path = Path(part.name)
         if part.dataset is None and path.is_file() and kind_by_name(path) in (None, "text", "tsv"):
             with open_text(path, reading) as stream:
-                first = stream.readline(4096).strip()
-            header = reading.columns.intersection(map(fold, first.split("\t"))) - {"text", "label", "ner"}
-            if not (first.startswith(('{"', "[{")) or len(header) > 1):
-                return read_conll(path, reading)
-        return part.read(reading)
+                first = stream.readline(4096).strip().lstrip(FILE_MARKS)
+            header = {reading.renames.get(name, name) for name in map(fold, first.split("\t")) if not name.isdecimal()}
+            is_table = (header & {*WORDS} and header & SENTENCE_IDS - {"sentence"}) or len(header & _OF_TABLES) > 1
+            if not (first.startswith(('{"', "[{")) or is_table):
+                return read_conll(path, reading, self._tag_columns)
+        return as_sentences(part.read(reading), reading)
 
     def parse(self, row: Row) -> Iterator[Example]:
-        row.require(*_WORDS)
-        words, tags = _items(row.structure(*_WORDS), "tokens"), _items(row.structure(*_TAGS), "tags")
+        row.require(*WORDS)
+        words, tags = _items(row.structure(*WORDS), "tokens"), _items(row.structure(*TAGS), "tags")
         if not any(str(word).strip() for word in words):
             raise BadRow("the sentence has no words")
         if tags and len(tags) != len(words):
             raise BadRow(f"{len(words)} words have {len(tags)} tags; give each word one")
-        names = self.args.labels or row.class_names.get(row.find(*_TAGS) or "")
+        names = self.args.labels or row.class_names.get(row.find(*TAGS) or "")
         target = tuple(self._tag(tag, names) for tag in tags) or None
         words = [word if isinstance(word, str) and not word.strip() else as_text(word, "a word") for word in words]
+        require_few_windows(words)
         yield Example(row.place, tuple(words), target, row.id)
 
     def _tag(self, value: Any, names: Sequence[str] | None) -> str:
@@ -65,7 +72,13 @@ class Tagging(Task):
     def settle(self, train: Sequence[Example], held_out: Sequence[Example]) -> None:
         examples, head = [*train, *held_out], self.frame.labels
         if train and all(tag == schemes.OUTSIDE for example in train for tag in example.target):
-            raise InputError("Every training tag is O, so there is nothing to find. The tag must be the last column.")
+            raise InputError(
+                "Every training tag is O, so there is nothing to find. If the tags are in another column, name it by "
+                "its header or number, such as --column_map 3=tags."
+            )
+        if train and not self.args.labels:
+            kinds = {schemes.kind_of(tag): example.place for example in examples[::-1] for tag in example.target}
+            labels.require_one_spelling(kinds, "entity type")
         self._ids = None
         iob = schemes.is_iob({tag for example in examples for tag in example.target})
         if labels.has_names(head):
@@ -101,11 +114,11 @@ class Tagging(Task):
             return_offsets_mapping=True,
         )
         owners, offsets = encoded.pop("overflow_to_sample_mapping"), encoded.pop("offset_mapping")
-        word = 0
         for window, owner in enumerate(owners):
             example = examples[owner]
-            starts = [0, *accumulate(len(text) + 1 for text in example.inputs)]
-            word = word if window and owners[window - 1] == owner else 0
+            if not window or owners[window - 1] != owner:
+                word, starts = 0, [0, *accumulate(len(text) + 1 for text in example.inputs)]
+                tags = self._tags(example) if purpose != "predict" else ()
             firsts = {}
             for position, (start, end) in enumerate(offsets[window]):
                 while end > start and word < len(example.inputs) and end > starts[word]:
@@ -114,7 +127,6 @@ class Tagging(Task):
                     word += 1
             inputs = {name: column[window] for name, column in encoded.items()}
             if purpose != "predict":
-                tags = self._tags(example)
                 tagged = {position: ids[tags[at]] for at, position in firsts.items()}
                 inputs["labels"] = [tagged.get(position, IGNORED) for position in range(shift + len(offsets[window]))]
             if firsts:

@@ -2,16 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Literal
 
-from chunk_trl.data.readers.records import Broken, Reading, Record
+from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record
 from chunk_trl.data.sources.locate import Part
 from chunk_trl.errors import InputError
 from chunk_trl.tasks.readers.rows import Row
 
+MAX_WINDOWED_CHARS = 2_000_000
 Purpose = Literal["train", "score", "predict"]
 
 
@@ -47,6 +48,11 @@ class Frame:
 
     def limit(self, asked: int) -> int:
         return min(asked, self.positions or asked)
+
+    def clipped(self, texts: Iterable[str], tokens: int) -> list[str]:
+        """Far more than so many tokens of each text. A tokenizer needs 180 bytes a character before it truncates."""
+        most = max(100 * tokens, 100_000)
+        return [text[-most:] if self.tokenizer.truncation_side == "left" else text[:most] for text in texts]
 
 
 class Task(ABC):
@@ -106,6 +112,12 @@ class Task(ABC):
         """Whether a model gave one answer throughout, to rows that want several."""
         given = {self.shown(*pair)["prediction"] for pair in zip(examples, predictions, strict=True)}
         return len(given) == 1 and any(example.target != examples[0].target for example in examples)
+
+
+def require_few_windows(texts: Iterable[str]) -> None:
+    """A text that is cut into windows is tokenized whole."""
+    if sum(map(len, texts)) > MAX_WINDOWED_CHARS:
+        raise BadRow(f"its text is longer than the limit of {MAX_WINDOWED_CHARS:,} characters; split it")
 
 
 def known_task(given: str | None, known: Collection[str]) -> str:

@@ -77,6 +77,7 @@ SAVED = {
 }
 for _name, _text in {"jsonl": JSONL, "json": ARRAY, "csv": table(), "tsv": table(delimiter="\t")}.items():
     SAVED[f"crlf.{_name}"] = _text.replace("\n", "\r\n")
+    SAVED[f"fenced.{_name}"] = f"```{_name}\n{_text}\n```\n"
     SAVED[f"packed.{_name}.gz"] = gzip.compress(_text.encode("utf-8-sig"))
     for _encoding in ("utf-8-sig", "utf-16", "utf-16-be"):
         SAVED[f"{_encoding}.{_name}"] = _text.encode(_encoding)

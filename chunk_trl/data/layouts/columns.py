@@ -1,10 +1,12 @@
 """Decide from a row's column names which layout it has, and which column plays which part."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
-from chunk_trl.data.readers.records import BadRow, quoted
+from chunk_trl.data.layouts.messages import is_chat
+from chunk_trl.data.readers.records import BadRow, fold, quoted
 
 # For each part, the names it goes by. The first is the usual one.
 _CHAT = ("messages", "conversations", "conversation")
@@ -13,7 +15,7 @@ _ANSWER = ("answer", "response", "output", "completion", "solution", "assistant"
 _Parts = dict[str, tuple[str, ...]]
 _PAIR: _Parts = {
     "chosen": ("chosen", "preferred_output", "chosen_response"),
-    "rejected": ("rejected", "non_preferred_output", "rejected_response"),
+    "rejected": ("rejected", "non_preferred_output", "rejected_response", "rejected_messages"),
 }
 _SHAPES: dict[str, _Parts] = {
     "messages": {"chat": _CHAT[:1]},
@@ -24,23 +26,28 @@ _SHAPES: dict[str, _Parts] = {
     "preference": _PAIR,
     "tokens": {"input_ids": ("input_ids",)},
     "text": {"text": ("text",)},
+    "gemini": {"chat": ("contents",)},
 }
 FORMATS = tuple(_SHAPES)
 # These count only where no layout with answers fits: many data sets carry them as extras.
-_LAST_RESORTS = ("preference", "tokens", "text")
+_LAST_RESORTS = ("preference", "tokens", "text", "gemini")
 _PAIR_PROMPTS = ("prompt", "instruction", *_CHAT, "question", "query", "input")
 
 _OF_A_CHAT: _Parts = {
-    "system": ("system", "system_prompt", "system_message"),
+    "system": ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction"),
     "tools": ("tools", "functions"),
     "options": ("chat_template_kwargs",),
+    "verdict": ("kto_tag", "label"),
+    "weight": ("weight", "loss_weight", "sample_weight"),
 }
 _OF_A_QUESTION: _Parts = _OF_A_CHAT | {"input": ("input",), "context": ("context",), "history": ("history",)}
-_OF_TOKENS: _Parts = {name: (name,) for name in ("labels", "attention_mask", "completion_mask", "assistant_masks")}
+LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_OF_TOKENS: _Parts = {name: (name,) for name in ("labels", "attention_mask", *LOSS_MASKS)}
 _EXTRAS: dict[str, _Parts] = {
     "messages": _OF_A_CHAT,
     "sharegpt": _OF_A_CHAT,
     "prompt_completion": _OF_A_CHAT,
+    "gemini": _OF_A_CHAT,
     "tokens": _OF_TOKENS,
     "text": {},
 }
@@ -89,6 +96,10 @@ def detect(columns: Iterable[str], *, task: str, forced: str, mapped: Iterable[s
         # Beside a pair of answers, the conversation is their prompt.
         groups[0] = [name for name in groups[0] if "chat" not in _SHAPES[name]]
     fits = [(rank, fit) for rank, group in enumerate(groups) for name in group for fit in _fits(name, present)]
+    if not fits and task == "dpo":
+        # ms-swift adds the rejected answer to a row that is made for SFT.
+        shape = _PAIR | {"chosen": _ANSWER if present.intersection(_ANSWER) else _CHAT}
+        fits = [(0, fit) for fit in _fits("preference", present, shape)]
     if not fits:
         return None
 
@@ -109,12 +120,13 @@ def detect(columns: Iterable[str], *, task: str, forced: str, mapped: Iterable[s
     raise BadRow(f"the columns can be read as {found}; choose with --column_map {column}={usual_name}")
 
 
-def _fits(name: str, present: set[str]) -> list[Layout]:
-    shape = _SHAPES[name]
+def _fits(name: str, present: set[str], shape: _Parts | None = None) -> list[Layout]:
+    shape = shape or _SHAPES[name]
     choices = product(*([(part, column) for column in names if column in present] for part, names in shape.items()))
     layouts = [Layout(name, choice) for choice in choices]
-    if name == "preference" and (prompt := next((name for name in _PAIR_PROMPTS if name in present), None)):
-        return [Layout(name, (("prompt", prompt), *layout.required)) for layout in layouts]
+    prompts = [column for column in _PAIR_PROMPTS if column in present and column not in shape.get("chosen", ())]
+    if name == "preference" and prompts:
+        return [Layout(name, (("prompt", prompts[0]), *layout.required)) for layout in layouts]
     if name == "question_answer":
         # Beside an instruction or a question, `input` is more of the prompt and not a rival to it.
         beside = present.intersection(("instruction", *_QUESTION)) - {"input"}
@@ -122,8 +134,8 @@ def _fits(name: str, present: set[str]) -> list[Layout]:
     return layouts
 
 
-def nothing_fits(columns: Iterable[str], *, task: str, forced: str, from_table: bool) -> str:
-    names = list(columns)
+def nothing_fits(fields: Mapping[str, Any], *, task: str, forced: str, from_table: bool) -> str:
+    names = list(fields)
     found = ", ".join(quoted(name, 30) for name in names[:12]) or "none"
     if task == "dpo":
         wanted, targets = "DPO needs chosen and rejected", ["chosen", "rejected"]
@@ -134,5 +146,7 @@ def nothing_fits(columns: Iterable[str], *, task: str, forced: str, from_table: 
         wanted = "known are messages, conversations, prompt + completion, question + answer, instruction + output, text"
         targets = ["question", "answer"]
     example = " ".join(f"YOUR_COLUMN={target}" for target in targets)
+    if task == "sft" and forced == "auto" and (chats := [name for name in names if is_chat(fields[name])]):
+        example = f"{quoted(fold(chats[0]))[1:-1]}=messages"
     header = " If these are data and not names, add a header line." if from_table else ""
     return f"no layout has the columns {found} ({wanted}).{header} Name yours with --column_map {example}"

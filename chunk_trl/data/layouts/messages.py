@@ -1,11 +1,13 @@
 """Bring every dialect of chat message (OpenAI, ShareGPT, Anthropic, Gemini) to the one that chat templates read."""
 
 import json
-import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from chunk_trl.data.readers.json_values import Number, embedded, refuse_repeats
+from chunk_trl.data.layouts.members import Members, as_text, is_empty
+from chunk_trl.data.layouts.tools import read_call
+from chunk_trl.data.readers.json_values import embedded
 from chunk_trl.data.readers.records import MAX_MESSAGES, BadRow, as_list, fold, quoted
 
 Message = dict[str, Any]
@@ -18,29 +20,17 @@ _ROLE_NAMES = {
     "tool": ("tool", "observation", "function", "function_response", "tool_response", "tool_result", "ipython"),
 }
 ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
+MEDIA = frozenset(("image", "images", "video", "videos", "audio", "audios"))
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-
-
-def as_text(value: Any, what: str) -> str:
-    """The text that a value stands for. Nothing, in any of its spellings, is the empty string."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, Number):
-        return value.typed
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, bool):
-        return json.dumps(value)
-    if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
-    if isinstance(value, dict | list):
-        if not value:
-            return ""
-        kind = "an object" if isinstance(value, dict) else "a list"
-        raise BadRow(f"{what} should be text, but is {kind}: {quoted(value)}; write it as one string")
-    return str(value)
+_PART_NAMES = {
+    "text": ("text", "input_text", "output_text", "refusal"),
+    "reasoning": ("thinking", "reasoning", "reasoning_text"),
+    "call": ("tool_use", "tool_call", "function_call", "functioncall"),
+    "result": ("tool_result", "tool_response", "function_response", "functionresponse"),
+}
+_PARTS = {name: kind for kind, names in _PART_NAMES.items() for name in names}
 
 
 def is_chat(value: Any) -> bool:
@@ -48,142 +38,173 @@ def is_chat(value: Any) -> bool:
     return isinstance(first, dict) and any(fold(key) in (*_ROLE_KEYS, "messages") for key in first)
 
 
-def read_messages(value: Any, what: str, role_map: Mapping[str, str]) -> list[Message]:
-    """Messages with `role` and a string `content`, and where given `tool_calls`, `reasoning_content` and `weight`."""
-    value = embedded(value, what) if value else []
-    if isinstance(value, dict):
-        members = _members(value, what)
-        value = members.get("messages", [value])
-    if not isinstance(value, list):
-        raise BadRow(f"{what} should be a list of messages, but is {quoted(value)}")
-    if len(value) > MAX_MESSAGES:
-        raise BadRow(f"{what} has {len(value):,} messages, over the limit of {MAX_MESSAGES:,}; split the conversation")
-    messages: list[Message] = []
-    for number, item in enumerate(value, 1):
-        where = f"message {number} of {what}"
-        for message in _read_message(_members(item, where), where, role_map):
-            last = messages[-1] if messages else {}
-            if "tool_calls" in message and not message["content"] and last.get("role") == "assistant":
-                # ShareGPT spreads over several messages what is one turn: some words, then one or more calls.
-                last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
-            else:
-                messages.append(message)
-    return messages
+@dataclass
+class _Content:
+    """What the parts of one message come to. `marks` has what each of them says on whether to learn it."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: list[Message] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)
+    marks: set[bool | None] = field(default_factory=set)
 
 
-def _members(value: Any, what: str) -> dict[str, Any]:
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        value = embedded(value, what)
-    if not isinstance(value, dict):
-        raise BadRow(f"{what} should be an object, but is {quoted(value)}")
-    refuse_repeats(value)
-    return {fold(key): item for key, item in value.items()}
+@dataclass
+class MessageReader:
+    """Reads the messages of one row. Keys that it has no use for join `unused`."""
 
+    roles: Mapping[str, str]
+    unused: dict[str, None]
+    tools: Any = None  # OpenAI's preference layout keeps them beside the messages
 
-def _first(members: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((members[key] for key in keys if members.get(key) is not None), None)
+    def read(self, value: Any, what: str) -> list[Message]:
+        """Messages with `role`, a string `content`, and where given `tool_calls`, `reasoning_content` and `weight`."""
+        value = embedded(value, what) if value else []
+        if isinstance(value, dict) and "messages" in map(fold, value):
+            with Members(value, what, self.unused) as wrapper:
+                value, self.tools = wrapper.take("messages"), wrapper.take("tools") or self.tools
+        if not isinstance(value, list | dict):
+            raise BadRow(f"{what} should be a list of messages, but is {quoted(value)}")
+        if len(value) > MAX_MESSAGES:
+            raise BadRow(f"{what} has {len(value):,} messages, over the limit of {MAX_MESSAGES:,}; split it")
+        messages: list[Message] = []
+        for number, item in enumerate(as_list(value), 1):
+            with Members(item, f"message {number} of {what}", self.unused) as members:
+                for message in self._message(members):
+                    if messages and _continues(messages[-1], message):
+                        _join(messages[-1], message, members.what)
+                    else:
+                        messages.append(message)
+        return messages
 
+    def system(self, value: Any, what: str) -> str:
+        """A string, Anthropic's list of parts, or Gemini's object that holds one."""
+        if isinstance(value, dict) and value.keys() & {"parts", "content"}:
+            with Members(value, what, self.unused) as members:
+                members.take("role")
+                value = members.take(*_CONTENT_KEYS)
+        content = self._content(value, what)
+        if content.reasoning or content.calls or content.results:
+            raise BadRow(f"{what} should be text, but is {quoted(value)}")
+        return content.text
 
-def _read_message(members: dict[str, Any], where: str, role_map: Mapping[str, str]) -> list[Message]:
-    typed_role = _first(members, _ROLE_KEYS)
-    if typed_role is None:
-        raise BadRow(f'{where} has no "role" or "from"; its keys are {quoted(", ".join(members))}')
-    role = ROLES.get(role_map.get(fold(typed_role), fold(typed_role)))
-    if role is None:
-        raise BadRow(
-            f"role {quoted(typed_role)} is unknown; map it with --role_map {quoted(fold(typed_role))[1:-1]}=user"
-        )
-    content = _first(members, _CONTENT_KEYS)
-    calls = members.get("tool_calls") or members.get("function_call")
-    if role == "function_call" and not calls:
-        content, calls = None, content
-    others = members.keys() - {*_ROLE_KEYS, *_REASONING_KEYS, "name", "weight", "tool_call_id", "tool_calls"}
-    if others and not calls and members.keys().isdisjoint(_CONTENT_KEYS):
-        raise BadRow(f'{where} has no "content" or "value"; it has {quoted(", ".join(sorted(others)))}')
-    if role == "tool":
-        return [_tool_result(content, members.get("tool_call_id"), where)]
+    def _message(self, members: Members) -> list[Message]:
+        where, keys = members.what, ", ".join(members)
+        if (typed_role := members.take(*_ROLE_KEYS)) is None:
+            raise BadRow(f'{where} has no "role" or "from"; its keys are {quoted(keys)}')
+        if (role := ROLES.get(self.roles.get(fold(typed_role), fold(typed_role)))) is None:
+            fix = f"--role_map {quoted(fold(typed_role))[1:-1]}=user"
+            raise BadRow(f"role {quoted(typed_role)} is unknown; map it with {fix}")
+        if media := [key for key in members if key in MEDIA and members[key]]:
+            raise BadRow(f"{where} has {quoted(media[0])}, and only text can be trained on")
+        answers = role in ("assistant", "function_call")
+        marks, reasoning = members.marks(), members.take(*_REASONING_KEYS) if answers else ""
+        calls = None if role == "tool" else members.take("tool_calls", "function_call")
+        others = members.keys() - {"name", "tool_call_id", "tool_calls", *_REASONING_KEYS}
+        if others and not calls and others.isdisjoint(_CONTENT_KEYS):
+            raise BadRow(f'{where} has no "content" or "value"; it has {quoted(", ".join(sorted(others)))}')
+        value = members.take(*_CONTENT_KEYS)
+        if True in marks and not answers:
+            self.unused[f"weight of a {role} message"] = None
+        if role == "tool":
+            return self._results(value, members.take("tool_call_id"), members.take("name"), where)
+        if role == "function_call":
+            role, value, calls = "assistant", *((value, calls) if calls else (None, value))
 
-    calls = embedded(calls, f"the tool call in {where}") if calls else []
-    calls = list(as_list(calls))
-    texts, reasoning, results = [], as_text(_first(members, _REASONING_KEYS), f"the reasoning in {where}"), []
-    for part in as_list(content):
-        kind = fold(part.get("type") or ("text" if "text" in part else "")) if isinstance(part, dict) else ""
-        if not kind:
-            texts.append(as_text(part, f"the content of {where}"))
-        elif kind in ("text", "input_text", "output_text", "refusal"):
-            texts.append(as_text(_first(_members(part, where), _CONTENT_KEYS), f"the content of {where}"))
-        elif kind in ("thinking", "reasoning"):
-            reasoning += as_text(_first(part, (*_REASONING_KEYS, "text")), f"the reasoning in {where}")
-        elif kind == "tool_use":
-            calls.append(part)
-        elif kind == "tool_result":
-            results.append(_tool_result(part.get("content"), part.get("tool_use_id"), where))
+        content = self._content(value, where)
+        if content.reasoning and not answers:
+            raise BadRow(f"{where} has reasoning, which only the assistant can have")
+        listed = []
+        for item in as_list(embedded(calls, f"the tool call in {where}")) if calls else ():
+            with Members(item, f"the tool call in {where}", self.unused) as call:
+                content.marks |= call.marks() or {None}
+                listed.append(read_call(call))
+        message: Message = {"role": role, "content": content.text}
+        if calls := listed + content.calls:
+            if role != "assistant":
+                raise BadRow(f"{where} has tool calls, which only the assistant can make")
+            message["tool_calls"] = calls
+        if (reasoning := as_text(reasoning, f"the reasoning in {where}") + content.reasoning).strip():
+            message["reasoning_content"] = reasoning
+        # A part without a mark goes by its message's.
+        marks |= {mark is not False for mark in content.marks if mark is not None or not marks}
+        if len(marks) > 1 and role == "assistant":
+            raise BadRow(f"{where} is marked both to be learned and not; a message is learned whole or not at all")
+        if marks == {False}:
+            message["weight"] = 0
+        return content.results if content.results and not (content.text or calls) else [*content.results, message]
+
+    def _content(self, value: Any, where: str) -> _Content:
+        content = _Content()
+        for item in as_list(value):
+            if not isinstance(item, dict) or not item:
+                content.text += as_text(item, f"the content of {where}")
+                content.marks |= set() if is_empty(item) else {None}
+                continue
+            with Members(item, f"a part of {where}", self.unused) as part:
+                content.marks |= part.marks() or {None}
+                self._part(part, content, item, where)
+        return content
+
+    def _part(self, part: Members, content: _Content, typed: dict[str, Any], where: str) -> None:
+        # Gemini has no "type": the key that holds the part is its type.
+        name = fold(part.take("type") or next((key for key in part if key in _PARTS and part[key] is not None), ""))
+        if not name:
+            raise BadRow(f"{part.what} should be text, but is {quoted(typed)}; only text can be trained on")
+        if (kind := _PARTS.get(name)) is None:
+            raise BadRow(f"only text can be trained on, and there is a part of type {quoted(name)} in {where}")
+        if kind == "call":
+            content.calls.append(read_call(part))
+        elif kind == "result":
+            nested = isinstance(part.get(name), dict)
+            with Members(part.pop(name), part.what, self.unused) if nested else part as result:
+                value = result.take(*_CONTENT_KEYS, "response", "output")
+                call_id = result.take("tool_use_id", "tool_call_id", "id")
+                content.results += self._results(value, call_id, result.take("name"), part.what)
+        elif part.keys().isdisjoint(keys := (*_REASONING_KEYS * (kind == "reasoning"), *_CONTENT_KEYS)) and part:
+            raise BadRow(f'{part.what} has no "text" or "value"; it has {quoted(", ".join(part))}')
+        elif kind == "reasoning" or part.take("thought"):
+            content.reasoning += as_text(part.take(*keys), part.what)
         else:
-            raise BadRow(f"{where} has a content part of type {quoted(kind)}, and only text can be trained on")
+            content.text += as_text(part.take(*keys), part.what)
 
-    message: Message = {"role": "assistant" if role == "function_call" else role, "content": "".join(texts)}
-    if calls:
-        if message["role"] != "assistant":
-            raise BadRow(f"{where} has tool calls, which only the assistant can make")
-        message["tool_calls"] = [_tool_call(call, f"the tool call in {where}") for call in calls]
-    if reasoning.strip():
-        message["reasoning_content"] = reasoning
-    if members.get("weight") in (0, "0"):
-        message["weight"] = 0
-    return results if results and not message["content"] else [*results, message]
-
-
-def _tool_result(content: Any, call_id: Any, where: str) -> Message:
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "".join(as_text(part.get("text"), where) for part in content) if content else "[]"
-    elif isinstance(content, dict | list):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    return {"role": "tool", "content": as_text(content, where), "tool_call_id": as_text(call_id, where)}
+    def _results(self, value: Any, call_id: Any, name: Any, where: str) -> list[Message]:
+        """A result is text, parts, or any JSON at all, which is trained as JSON."""
+        results = []
+        if isinstance(value, list) and value and all(map(_is_part, value)):
+            content = self._content(value, where)
+            if content.calls or content.reasoning:
+                raise BadRow(f"{where} is a tool's result, which cannot hold reasoning or a call")
+            results, value = content.results, content.text
+        elif isinstance(value, dict | list):
+            value = json.dumps(value, ensure_ascii=False, default=str)
+        result = {"role": "tool", "content": as_text(value, where), "tool_call_id": as_text(call_id, where)}
+        result |= {"name": as_text(name, where)} if name else {}
+        return results if results and not value else [*results, result]
 
 
-def _tool_call(value: Any, what: str) -> Message:
-    call = _members(value, what)
-    function = _members(call["function"], what) if call.get("function") else call
-    if not isinstance(function.get("name"), str):
-        raise BadRow(f'{what} has no "name"')
-    arguments = embedded(_first(function, ("arguments", "parameters", "input", "args")) or {}, f"{what} (arguments)")
-    if not isinstance(arguments, dict):
-        raise BadRow(f"the arguments of {what} should be an object, but are {quoted(arguments)}")
-    body = {"name": function["name"], "arguments": plain(arguments)}
-    return {"id": as_text(call.get("id"), what), "type": "function", "function": body}
+def _is_part(item: Any) -> bool:
+    """Whether this is a content part, and not a piece of a tool's own JSON that happens to have a "type"."""
+    keys = {fold(key): value for key, value in item.items() if value is not None} if isinstance(item, dict) else {}
+    kind = keys.get("type")
+    if kind in ("image", "image_url", "input_image", "input_audio"):
+        return not keys.keys().isdisjoint(("source", "image_url", "input_audio", "data")) or len(keys) == 1
+    if kind in _PART_NAMES["text"] + _PART_NAMES["result"]:
+        return not keys.keys().isdisjoint(_CONTENT_KEYS)
+    return not keys.keys().isdisjoint(("functionresponse", "function_response"))
 
 
-def plain(value: Any) -> Any:
-    return json.loads(json.dumps(value, default=str))
+def _continues(last: Message, message: Message) -> bool:
+    """ShareGPT spreads over several messages what is one turn: some words, then one or more calls."""
+    return last["role"] == "assistant" and "tool_calls" in message and not message["content"]
 
 
-def number_calls(messages: list[Message]) -> None:
-    """Give calls ids in order, and tie each result to its call.
-
-    Some layouts have ids and some have none, and they must give the same tokens. Mistral wants nine characters.
-    """
-    count, waiting = 0, []
-    for message in messages:
-        if "tool_calls" in message:
-            waiting = [(call["id"], call) for call in message["tool_calls"]]
-            for _, call in waiting:
-                count += 1
-                call["id"] = f"call{count:05d}"
-        elif message["role"] == "tool":
-            typed_id = message.pop("tool_call_id")
-            if waiting:
-                _, call = waiting.pop(next((at for at, (id_, _) in enumerate(waiting) if id_ == typed_id), 0))
-                message.update(tool_call_id=call["id"], name=call["function"]["name"])
-
-
-def read_tools(value: Any) -> list[dict[str, Any]]:
-    value = embedded(value, '"tools"') if value and str(value).strip() else None
-    tools = []
-    for item in as_list(value or []):
-        tool = _members(item, 'an entry of "tools"')
-        function = tool.get("function") or {key: member for key, member in tool.items() if key != "type"}
-        if not isinstance(function, dict) or "name" not in function:
-            raise BadRow(f'an entry of "tools" has no "name": {quoted(item)}')
-        function = {"parameters" if key == "input_schema" else key: member for key, member in function.items()}
-        tools.append({"type": "function", "function": plain(function)})
-    return tools
+def _join(last: Message, message: Message, where: str) -> None:
+    if last.get("weight") != message.get("weight"):
+        raise BadRow(
+            f"{where} is a tool call in the same turn as the message before it, and only one of the two is marked to "
+            "be learned. A turn is learned whole or not at all: give both the same weight, or remove one"
+        )
+    last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
+    if "reasoning_content" in message:
+        last["reasoning_content"] = "\n\n".join(filter(None, (m.get("reasoning_content") for m in (last, message))))

@@ -7,17 +7,23 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from chunk_trl.data.layouts.columns import COLUMNS, FORMATS, Layout, detect, nothing_fits
-from chunk_trl.data.layouts.messages import ROLES
-from chunk_trl.data.layouts.renaming import Renaming, parse_map
-from chunk_trl.data.layouts.samples import Sample, build, identity
+from chunk_trl.data.layouts.members import as_weight
+from chunk_trl.data.layouts.messages import ROLES, MessageReader
+from chunk_trl.data.layouts.renaming import Renaming, parse_map, unused_note
+from chunk_trl.data.layouts.samples import NOT_TO_BE_LEARNED, Builder, Chat, Pair, Sample, identity
 from chunk_trl.data.readers.records import BadRow, Broken, Drop, Reading, Record, fold, quoted
 from chunk_trl.data.sources.locate import Part, listed
+from chunk_trl.data.tokenize.options import read_options
 from chunk_trl.errors import InputError
 
 if TYPE_CHECKING:
     from chunk_trl.data.arguments import DataArguments
 
 _ROWS_THAT_VOTE = 20
+_MARKED = (
+    'A row with "label" or "kto_tag" false, or with a weight of 0, is not trained on. If that column means something '
+    "else, add --column_map COLUMN=unused."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +53,12 @@ class SampleReader:
         wanted = COLUMNS.union(self.columns.renames)
         self.reading = Reading(wanted, args.dataset_encoding, text_column, corpus=task == "pretrain")
         self.formats: dict[str, None] = {}
-        self.unused: dict[str, None] = {}
+        self.unused_keys: dict[str, None] = {}
+        try:
+            self.options = read_options(args.chat_template_kwargs, "--chat_template_kwargs")
+        except BadRow as problem:
+            raise InputError(f"{problem}.") from None
+        self.option_names = dict.fromkeys(self.options)  # of the flag and of the rows
 
     def read(self, part: Part) -> Iterator[Row | Dropped | Broken]:
         records = part.read(self.reading)
@@ -66,18 +77,22 @@ class SampleReader:
                 yield record
                 continue
             try:
-                layout = layout or self._layout([voter for voter in head if isinstance(voter, Record)])
+                if layout is None:
+                    layout = self._layout(voters := [voter for voter in head if isinstance(voter, Record)])
+                    self._refuse_unclear_labels(voters, layout)
                 yield self._row(record, layout)
             except Drop as reason:
+                if str(reason) == NOT_TO_BE_LEARNED and _MARKED not in self.reading.notes:
+                    self.reading.notes.append(_MARKED)
                 yield Dropped(record.place, reason)
             except BadRow as problem:
                 yield Broken(record.place, str(problem))
 
     def notes(self) -> list[str]:
-        unused = f"Columns not used: {listed([quoted(name, 30) for name in self.unused], 10)}."
+        unused = self.columns.notes() + unused_note("Keys in messages and tools", self.unused_keys)
         pairs = "These are preference pairs. SFT trains on the chosen answers; `inspect --task dpo` shows both."
         chosen_only = self.task == "sft" and any(name.startswith("preference") for name in self.formats)
-        return self.reading.notes + [unused] * bool(self.unused) + [pairs] * chosen_only
+        return self.reading.notes + unused + [pairs] * chosen_only
 
     def warnings(self) -> list[str]:
         return [f"No row has the column {quoted(name)}, which a flag names." for name in sorted(self.columns.unseen)]
@@ -102,6 +117,18 @@ class SampleReader:
         misfit = nothing_fits(first.fields, task=self.task, forced=self.forced, from_table=first.from_table)
         raise InputError(doubt or f"{first.place}: {misfit}.")
 
+    def _refuse_unclear_labels(self, records: list[Record], layout: Layout) -> None:
+        """In the layouts of KTO's data, 0 and 1 may be verdicts as well as classes."""
+        rows = [{self.columns.name(name): value for name, value in record.fields.items()} for record in records]
+        labels = [row["label"] for row in rows if "label" in row and "kto_tag" not in row]
+        numbers = [label for label in labels if str(label).strip().lower() not in ("true", "false")]
+        weights = set(map(as_weight, numbers))
+        if layout.format in ("messages", "sharegpt", "prompt_completion") and 0 in weights and weights <= {0, 1}:
+            raise InputError(
+                f'{records[0].place}: "label" holds 0 and 1. If 0 marks an answer that is not to be learned, add '
+                "--column_map label=kto_tag; if it is a class, add --column_map label=unused."
+            )
+
     def _row(self, record: Record, layout: Layout) -> Row:
         row = self.columns.apply(record.fields)
         if missing := [column for _, column in layout.required if column not in row]:
@@ -112,8 +139,12 @@ class SampleReader:
                 raise BadRow(f"the row has no {' or '.join(map(quoted, missing))}; it has {has or 'nothing'}")
             layout = own
         self.formats[layout.name] = None
-        if len(self.unused) < 100:
-            used = layout.parts(row).values()
-            self.unused.update(dict.fromkeys(name for name in row if name and name not in used))
-        sample = build(layout, row, task=self.task, from_table=record.from_table, roles=self.roles)
+        keys: dict[str, None] = {}
+        builder = Builder(layout, row, record.from_table, MessageReader(self.roles, keys), self.options)
+        self.columns.leave(row, builder.columns.values())
+        sample = builder.build(self.task)
+        self.columns.leave(row, builder.used)  # A layout has columns that not each of its forms can use.
+        self.unused_keys.update(keys if len(self.unused_keys) < 100 else {})
+        if isinstance(chat := sample.chosen if isinstance(sample, Pair) else sample, Chat):
+            self.option_names.update(dict.fromkeys(chat.options if len(self.option_names) < 100 else ()))
         return Row(record.place, sample, identity(sample), record.continues)

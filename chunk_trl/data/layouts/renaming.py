@@ -6,8 +6,10 @@ from typing import Any
 
 from chunk_trl.data.readers.json_values import refuse_repeats
 from chunk_trl.data.readers.records import BadRow, fold, quoted
+from chunk_trl.data.sources.locate import listed
 from chunk_trl.errors import InputError
 
+_MOST_KEPT = 100
 _fold_column = lru_cache(maxsize=1024)(fold)
 
 
@@ -30,6 +32,7 @@ class Renaming:
 
     def __init__(self, renames: dict[str, str], known: frozenset[str]) -> None:
         self.renames, self.known, self.unseen = renames, known, set(renames)
+        self.unused: dict[str, None] = {}
 
     def name(self, column: str) -> str:
         return self.renames.get(_fold_column(column), _fold_column(column))
@@ -50,4 +53,18 @@ class Renaming:
                 raise BadRow(f"two columns are both read as {quoted(name)}; rename or remove one")
             if (value is not None or name not in into) and name != "unused":
                 into[name] = value
+        self.unused.update((name, None) for name in mapped if name in own)
         return own | mapped
+
+    def leave(self, row: Mapping[str, Any], used: Collection[str]) -> None:
+        """Remember this row's other columns. One with no name and no value comes from a separator at a line's end."""
+        if len(self.unused) < _MOST_KEPT:
+            self.unused.update((name, None) for name, value in row.items() if name not in used and (name or value))
+
+    def notes(self) -> list[str]:
+        return unused_note("Columns", self.unused)
+
+
+def unused_note(what: str, names: Collection[str]) -> list[str]:
+    shown = [quoted(name, 30) if name else "one without a name" for name in names]
+    return [f"{what} not used: {listed(shown, 30)}."] if names else []

@@ -6,15 +6,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from chunk_trl.data.layouts.columns import Layout
-from chunk_trl.data.layouts.messages import Message, as_text, is_chat, number_calls, plain, read_messages, read_tools
+from chunk_trl.data.layouts.columns import LOSS_MASKS, Layout
+from chunk_trl.data.layouts.members import as_text, as_weight, is_empty, plain
+from chunk_trl.data.layouts.messages import MEDIA, Message, MessageReader, is_chat
+from chunk_trl.data.layouts.tools import number_calls, read_tools
 from chunk_trl.data.readers.decoding import utf8
 from chunk_trl.data.readers.json_values import embedded
 from chunk_trl.data.readers.records import BadRow, Drop, digest, quoted
+from chunk_trl.data.tokenize.options import read_options
 from chunk_trl.data.tokenize.vocabulary import shared_length
 
 EMPTY_ANSWER = "empty answer"
 EQUAL_ANSWERS = "equal answers"
+NOT_TO_BE_LEARNED = "marked as not to be learned"
+_EXCHANGE = ("user", "assistant")
+_LAST_WORD = re.compile(r"\S*\s*")
+_PLACEHOLDER = re.compile(r"<\|?(start_of_)?(image|video|audio|vision)(_\w+|\d*)\|?>|<img>|\[IMG\]")
 
 
 @dataclass(frozen=True)
@@ -57,19 +64,38 @@ def identity(sample: Sample) -> int:
     return digest(utf8(json.dumps(sample, default=vars, ensure_ascii=False)))
 
 
-def build(layout: Layout, row: Mapping[str, Any], *, task: str, from_table: bool, roles: Mapping[str, str]) -> Sample:
-    """The sample in a row whose columns have folded names. Raises `BadRow` or `Drop`."""
-    return _Builder(layout.parts(row), row, from_table, roles).build(layout.format, task)
+class Builder:
+    """Makes the sample of a row whose columns have folded names. `used` gathers the columns that went into it."""
 
+    def __init__(
+        self, layout: Layout, row: Mapping[str, Any], from_table: bool, reader: MessageReader, options: dict[str, Any]
+    ) -> None:
+        self.format, self.columns, self.row, self.from_table = layout.format, layout.parts(row), row, from_table
+        self.reader, self.options = reader, options
+        self.used = {column for column in self.columns.values() if is_empty(row[column])}
 
-@dataclass(frozen=True)
-class _Builder:
-    columns: dict[str, str]
-    row: Mapping[str, Any]
-    from_table: bool
-    roles: Mapping[str, str]
+    def build(self, task: str) -> Sample:
+        """Raises `BadRow` or `Drop`."""
+        self.heed_marks()
+        sample = self.sample(self.format, task)
+        # A column of images may not have been decoded, and then holds None.
+        media = [column for column in self.row if column in MEDIA and self.row[column] not in ([], "")]
+        if media and task != "pretrain" and (found := _PLACEHOLDER.search(json.dumps(sample, default=vars))):
+            raise BadRow(
+                f'{found[0]} stands for something in the column "{media[0]}", and only text can be trained on. '
+                f"To train on it as it is, add --column_map {media[0]}=unused"
+            )
+        return sample
 
-    def build(self, format: str, task: str) -> Sample:
+    def heed_marks(self) -> None:
+        """KTO's data has a verdict on each answer. A number under `label` is a class, and other weights are unused."""
+        for part in ("verdict", "weight") if self.format != "preference" else ("weight",):
+            column, value = self.columns.get(part), self.peek(part)
+            is_class = column == "label" and str(value).strip().lower() not in ("true", "false")
+            if not is_class and as_weight(value) in (0, 1) and not as_weight(self.value(part)):
+                raise Drop(NOT_TO_BE_LEARNED)
+
+    def sample(self, format: str, task: str) -> Sample:
         if format == "tokens":
             return self.tokens()
         if format == "text":
@@ -86,17 +112,22 @@ class _Builder:
             return self.chat(self.messages("prompt"), self.answer("answer"))
         return self.chat([], self.question() + self.answer("answer"))
 
-    def value(self, part: str) -> Any:
+    def peek(self, part: str) -> Any:
         return self.row[self.columns[part]] if part in self.columns else None
+
+    def value(self, part: str) -> Any:
+        if part in self.columns:
+            self.used.add(self.columns[part])
+        return self.peek(part)
 
     def text(self, part: str) -> str:
         return as_text(self.value(part), f'"{self.columns.get(part)}"')
 
     def messages(self, part: str) -> list[Message]:
-        return read_messages(self.value(part), f'"{self.columns[part]}"', self.roles)
+        return self.reader.read(self.value(part), f'"{self.columns[part]}"')
 
     def holds_chat(self, part: str) -> bool:
-        value = self.value(part)
+        value = self.peek(part)
         if isinstance(value, list) and value and isinstance(value[0], str):  # Arrow's JSON type
             value = value[0]
         elif not self.from_table:
@@ -116,7 +147,7 @@ class _Builder:
             earlier = self.messages("history")
         elif isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history):
             turns = [{"role": role, "content": turn[at]} for turn in history for at, role in enumerate(_EXCHANGE)]
-            earlier = read_messages(turns, '"history"', {})
+            earlier = MessageReader({}, self.reader.unused).read(turns, '"history"')
         else:
             raise BadRow(f'"history" should be a list of [question, answer] pairs, but is {quoted(history)}')
         pieces = [text for part in ("prompt", "input", "context") if (text := self.text(part)).strip()]
@@ -124,8 +155,11 @@ class _Builder:
 
     def chat(self, prompt: list[Message], rest: list[Message]) -> Chat:
         """A conversation in which the assistant's messages in `rest` are learned."""
-        system = self.text("system")
-        if system.strip() and not any(message["role"] == "system" for message in prompt + rest):
+        system = self.reader.system(self.peek("system"), f'"{self.columns.get("system")}"')
+        own = [message["content"] for message in prompt + rest if message["role"] == "system"]
+        if system in own or not any(map(str.strip, own)):
+            self.value("system")
+        if not any(map(str.strip, own)):
             prompt = [{"role": "system", "content": system}, *prompt]
         messages: list[Message] = []
         answers: list[int] = []
@@ -142,15 +176,12 @@ class _Builder:
             raise Drop(EMPTY_ANSWER)
         if not any(message["content"].strip() for message in messages[: answers[0]]):
             raise Drop("empty prompt")
-        number_calls(messages)
-        options = embedded(self.value("options") or {}, '"chat_template_kwargs"')
-        if not isinstance(options, dict):
-            raise BadRow(f'"chat_template_kwargs" should be an object, but is {quoted(options)}')
-        tools = self.value("tools")
-        if tools is None and self.holds_chat("prompt"):  # OpenAI's preference layout keeps them inside `input`.
-            prompt_value = embedded(self.value("prompt"), "the prompt")
-            tools = prompt_value.get("tools") if isinstance(prompt_value, dict) else None
-        return Chat(messages[: answers[-1] + 1], answers, read_tools(tools), plain(options))
+        number_calls(messages, self.reader.unused)
+        options = self.options | read_options(self.value("options"), '"chat_template_kwargs"')
+        if self.reader.tools and self.peek("tools") not in (None, "", [], self.reader.tools):
+            raise BadRow('the row has "tools" both as a column and beside its messages; keep one')
+        tools = read_tools(self.value("tools") or self.reader.tools, self.reader.unused)
+        return Chat(messages[: answers[-1] + 1], answers, tools, options)
 
     def pair(self, task: str) -> Sample:
         sides = ("chosen", "rejected")
@@ -169,6 +200,10 @@ class _Builder:
         else:
             chosen, rejected = (self.answer(side) for side in sides)
             if chosen and chosen[0]["role"] != "assistant":  # Each side is a whole conversation.
+                if task == "dpo" and rejected and rejected[0]["role"] == "assistant":  # Or the chosen one alone.
+                    if chosen[-1]["role"] != "assistant":
+                        raise BadRow(f'"{self.columns["chosen"]}" does not end in the answer that is chosen')
+                    rejected = chosen[:-1] + rejected
                 shared = 0
                 while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
                     shared += 1
@@ -181,6 +216,7 @@ class _Builder:
                 history = self.question()
             answers = [self.chat(history, side) for side in (chosen, rejected)[: 2 if task == "dpo" else 1]]
         if task != "dpo":
+            self.used.discard(self.columns["rejected"])
             return answers[0]
         if answers[0] == answers[1]:
             raise Drop(EQUAL_ANSWERS)
@@ -199,13 +235,9 @@ class _Builder:
         labels = lists.get("labels", ids)
         if any(label not in (-100, token) for label, token in zip(labels, ids, strict=True)):
             raise BadRow('each of "labels" should be -100 or the token at the same place; the trainer does the shift')
-        masks = [lists[part] for part in ("completion_mask", "assistant_masks") if part in lists]
+        masks = [lists[part] for part in LOSS_MASKS if part in lists]
         kept = [at for at, attended in enumerate(lists.get("attention_mask", [1] * len(ids))) if attended]
         return Tokens([ids[at] for at in kept], [labels[at] != -100 and all(m[at] for m in masks) for at in kept])
-
-
-_EXCHANGE = ("user", "assistant")
-_LAST_WORD = re.compile(r"\S*\s*")
 
 
 def _raw(prompt: str, answer: str) -> Raw:

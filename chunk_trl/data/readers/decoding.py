@@ -11,6 +11,7 @@ from chunk_trl.errors import InputError
 
 # `cat` leaves a BOM wherever a file began, and DOS a Ctrl-Z where one ended.
 FILE_MARKS = "\ufeff\x1a"
+FENCE = re.compile(r"\A```\w*[ \t]*(\n|\Z)")  # around data that was copied from a chat or a README
 UNDECODED_LINE = re.compile("(^.*[\udc80-\udcff].*\n?)", re.MULTILINE)
 _BLOCK = 1 << 16
 

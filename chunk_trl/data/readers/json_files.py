@@ -10,20 +10,21 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from chunk_trl.data.readers.decoding import FILE_MARKS, numbered_lines
+from chunk_trl.data.readers.decoding import FENCE, FILE_MARKS, numbered_lines
 from chunk_trl.data.readers.json_values import decode_at
-from chunk_trl.data.readers.records import MAX_RECORD_CHARS, TOO_LONG, BadRow, Broken, Reading, Record, quoted
+from chunk_trl.data.readers.records import MAX_RECORD_CHARS, TOO_LONG, BadRow, Broken, Reading, Record, fold, quoted
 from chunk_trl.errors import InputError
 
 _BLOCK = 1 << 18
 _MARGIN = 256  # what is kept of the text that has been passed: enough for any indent
 _VALUE = re.compile(rf"[^\s,{FILE_MARKS}]")  # A comma after a record is harmless.
+_FENCE_END = re.compile(r"[^`\w]")
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "results", "train")
 _Values = Iterator[tuple[str, Any] | Broken]
 
 
 def read_json(stream: TextIO, name: str, reading: Reading) -> Iterator[Record | Broken]:
-    per_line = _is_json_lines(stream.read(_BLOCK).lstrip(FILE_MARKS))
+    per_line = _is_json_lines(FENCE.sub("", stream.read(_BLOCK).lstrip(FILE_MARKS)))
     stream.seek(0)
     values = _per_line(stream, name) if per_line else _free_form(_Window(stream), name)
     head = list(islice(values, 1))
@@ -63,6 +64,9 @@ def _wrapper_key(value: Any) -> str | None:
 
 
 def _record(place: str, value: Any, reading: Reading) -> Record | Broken:
+    if isinstance(value, str) and value.startswith("{") and not reading.corpus and _is_whole(value):
+        inner, end = decode_at(value, 0)  # a row that was encoded twice
+        value = inner if not value[end:].strip() and reading.columns.intersection(map(fold, inner)) else value
     if isinstance(value, dict):
         return Record(place, value)
     if isinstance(value, str):
@@ -85,7 +89,7 @@ def _per_line(stream: TextIO, name: str) -> _Values:
         try:
             if line is None:
                 raise BadRow(TOO_LONG)
-            line = line.rstrip("\n")
+            line = FENCE.sub("", line).rstrip("\n")
             while start := _VALUE.search(line, end):
                 value, end = decode_at(line, start.start())
                 values.append((place, value))
@@ -144,6 +148,9 @@ def _free_form(window: _Window, name: str) -> _Values:
         if char == ("]" if in_array else "["):
             in_array = not in_array
             window.advance(window.at + 1)
+            continue
+        if due is _VALUE and char == "`":
+            window.seek(_FENCE_END)
             continue
         index, line, due = index + 1, window.line, _VALUE
         try:

@@ -75,7 +75,8 @@ def embedded(value: Any, what: str) -> Any:
     except json.JSONDecodeError as error:
         if (decoded := _python_literal(text)) is None:
             raise BadRow(f"{what} should hold JSON, but is {quoted(value)} ({error.msg})") from None
-    return decoded
+    encoded_twice = isinstance(decoded, str) and decoded.lstrip().startswith(("[", "{", '"'))
+    return embedded(decoded, what) if encoded_twice else decoded
 
 
 def _python_literal(text: str) -> Any:

@@ -52,6 +52,8 @@ class Reading:
     numbered_columns: bool = False  # a table has no header, and its columns are named 1, 2, ...
     corpus: bool = False  # for pretraining: a text file is one text, not a row a line
     endings: tuple[str, ...] = ()  # of files that a task reads by itself
+    renames: Mapping[str, str] = field(default_factory=dict)
+    found: list[str] = field(default_factory=list)  # every file and split in the places that were opened
     notes: list[str] = field(default_factory=list)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import dropwhile, islice, takewhile
 from typing import Any, NamedTuple, TextIO
 
-from chunk_trl.data.readers.decoding import FILE_MARKS, numbered_lines
+from chunk_trl.data.readers.decoding import FENCE, FILE_MARKS, numbered_lines
 from chunk_trl.data.readers.records import MAX_RECORD_CHARS, TOO_LONG, Broken, Reading, Record, fold, quoted
 from chunk_trl.errors import InputError
 
@@ -54,9 +54,10 @@ def read_table(stream: TextIO, name: str, reading: Reading, usual_delimiter: str
 def _find_header(stream: TextIO, reading: Reading, usual_delimiter: str) -> _Header:
     """The line and delimiter that give the most known column names; failing that, the widest first line."""
     lines = takewhile(lambda item: item[1] is not None, numbered_lines(stream))
+    written = ((number, line) for number, line in lines if line and FENCE.sub("", line).strip())
     candidates = [
         _Header(number, delimiter, [cell.strip() for cell in cells])
-        for number, line in islice(((n, line) for n, line in lines if line and line.strip()), _HEADER_WITHIN_LINES)
+        for number, line in islice(written, _HEADER_WITHIN_LINES)
         for delimiter in dict.fromkeys(usual_delimiter + ",;\t|")
         for cells in csv.reader([line[:100_000].rstrip("\n")], delimiter=delimiter, skipinitialspace=True)
     ] or [_Header(0, usual_delimiter, [])]
@@ -101,6 +102,8 @@ def _rows(
 ) -> Iterator[tuple[int, list[str] | str]]:
     """Yield the first line of each row below line `top` that is not blank, with its cells or with what is wrong."""
     stream.seek(0)
+    fenced = FENCE.match(stream.read(32).lstrip(FILE_MARKS))
+    stream.seek(0)
     lines = dropwhile(lambda item: item[0] <= top, numbered_lines(stream, filler=delimiter))
     filler = str.maketrans("", "", delimiter + FILE_MARKS)
     again: deque[tuple[int, str | None]] = deque()
@@ -120,7 +123,7 @@ def _rows(
     while True:
         try:
             for cells in csv.reader(feed(), delimiter=delimiter, quoting=quoting, skipinitialspace=padded, strict=True):
-                if any(cell.strip() for cell in cells):
+                if any(cell.strip() for cell in cells) and not (fenced and len(cells) == 1 and FENCE.match(cells[0])):
                     yield row[0][0], cells
                 row.clear()
             return

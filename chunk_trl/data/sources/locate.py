@@ -21,9 +21,8 @@ _SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing"
     ("validation", "valid", "val", "dev", "eval", "evaluation"), "validation"
 )
 _CONLL_SPLITS = {".train": "train", ".testa": "validation", ".testb": "test"}
-_NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|copying|changelog|requirements|dataset_infos?)(\..*)?|[.~].*|__.*", re.IGNORECASE
-)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|copying|changelog|requirements)(\..*)?", re.IGNORECASE)
+_MACHINERY = re.compile(r"dataset_infos?\.json|[.~].*|__.*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -33,10 +32,21 @@ class Part:
     name: str
     read: Callable[[Reading], Iterator[Record | Broken]]
     dataset: Any = field(default=None, compare=False)  # the `datasets` object, if the rows come from one
+    cut_from: tuple["Part", ...] = ()
+
+    @property
+    def origins(self) -> set[str]:
+        return {self.name}.union(*(part.origins for part in self.cut_from))
 
 
 def file_part(path: Path) -> Part:
     return Part(str(path), partial(read_file, path))
+
+
+def unread_note(reading: Reading, chosen: list[Part]) -> list[str]:
+    read = set().union(*(part.origins for part in chosen))
+    unread = [name for name in dict.fromkeys(reading.found) if name not in read]
+    return [f"In no split that is used, so not read: {listed(unread)}."] if unread else []
 
 
 def usual_name(split: str) -> str:
@@ -47,6 +57,14 @@ def open_place(
     name: str, reading: Reading, *, wanted: tuple[str, ...], config: str | None = None, **hub_options: Any
 ) -> dict[str, list[Part]]:
     """The splits of `name`. In a folder, a file is in a split if its path has a usual or a `wanted` split name."""
+    splits = _open(name, reading, wanted, config, hub_options)
+    reading.found.extend(part.name for parts in splits.values() for part in parts)
+    return splits
+
+
+def _open(
+    name: str, reading: Reading, wanted: tuple[str, ...], config: str | None, hub_options: dict[str, Any]
+) -> dict[str, list[Part]]:
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         if (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow"))):
@@ -60,24 +78,43 @@ def open_place(
             raise InputError(f"{name} is a pipe or a device; write the data to a file first.")
         return {UNSPLIT: [file_part(path)]}
     if re.search(r"[*?\[]", name) and "://" not in name:
-        return {UNSPLIT: [file_part(match) for match in matching_files(name)]}
+        return {UNSPLIT: [file_part(match) for match in matching_files(name, reading)]}
     if kind_by_name(path, CORPUS_KINDS) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise InputError(f"{name} does not exist{_nearest(path)}.")
     return _parts(_load_hub(name, config, **hub_options), name)
 
 
-def matching_files(pattern: str) -> list[Path]:
+def matching_files(pattern: str, reading: Reading) -> list[Path]:
     pattern = os.path.expanduser(pattern)
     if os.path.isfile(pattern):
         return [Path(pattern)]
     # A folder that exists is meant literally, even with brackets in its name.
     root = next((parent for parent in Path(pattern).parents if os.path.isdir(parent)), Path())
     matches = glob.glob(str(Path(pattern).relative_to(root)), root_dir=root, recursive=True)
-    files = [root / match for match in sorted(matches) if (root / match).is_file()]
-    files = [file for file in files if not _NOT_DATA.fullmatch(file.name)]
-    if not files:
+    found = [root / match for match in sorted(matches) if not (root / match).is_dir()]
+    if not (files := list(filter(_may_be_data, found))):
         raise InputError(f"No file matches {pattern}.")
+    _note_left_out(found, files, reading)
     return files
+
+
+def _may_be_data(file: Path) -> bool:
+    """licence.txt is about the data, and licence.jsonl is data about licences."""
+    about = _ABOUT_THE_DATA.fullmatch(file.name) and kind_by_name(file) in (None, "text")
+    return file.is_file() and not about and not _MACHINERY.fullmatch(file.name)
+
+
+def _note_left_out(found: list[Path], read: list[Path], reading: Reading) -> None:
+    # What looks most like data comes first, since a long list is cut.
+    if left := sorted(set(found) - set(read), key=lambda file: (kind_by_name(file) in (None, "text"), file)):
+        reading.notes.append(f"Not read: {listed([str(file) for file in left], 10)}.")
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """Its files, and the folders that are not entered: hidden ones, and links, which may lead in a circle."""
+    for path in sorted(folder.iterdir()):
+        enters = path.is_dir() and not path.is_symlink() and not _MACHINERY.fullmatch(path.name)
+        yield from _walk(path) if enters and os.access(path, os.R_OK) else [path]
 
 
 def _nearest(path: Path) -> str:
@@ -87,13 +124,9 @@ def _nearest(path: Path) -> str:
 
 
 def _folder_splits(folder: Path, wanted: tuple[str, ...], reading: Reading) -> dict[str, list[Part]]:
-    files = [
-        file
-        for file in sorted(folder.rglob("*"))
-        if file.is_file() and not any(_NOT_DATA.fullmatch(part) for part in file.relative_to(folder).parts)
-    ]
+    files = list(_walk(folder))
     kinds = (CORPUS_KINDS if reading.corpus else KINDS) | dict.fromkeys(reading.endings, "own")
-    found = {file: kind for file in files if (kind := kind_by_name(file, kinds))}
+    found = {file: kind for file in files if _may_be_data(file) and (kind := kind_by_name(file, kinds))}
     readable = [file for file, kind in found.items() if kind == "own"]
     # Beside tables of rows, a text file is somebody's notes.
     readable = readable or [file for file, kind in found.items() if kind != "text" or reading.corpus] or list(found)
@@ -105,8 +138,7 @@ def _folder_splits(folder: Path, wanted: tuple[str, ...], reading: Reading) -> d
     splits: dict[str, list[Part]] = {}
     for file, split in named.items():
         splits.setdefault(split, []).append(file_part(file))
-    if left := sorted(set(files) - set(readable)):
-        reading.notes.append(f"Not read: {listed([str(file) for file in left])}.")
+    _note_left_out(files, readable, reading)
     return splits
 
 

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from chunk_trl.data.readers.records import Broken, Reading, Record
-from chunk_trl.data.sources.locate import UNSPLIT, Part, file_part, listed, matching_files, open_place, usual_name
+from chunk_trl.data.sources.locate import UNSPLIT, Part, file_part, matching_files, open_place, usual_name
 from chunk_trl.errors import InputError
 
 if TYPE_CHECKING:
@@ -41,23 +41,13 @@ def find_sources(args: "DataArguments", mixture: Any, reading: Reading) -> Sourc
         train = choose_split(splits, name, train_split, "train", "--dataset_train_split")
         trained = choose_split(splits, name, wanted[0], "train", "--dataset_train_split")
         others = {split: parts for split, parts in splits.items() if parts is not trained}
-        tested: list[Part] = []
         if not args.eval_dataset_name and not (mixture and mixture.test_split_size is not None):
             if test_split != wanted[1]:  # A slice may also be of the training split.
-                held_out, tested = (
-                    choose_split(splits, name, split, "train", "--dataset_test_split")
-                    for split in (test_split, wanted[1])
-                )
+                held_out = choose_split(splits, name, test_split, "train", "--dataset_test_split")
             else:
-                tested = find_split(others, test_split) or (
-                    find_split(others, "validation") if test_split == "test" else []
-                )
-                held_out = tested
+                held_out = find_split(others, test_split) or find_split(others, "validation") * (test_split == "test")
             if not held_out and test_split != "test":
                 raise _no_such_split(others, name, test_split, "--dataset_test_split")
-        if not args.eval_dataset_name:
-            unread = [part.name for parts in others.values() if parts is not tested for part in parts]
-            reading.notes.extend([f"In neither split, so not read: {listed(unread)}."] if unread else [])
     else:
         raise InputError("No data: give --dataset_name a file, a folder, a glob or a Hub id.")
 
@@ -82,7 +72,7 @@ def find_split(splits: dict[str, list[Part]], split: str) -> list[Part]:
 def choose_split(splits: dict[str, list[Part]], name: str, split: str, default: str, flag: str) -> list[Part]:
     if sliced := re.fullmatch(r"(\w+)\[(\d*%?):(\d*%?)\]", split):
         whole = choose_split(splits, name, sliced[1], default, flag)
-        return [Part(f"{name} ({split})", partial(_read_slice, whole, sliced[2], sliced[3]))]
+        return [Part(f"{name} ({split})", partial(_read_slice, whole, sliced[2], sliced[3]), cut_from=tuple(whole))]
     if parts := find_split(splits, split):
         return parts
     if split == default and (UNSPLIT in splits or len(splits) == 1):
@@ -118,7 +108,7 @@ def _mix(entries: list[Any], streaming: bool, reading: Reading) -> list[Part]:
         raise InputError(f"`fraction` must be a share for every entry of `datasets` or for none, not {fractions}.")
     scale = min(_count(group, reading) / share for group, share in zip(groups, fractions, strict=True) if share)
     return [
-        Part(str(entry.path), partial(_read_slice, group, "", str(round(entry.fraction * scale))))
+        Part(str(entry.path), partial(_read_slice, group, "", str(round(entry.fraction * scale))), None, tuple(group))
         for entry, group in zip(entries, groups, strict=True)
         if round(entry.fraction * scale)
     ]
@@ -134,10 +124,11 @@ def _entry_parts(entry: Any, streaming: bool, reading: Reading) -> list[Part]:
             split: [
                 file_part(file)
                 for pattern in ([patterns] if isinstance(patterns, str) else patterns)
-                for file in matching_files(os.path.join(name, pattern))
+                for file in matching_files(os.path.join(name, pattern), reading)
             ]
             for split, patterns in (files if isinstance(files, dict) else {UNSPLIT: files}).items()
         }
+        reading.found.extend(part.name for parts in splits.values() for part in parts)
     else:
         hub = {"streaming": streaming, "data_files": files, "data_dir": None if local else entry.data_dir}
         wanted = (entry.split.partition("[")[0],)
@@ -145,7 +136,7 @@ def _entry_parts(entry: Any, streaming: bool, reading: Reading) -> list[Part]:
     parts = choose_split(splits, str(entry.path), entry.split, "train", "`split`")
     if entry.columns is None:
         return parts
-    return [Part(part.name, partial(_read_columns, part, frozenset(entry.columns))) for part in parts]
+    return [Part(part.name, partial(_read_columns, part, frozenset(entry.columns)), cut_from=(part,)) for part in parts]
 
 
 def _read_columns(part: Part, columns: frozenset[str], reading: Reading) -> Iterator[Record | Broken]:

@@ -1,10 +1,9 @@
 """Tokenize documents of any length in bounded memory, and pack their tokens into blocks."""
 
-import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 from chunk_trl.data.pipeline import Kept
@@ -15,9 +14,7 @@ from chunk_trl.data.tokenize.vocabulary import Vocabulary
 
 PIECE_CHARS = 16_384
 _BATCH_CHARS = 262_144  # a fast tokenizer spreads a batch over the cores
-_CONTEXT_CHARS = 128
-_WORD_END = re.compile(r"(?<=\S)\s")
-_TRIES = 32
+_LEAST_CHARS = 128  # that a piece counts for in a batch
 
 
 @dataclass
@@ -64,36 +61,24 @@ class DocumentEncoder:
                 piece = _Piece("")
             text, start = piece.text + passage.text, 0
             while len(text) - start > 2 * PIECE_CHARS:
-                cut, context, context_ids = self._cut(text, start + PIECE_CHARS)
+                cut, context, context_ids = self.vocabulary.cut(text, start + PIECE_CHARS, PIECE_CHARS // 2)
                 piece.text, start = text[start:cut], cut
                 yield piece
                 piece = _Piece("", opens=False, context=context, context_ids=context_ids)
             piece.text = text[start:]
 
-    def _cut(self, text: str, near: int) -> tuple[int, str, list[int]]:
-        """A place where the text that follows changes no token before it. Some scripts have no spaces to try."""
-        word_ends = (match.start() for match in _WORD_END.finditer(text, near, near + PIECE_CHARS // 2))
-        for cut in chain(islice(word_ends, _TRIES), range(near, near + _TRIES)):
-            context = text[max(0, cut - _CONTEXT_CHARS) : cut]
-            ids = self.vocabulary.encode(context)
-            if self.vocabulary.encode(context + text[cut : cut + _CONTEXT_CHARS])[: len(ids)] == ids:
-                break
-        return cut, context, ids
-
     def _encode(self, pieces: Iterable[_Piece]) -> Iterator[tuple[_Piece, list[int]]]:
         for batch in _batches(pieces):
             texts = [piece.context + piece.text for piece in batch]
             for piece, ids in zip(batch, self.vocabulary.encode_many(texts), strict=True):
-                before = len(piece.context_ids)
-                clean = ids[:before] == piece.context_ids
-                yield piece, ids[before:] if clean else self.vocabulary.encode_continuation(piece.text)
+                yield piece, self.vocabulary.beyond(piece.context_ids, ids, piece.text)
 
 
 def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
-        size += max(len(piece.text), _CONTEXT_CHARS)
+        size += max(len(piece.text), _LEAST_CHARS)
         if size >= _BATCH_CHARS:
             yield batch
             batch, size = [], 0

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, repeat
 from typing import Any
 
 from chunk_trl.data.layouts.samples import EMPTY_ANSWER, Chat, Raw, Sample, Tokens
@@ -114,8 +115,8 @@ class SFTEncoder(Encoder):
         text, position, last_stop = transcript.text, 0, ""
         for start, end, stop in transcript.answers:
             prompt, answer = self.exchange(last_stop, text[position:start], text[start:end], stop)
-            ids += prompt + answer
-            learn += [False] * len(prompt) + [True] * len(answer)
+            ids += chain(prompt, answer)
+            learn += chain(repeat(False, len(prompt)), repeat(True, len(answer)))
             position, last_stop = end, stop
         after_last = (last_stop, text[position:])
         if after_last not in self._tail:  # Nearly always the same newline.

@@ -17,7 +17,7 @@ class Remark(Enum):
     SYSTEM_AS_TEXT = "the chat template has no system role, so the system message opens the user's message"
     LEFT_OUT = (
         "the chat template leaves out part of an answer (its reasoning, or the text beside a tool call), and that "
-        "part is not trained on. Turn thinking on in a chat_template_kwargs column, or give another template in "
+        "part is not trained on. Turn thinking on with --chat_template_kwargs, or give another template in "
         "--chat_template_path"
     )
     SPECIAL_TOKEN = (
@@ -31,4 +31,9 @@ class Remark(Enum):
     SPLIT = (
         "the chat template shows earlier answers otherwise than the model writes them, so these conversations are "
         "trained as several sequences, each answer after the very prompt that it has at inference"
+    )
+    EMPTY_THINK = (
+        "the answer has no reasoning, so it is trained after an empty think block, and the model learns not to think. "
+        "If that is meant, add --chat_template_kwargs '{\"enable_thinking\": false}', which leaves thinking to be "
+        "turned on; if not, give the answers a reasoning_content"
     )

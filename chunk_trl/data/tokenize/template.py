@@ -1,6 +1,5 @@
 """Learn what a chat template can express, and how it ends an answer, by rendering small conversations with it."""
 
-import inspect
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -41,7 +40,6 @@ class Ending:
 class Template:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary, self.tokenizer = vocabulary, vocabulary.tokenizer
-        self.reserved = set(inspect.signature(self.tokenizer.apply_chat_template).parameters) - {"documents"}
         # Templates disagree on the form of a call: arguments as an object or as JSON, with or without `content`.
         self.arguments_as_json = self.calls_without_content = False
         try:
@@ -68,8 +66,6 @@ class Template:
     def render(
         self, messages: list[Message], tools: Any = None, *, prompt: bool = False, options: dict[str, Any] | None = None
     ) -> str:
-        if options and (taken := self.reserved.intersection(options)):
-            raise BadRow(f'"chat_template_kwargs" cannot set {quoted(min(taken))}')
         messages = [self._call_form(message) if "tool_calls" in message else message for message in messages]
         try:
             return self.tokenizer.apply_chat_template(

@@ -16,6 +16,7 @@ from chunk_trl.data.tokenize.vocabulary import shared_length
 
 _THINKING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _NO_THINKING = re.compile(r"\s*<think>\s*</think>\s*")
+_EMPTY_BLOCK = r"(<(\w+:)?think>\s*</(\w+:)?think>|<\|channel>thought\s*<channel\|>)\s*"
 # Each answer costs a rendering of all before it, so in a longer conversation only those within reach are found.
 _FEW_ANSWERS = 16
 
@@ -101,6 +102,11 @@ class Conversation:
             _squeezed(part) in _squeezed(answer) for part in (reasoning, message["content"]) if part not in answer
         ):
             self.remarks.add(Remark.LEFT_OUT)
+        opening = prompt[-100:] + answer[:100]
+        ends = [found.end() for found in re.finditer(_EMPTY_BLOCK, opening)]
+        # One that closes the prompt is no news to whoever asked for it.
+        if ends and ends[-1] >= len(prompt[-100:]) + bool(self.options):
+            self.remarks.add(Remark.EMPTY_THINK)
         return Turn(prompt, answer, ending.token, tail)
 
     def transcripts(self, reach: int | None) -> list[Transcript]:

@@ -1,51 +1,106 @@
-"""CoNLL columns: a word and its tag on each line, and an empty line after each sentence."""
+"""CoNLL columns: a word and its tags on each line, and an empty line after each sentence."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
 from chunk_trl.data.readers.decoding import FILE_MARKS, numbered_lines
 from chunk_trl.data.readers.files import open_text
-from chunk_trl.data.readers.records import TOO_LONG, Broken, Reading, Record, quoted
+from chunk_trl.data.readers.records import TOO_LONG, Broken, Reading, Record, fold, quoted
 
-_WORD_HEADERS, _TAG_HEADERS = {"word", "token", "form", "text"}, {"tag", "label", "ner", "ner_tag", "entity"}
+WORDS = ("tokens", "words", "token", "word", "form", "sentence", "text")
+TAGS = ("tags", "ner_tags", "labels", "ner", "label", "ner_tag", "tag", "entity")
+_TAG = re.compile(r"O|[BIESLUM]-.+", re.IGNORECASE)
+_PHRASE = re.compile(r"O|[BIES]-(NP|VP|PP|ADJP|ADVP|SBAR|PRT|CONJP|INTJ|LST|UCP|NC|VC|PC)")
+_Sentence = list[tuple[int, list[str]]]
 
 
-def read_conll(path: Path, reading: Reading) -> Iterator[Record | Broken]:
-    """The word is the first column, or the second after a running number, and the tag is the last."""
+def read_conll(path: Path, reading: Reading, chosen: dict[int, int] | None = None) -> Iterator[Record | Broken]:
+    """Columns go by their header, or are named 1, 2, ... `chosen` keeps the tags' column for files of one width."""
+    items = list(_sentences(path, reading))
+    sentences = [item for item in items if isinstance(item, list)]
+    top = [fold(cell) for cell in sentences[0][0][1]] if sentences else []
+    headed = all({*top} & {*names, *reading.renames} for names in (WORDS, TAGS)) and not any(map(str.isdecimal, top))
+    if headed:
+        del sentences[0][0]
+    widths = Counter(len(cells) for sentence in sentences for _, cells in sentence)
+    width = len(top) if headed else max(widths, key=lambda width: (width > 1, widths[width]), default=1)
+    names = top if headed else [str(at + 1) for at in range(width)]
+    whole = [[cells for _, cells in sentence if len(cells) == width] for sentence in sentences]
+
+    word, tag = (_named(names, known, reading) for known in (WORDS, TAGS))
+    if tag is None and width > 1:
+        tag = ({} if chosen is None else chosen).setdefault(width, _tag_column(whole, width, word))
+    word = _word_column(whole, width, tag) if word is None else word
+    if not headed and tag is not None and (width, tag) != (2, 1) and not reading.renames:
+        reading.notes.append(f"{path} is read as with --column_map {word + 1}=tokens {tag + 1}=tags.")
+    for at, role in ((word, "tokens"), (tag, "tags")):
+        if at is not None and names[at] not in reading.renames:
+            names[at] = role
+    for item in filter(None, items):
+        yield _record(path, item, names, word, tag) if isinstance(item, list) else item
+
+
+def _sentences(path: Path, reading: Reading) -> Iterator[_Sentence | Broken]:
     with open_text(path, reading) as stream:
-        lines: list[tuple[int, list[str]]] = []
+        sentence: _Sentence = []
         for number, line in chain(numbered_lines(stream), [(0, "")]):
             if line is None:
                 yield Broken(f"{path}, line {number}", TOO_LONG)
-                continue
-            line = line.strip(" \t\n" + FILE_MARKS)
+                return  # The file is not CoNLL, and may go on like this for gigabytes.
+            line = line.strip(" \t\n" + FILE_MARKS) if not line.isspace() else ""
             cells = [cell.strip() for cell in line.split("\t")] if "\t" in line else line.split()
-            if cells and cells[0] != "-DOCSTART-":
-                if not (_is_comment(line, cells, lines) or (number == 1 and _is_header(cells))):
-                    lines.append((number, cells))
-            elif lines:
-                yield _sentence(path, lines)
-                lines = []
+            if any(cells) and "-DOCSTART-" not in cells[:2]:
+                # Comments come before a sentence. But "#" is a word too, and is then followed by a tag.
+                if sentence or not line.startswith("# ") or _TAG.fullmatch(cells[-1]):
+                    sentence.append((number, cells))
+            elif sentence:
+                yield sentence
+                sentence = []
 
 
-def _is_comment(line: str, cells: list[str], sentence: list[tuple[int, list[str]]]) -> bool:
-    """Comments come before a sentence. But "#" is a word too, and is then followed by a tag."""
-    tagged = cells[-1] == "O" or (cells[-1][1:2] == "-" and cells[-1][0] in "BIESLU")
-    return not sentence and line.startswith("# ") and not tagged
+def _named(names: list[str], known: tuple[str, ...], reading: Reading) -> int | None:
+    mapped = [name for name in names if reading.renames.get(name) == known[0]]
+    return next((names.index(name) for name in (*mapped, *known) if name in names), None)
 
 
-def _is_header(cells: list[str]) -> bool:
-    return cells[0].lower() in _WORD_HEADERS and cells[-1].lower() in _TAG_HEADERS
+def _tag_column(sentences: list[list[list[str]]], width: int, word: int | None) -> int:
+    """The last column of entity tags; else the one that has the most O, as bare types do; else the last."""
+
+    def merit(at: int) -> tuple[bool, float, int]:
+        cells = Counter(cells[at] for sentence in sentences for cells in sentence)
+        share = sum(count for cell, count in cells.items() if _TAG.fullmatch(cell)) / max(cells.total(), 1)
+        entities = not all(map(_PHRASE.fullmatch, cells))
+        return entities and share >= 0.25, 1 if share >= 0.9 else share * (share >= 0.25), at
+
+    best = max((at for at in range(width) if at != word), key=merit)
+    return best if merit(best)[0] or width == 2 or word == width - 1 else width - 1
 
 
-def _sentence(path: Path, lines: list[tuple[int, list[str]]]) -> Record | Broken:
-    width = max(len(cells) for _, cells in lines)
-    for number, cells in lines:
-        if len(cells) == 1 < width:
-            return Broken(f"{path}, line {number}", f"{quoted(cells[0])} stands alone; write a word, then its tag")
-    numbered = width > 2 and all(cells[0] == str(count) for count, (_, cells) in enumerate(lines, 1))
-    fields = {"tokens": [cells[numbered] for _, cells in lines]}
-    if width > 1:
-        fields["tags"] = [cells[-1] for _, cells in lines]
-    return Record(f"{path}, line {lines[0][0]}", fields)
+def _word_column(sentences: list[list[list[str]]], width: int, tag: int | None) -> int:
+    """The first that is neither the tags, nor a running number, nor the name of the sentence or the document."""
+    rest = [at for at in range(width) if at != tag]
+    for at in rest:
+        columns = [[cells[at] for cells in sentence] for sentence in sentences]
+        counts = all(re.fullmatch(r"\d+([-.]\d+)?", cell) for column in columns for cell in column)
+        if not counts and (any(len({*column}) > 1 for column in columns) or all(len(c) < 2 for c in columns)):
+            return at
+    return rest[0]
+
+
+def _record(path: Path, sentence: _Sentence, names: list[str], word: int, tag: int | None) -> Record | Broken:
+    rows, width = [], len(names)
+    for number, cells in sentence:
+        extra = len(cells) - width
+        if extra > 0 and width == 2:  # a word with spaces in it
+            cells = [" ".join(cells[:-1]), cells[-1]] if tag else [cells[0], " ".join(cells[1:])]
+        elif extra and tag == width - 1 and len(cells) > word + 1:
+            cells = [*(cells[:-1] + [""] * width)[: width - 1], cells[-1]]
+        elif len(cells) <= max(word, tag or 0):
+            problem = f"{quoted(cells[0])} stands alone" if len(cells) == 1 else f"{len(cells)} columns of {width}"
+            return Broken(f"{path}, line {number}", f"{problem}; write a word, then its tag")
+        rows.append(cells + [""] * (width - len(cells)))
+    fields = {name: [cells[at] for cells in rows] for at, name in enumerate(names)}
+    return Record(f"{path}, line {sentence[0][0]}", fields)

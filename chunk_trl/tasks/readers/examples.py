@@ -9,7 +9,7 @@ from chunk_trl.data.arguments import DataArguments
 from chunk_trl.data.layouts.renaming import Renaming, parse_map
 from chunk_trl.data.pipeline import refusal
 from chunk_trl.data.readers.records import BadRow, Broken, Reading, quoted
-from chunk_trl.data.sources.locate import Part, listed
+from chunk_trl.data.sources.locate import Part, listed, unread_note
 from chunk_trl.errors import InputError
 from chunk_trl.tasks.readers.rows import ID_COLUMNS, Row
 from chunk_trl.tasks.task import Example, Task
@@ -21,10 +21,12 @@ class ExampleReader:
         renames = parse_map(data.column_map, "--column_map", {*task.roles, "id", "unused"})
         self._columns = Renaming(renames, task.columns.union(task.roles))
         wanted = self._columns.known.union(renames, ID_COLUMNS)
-        self.reading = Reading(wanted, data.dataset_encoding, endings=task.folder_endings)
+        self.reading = Reading(wanted, data.dataset_encoding, endings=task.folder_endings, renames=renames)
         self.skipped: list[str] = []
+        self._chosen: list[Part] = []
 
     def read(self, parts: list[Part], most: int | None) -> list[Example]:
+        self._chosen += parts
         return list(islice((example for part in parts for example in self._examples(part)), most))
 
     def answered(self, examples: list[Example], parts: list[Part]) -> list[Example]:
@@ -44,8 +46,12 @@ class ExampleReader:
                 self._refuse(example.place, f"the row has no {quoted(role)}")
         return [example for example in examples if example.target is not None]
 
+    def notes(self) -> list[str]:
+        return [*dict.fromkeys(self.reading.notes), *self._columns.notes(), *unread_note(self.reading, self._chosen)]
+
     def require_renames_seen(self) -> None:
-        if unseen := self._columns.unseen:
+        # The ids of a table of words are spent on joining its rows.
+        if unseen := {name for name in self._columns.unseen if self._columns.name(name) != "sentence_id"}:
             raise InputError(f"--column_map names {quoted(min(unseen))}, but the data has no such column.")
 
     def _examples(self, part: Part) -> Iterator[Example]:
@@ -54,7 +60,9 @@ class ExampleReader:
             try:
                 if isinstance(record, Broken):
                     raise BadRow(record.problem)
-                yield from self._task.parse(Row(record, self._columns, names))
+                examples = list(self._task.parse(row := Row(record, self._columns, names)))
+                self._columns.leave(row.fields, row.used)
+                yield from examples
             except BadRow as problem:
                 self._refuse(record.place, str(problem))
 

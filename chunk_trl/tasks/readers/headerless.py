@@ -33,7 +33,7 @@ def with_any_header(part: Part, reading: Reading) -> Iterator[Record | Broken]:
         reading.notes.append(f"{part.name} has no header, and is read as with --column_map {said}.")
     for record in part.read(numbered):
         if isinstance(record, Record) and roles:
-            record = replace(record, fields={roles[n]: cell for n, cell in record.fields.items() if n in roles})
+            record = replace(record, fields={roles.get(n, n): cell for n, cell in record.fields.items()})
         yield record
 
 

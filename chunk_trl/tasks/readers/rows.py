@@ -17,23 +17,25 @@ class Row:
 
     def __init__(self, record: Record, renaming: Renaming, class_names: Mapping[str, list[str]]) -> None:
         self.place, self.from_table, self.class_names = record.place, record.from_table, class_names
+        self.used: set[str | None] = set()
         self.fields, self.mapped = renaming.apply(record.fields), renaming.mapped(record.fields)
 
     @property
     def id(self) -> Any:
-        return next((self.fields[name] for name in ID_COLUMNS if self.fields.get(name) is not None), None)
+        return self.get(*(name for name in ID_COLUMNS if self.fields.get(name) is not None))
 
     def find(self, *names: str) -> str | None:
         """The first of these columns that the row has. One that the user mapped comes before all others."""
         return next((name for source in (self.mapped, self.fields) for name in names if name in source), None)
 
     def get(self, *names: str) -> Any:
-        return self.fields.get(self.find(*names) or "")
+        self.used.add(name := self.find(*names))
+        return None if name is None else self.fields[name]
 
     def require(self, *names: str) -> Any:
-        if (name := self.find(*names)) is None:
+        if self.find(*names) is None:
             raise self.lacks(names[0])
-        return self.fields[name]
+        return self.get(*names)
 
     def text(self, *names: str) -> str:
         return as_text(self.require(*names), f"the column {quoted(self.find(*names))}")

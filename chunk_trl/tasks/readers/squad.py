@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from chunk_trl.data.layouts.members import as_weight
 from chunk_trl.data.readers.decoding import FILE_MARKS
 from chunk_trl.data.readers.files import kind_by_name, open_text
 from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record, as_list, quoted
@@ -17,6 +18,7 @@ from chunk_trl.tasks.readers.rows import Row, as_text, member
 COLUMNS = frozenset(("context", "passage", "question", "answers", "answer", "answer_start", "is_impossible"))
 _NESTED = re.compile(r'"(paragraphs|qa_pairs)"\s*:\s*\[')
 _PEEK = 1 << 16
+_MOST_CHARS = 200_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,13 +48,18 @@ def _whole_file(part: Part, reading: Reading) -> list[Record] | None:
     with open_text(path, reading) as stream:
         if not _NESTED.search(head := stream.read(_PEEK)):
             return None
+        if len(text := head + stream.read(_MOST_CHARS + 1 - len(head))) > _MOST_CHARS:
+            raise InputError(f"{path} is over the limit of {_MOST_CHARS:,} characters; write a question on each line.")
         try:
-            value = json.loads((head + stream.read()).strip(FILE_MARKS))
+            value = json.loads(text.strip(FILE_MARKS))
         except (json.JSONDecodeError, RecursionError) as error:
             if getattr(error, "msg", None) == "Extra data":
                 return None  # an article on each line
-            raise InputError(f"{path} is not valid JSON: {error}. It may have been cut short.") from error
+            raise InputError(f"{path} is not valid JSON: {error}. Mend it, or fetch it again.") from error
     if isinstance(value, dict) and not value.keys() & {"paragraphs", "qa_pairs"}:
+        if "data" in value and len(value) > 1:
+            others = ", ".join(key for key in value if key != "data")
+            reading.notes.append(f'{path}: read the list under "data" (the file also has {others}).')
         value = value["data"] if "data" in value else [*value.values()]
     articles = value if isinstance(value, list) else [value]
     return [
@@ -70,14 +77,18 @@ def _questions(record: Record) -> Iterator[Record]:
     for number, paragraph in enumerate(paragraphs, 1):
         keys = ("passage", "qa_pairs") if "qa_pairs" in fields else ("context", "qas")
         context, questions = member(paragraph, keys[0]), member(paragraph, keys[1], list)
+        unused = dict.fromkeys(key for key in (*fields, *paragraph) if key not in ("paragraphs", *keys))
         for count, question in enumerate(questions, 1):
             member(question, "question")
-            yield Record(f"{record.place}, paragraph {number}, question {count}", {keys[0]: context, **question})
+            place = f"{record.place}, paragraph {number}, question {count}"
+            yield Record(place, unused | {keys[0]: context} | question)
 
 
 def answers_of(row: Row) -> tuple[Answer, ...] | None:
     """Every accepted answer. There is none to a question that cannot be answered; None says that none is given."""
-    if str(row.get("is_impossible")).lower() in ("true", "1"):
+    if (impossible := as_weight(row.get("is_impossible") or 0)) is None:
+        raise BadRow(f'"is_impossible" should be true or false, but is {quoted(row.get("is_impossible"))}')
+    if impossible:
         return ()
     value = row.structure("answers") if row.find("answers", "answer") == "answers" else row.get("answer")
     if value is None:

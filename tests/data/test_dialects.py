@@ -1,0 +1,142 @@
+import json
+
+import pytest
+from datasets import Dataset
+from transformers import GenerationConfig
+
+from chunk_trl.data import prepare_dpo
+from chunk_trl.errors import InputError
+from tests.data.small import answers, chat, learned, prepare, said, with_template, write_jsonl
+
+TOOL = {"name": "moon", "description": "d", "parameters": {"type": "object", "properties": {}}}
+CALL = {"name": "moon", "arguments": {"day": 3}}
+
+
+def with_tools(call, result, answer, role="tool"):
+    turns = [{"role": "assistant"} | call, {"role": role, "content": result}, {"role": "assistant"} | answer]
+    return {"system": "Be brief.", "tools": [TOOL], "messages": [*chat("Moon?"), *turns]}
+
+
+def parts(**values):
+    return [{"type": kind, "value": value} for kind, value in values.items()]
+
+
+CALLS, RESULT = {"tool_calls": [CALL]}, '{"phase": "full"}'
+ANSWER = {"reasoning_content": "It says so.", "content": "Full."}
+TWICE = json.dumps(json.dumps(CALL["arguments"]))
+DIALECTS = {
+    "reasoning as a value": with_tools(CALLS, RESULT, {"content": parts(reasoning="It says so.", text="Full.")}),
+    "a result as a value": with_tools(CALLS, parts(text=RESULT), ANSWER),
+    "a call as a value": with_tools({"content": parts(tool_call=json.dumps(CALL))}, RESULT, ANSWER),
+    "a result in a user's part": with_tools(CALLS, parts(tool_result=RESULT), ANSWER, "user"),
+    "arguments encoded twice": with_tools({"tool_calls": [CALL | {"arguments": TWICE}]}, RESULT, ANSWER),
+    "a row encoded twice": json.dumps(with_tools(CALLS, RESULT, ANSWER)),
+    "a system of parts": with_tools(CALLS, RESULT, ANSWER) | {"system": [{"type": "text", "text": "Be brief."}]},
+    "gemini": {
+        "systemInstruction": {"role": "system", "parts": [{"text": "Be "}, {"text": "brief."}]},
+        "tools": [{"functionDeclarations": [TOOL]}],
+        "contents": [
+            {"role": "user", "parts": [{"text": "Moon?"}]},
+            {"role": "model", "parts": [{"functionCall": {"name": "moon", "args": {"day": 3}}}]},
+            {"role": "user", "parts": [{"functionResponse": {"name": "moon", "response": {"phase": "full"}}}]},
+            {"role": "model", "parts": [{"text": "It says so.", "thought": True}, {"text": "Full."}]},
+        ],
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def qwen3():
+    return with_template("qwen3")
+
+
+def one(tmp_path, row, *tokenizer, **options):
+    return prepare(write_jsonl(tmp_path / "a.jsonl", [row]), *tokenizer, **options)
+
+
+@pytest.mark.parametrize("name", DIALECTS)
+def test_reasoning_calls_and_results_give_the_same_tokens_in_every_dialect(name, qwen3, tmp_path):
+    data = one(tmp_path, DIALECTS[name], qwen3)
+    text = qwen3.decode(data.train[-1]["input_ids"])
+    assert all(piece in text for piece in ("Be brief.", '{"day": 3}', RESULT, "<think>\nIt says so.\n</think>"))
+    assert data.train.to_list() == one(tmp_path, with_tools(CALLS, RESULT, ANSWER), qwen3).train.to_list()
+    assert "not used" not in said(data)
+
+
+def test_a_call_that_joins_the_words_before_it_keeps_its_reasoning(tmp_path):
+    call = {"role": "function_call", "content": CALL, "reasoning_content": "A tool knows."}
+    assert "A tool knows." in answers(one(tmp_path, {"messages": [*chat("Moon?", "Wait."), call]}).train)[0]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": chat("<image>\nWhat bird?", "A wren."), "images": ["a.jpg"]}, "images=unused"),
+        ({"question": "Who sings? <audio>", "answer": "A wren.", "audio": "a.wav"}, "audio=unused"),
+        ({"messages": [chat("q")[0] | {"images": ["aGk="]}, chat("q", "a")[1]]}, "only text"),
+        ({"contents": chat([{"inlineData": {"data": "aGk="}}], "a")}, "only text"),
+        (with_tools(CALLS, [{"type": "image", "source": {"data": "aGk="}}], ANSWER), "only text"),
+        ({"messages": chat("q", [{"type": "text", "body": "a"}])}, 'has no "text" or "value"; it has "body"'),
+        ({"dialog": chat("q", "a")}, "--column_map dialog=messages"),
+    ],
+)
+def test_what_cannot_be_trained_on_is_refused_with_its_cause(row, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        one(tmp_path, row)
+
+
+def test_an_image_in_parquet_is_refused_and_a_placeholder_without_one_is_text(tmp_path):
+    row = {"messages": chat("What is <image> in SVG?", "A tag.")}
+    Dataset.from_list([row | {"image": b"\x89PNG"}]).to_parquet(tmp_path / "a.parquet")
+    with pytest.raises(InputError, match="<image> stands for"):
+        prepare(tmp_path / "a.parquet")
+    assert answers(one(tmp_path, row | {"images": []}).train) == ["A tag."]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": chat("q", "a", "Bird?", "Wren."), "rejected_response": "Bat."},
+        {"messages": chat("q", "a", "Bird?", "Wren."), "rejected_messages": chat("q", "a", "Bird?", "Bat.")},
+        {"history": [["q", "a"]], "query": "Bird?", "response": "Wren.", "rejected_response": "Bat."},
+    ],
+)
+def test_beside_a_rejected_response_the_last_answer_is_the_chosen_one(row, tmp_path):
+    pair = {"prompt": chat("q", "a", "Bird?"), "chosen": "Wren.", "rejected": "Bat."}
+    assert one(tmp_path, row, task=prepare_dpo).train[0] == one(tmp_path, pair, task=prepare_dpo).train[0]
+    assert answers(one(tmp_path, row).train) == ["a", "Wren."]
+
+
+PLAIN, OFF, ON = {"messages": chat("q", "a")}, {"enable_thinking": False}, {"enable_thinking": True}
+
+
+def test_template_options_reach_every_row_and_a_rows_own_win(qwen3, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [PLAIN, PLAIN | {"chat_template_kwargs": ON}])
+    rows = prepare(path, qwen3, chat_template_kwargs=OFF).train
+    assert [learned(qwen3, row) for row in rows] == [["a<|im_end|>"], ["<think>\n\n</think>\n\na<|im_end|>"]]
+    pair = {"prompt": chat("q"), "chosen": "a", "rejected": "b"}
+    prompt = one(tmp_path, pair, qwen3, task=prepare_dpo, chat_template_kwargs=OFF).train[0]["prompt_ids"]
+    assert qwen3.decode(prompt).endswith("</think>\n\n")
+
+
+def test_an_empty_think_block_gets_a_note_unless_it_was_asked_for(qwen3, tmp_path):
+    assert any("empty think block" in note for note in one(tmp_path, PLAIN, qwen3).inspection.notes)
+    assert "empty think" not in said(one(tmp_path, PLAIN, qwen3, chat_template_kwargs=OFF))
+    assert "empty think" not in said(one(tmp_path, {"messages": chat("q", "<think>so</think>a")}, qwen3))
+
+
+def test_the_saved_template_renders_as_in_training_unless_it_is_told_otherwise(qwen3, tmp_path):
+    tokenizer, model = with_template("qwen3"), type("Model", (), {"generation_config": GenerationConfig()})
+    one(tmp_path, PLAIN, tokenizer, chat_template_kwargs=OFF).configure(model, None)
+
+    def prompt(tokenizer, **options):
+        return tokenizer.apply_chat_template(chat("q"), add_generation_prompt=True, tokenize=False, **options)
+
+    assert prompt(tokenizer) == prompt(qwen3, **OFF) != prompt(qwen3) == prompt(tokenizer, **ON)
+
+
+def test_a_template_option_that_does_nothing_is_named(qwen3, tmp_path):
+    assert '"enable_thinkng" of' in said(one(tmp_path, PLAIN, qwen3, chat_template_kwargs={"enable_thinkng": False}))
+    assert "no row goes through" in said(one(tmp_path, {"text": "t"}, qwen3, chat_template_kwargs=OFF))
+    with pytest.raises(InputError, match='--chat_template_kwargs cannot set "tokenize"'):
+        one(tmp_path, PLAIN, qwen3, chat_template_kwargs={"tokenize": True})
