@@ -1,6 +1,8 @@
-"""Does memory stay flat, and time linear, from 22,000 rows to 220,000?
+"""Does memory stay flat, and time linear, from 22,000 rows to 220,000? And what do extreme files cost?
 
-    python benchmarks/data.py [--data ../shared/data]
+    python benchmarks/data.py --data DIR [--only rows|extremes]
+
+DIR holds alpaca/instruction-data.json, from github.com/rasbt/LLMs-from-scratch.
 
 The rows are copies of the Alpaca file, each made different by a number. Every measurement runs in a fork of this
 process, after the imports, and gives its CPU time and how far it raised the peak resident memory. The peer is
@@ -9,6 +11,7 @@ process, after the imports, and gives its CPU time and how far it raised the pea
 
 import argparse
 import csv
+import gzip
 import json
 import multiprocessing
 import sys
@@ -32,6 +35,8 @@ from chunk_trl.data.sources.locate import file_part
 SIZES = (22_000, 220_000)
 MOST_TIME_RATIO = 13
 MOST_MEMORY_RATIO = 1.1
+EMPTY_LINES, HUGE_RECORD_CHARS = 100_000_000, 15_000_000
+MOST_EXTREME_MIB = 512
 
 
 def rows(source: Path, count: int) -> Iterator[dict[str, str]]:
@@ -51,6 +56,17 @@ def write_files(source: Path, count: int, folder: Path) -> int:
         writer.writeheader()
         writer.writerows(everything)
     return count
+
+
+def write_extremes(source: Path, folder: Path) -> int:
+    """Files of two rows each: with empty lines between them, or with a huge one."""
+    row = json.dumps({"question": "q", "answer": "a"})
+    ends = {"jsonl": (row, row), "json": (f"[{row},", f"{row}]"), "csv": ("question,answer\nq,a", "q,a")}
+    for kind, (first, last) in ends.items():
+        (folder / f"empty-lines.{kind}.gz").write_bytes(gzip.compress((first + "\n" * EMPTY_LINES + last).encode(), 1))
+    text = " ".join(row["output"] for row in rows(source, HUGE_RECORD_CHARS // 30))[:HUGE_RECORD_CHARS]
+    (folder / "huge-record.jsonl").write_text(f"{row}\n{json.dumps({'question': 'q', 'answer': text})}\n")
+    return 2
 
 
 def read(path: Path, model: str) -> int:
@@ -99,31 +115,49 @@ def in_a_fork(job: Callable[..., int], count: int, *arguments: Any) -> tuple[flo
     return seconds, growth
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    args = parser.parse_args()
+def extremes(source: Path, folder: Path, model: str) -> bool:
+    in_a_fork(write_extremes, 2, source, folder)
+    met = True
+    for path in sorted([*folder.glob("empty-lines.*"), *folder.glob("huge-record.*")]):
+        seconds, growth = in_a_fork(read if path.suffix == ".gz" else read_and_tokenize, 2, path, model)
+        met &= growth <= MOST_EXTREME_MIB
+        print(f"{path.name:26}{seconds:7.1f} s {growth:+5.0f} MiB", flush=True)
+    print(f"Memory at most +{MOST_EXTREME_MIB} MiB: {'met' if met else 'MISSED'}.")
+    return met
+
+
+def many_rows(source: Path, folder: Path, model: str) -> bool:
     imports, met = resident_mib("VmRSS"), True
     print(f"The imports take {imports:.0f} MiB; the memory ratio counts them.")
     print(f"{'':26}{SIZES[0]:>13,} rows {SIZES[1]:>13,} rows     time  memory")
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        tempfile.tempdir = scratch  # A fork runs no exit handler, so its tokens must go with this folder.
-        for count in SIZES:
-            in_a_fork(write_files, count, args.data / "alpaca" / "instruction-data.json", count, folder)
-        jobs = [(read_and_tokenize, "jsonl"), (read, "json"), (read, "csv"), (read, "parquet")]
-        for job, kind in jobs:
-            small, large = (in_a_fork(job, count, folder / f"{count}.{kind}", args.model) for count in SIZES)
-            time_ratio, memory_ratio = large[0] / small[0], (imports + large[1]) / (imports + small[1])
-            met &= time_ratio <= MOST_TIME_RATIO and memory_ratio <= MOST_MEMORY_RATIO
-            cells = "".join(f"{seconds:7.1f} s {growth:+5.0f} MiB" for seconds, growth in (small, large))
-            print(f"{job.__name__ + ', ' + kind:26}{cells}{time_ratio:8.1f}x{memory_ratio:7.2f}x", flush=True)
-            if job is read_and_tokenize:
-                seconds, growth = in_a_fork(stock_trl, SIZES[0], folder / f"{SIZES[0]}.jsonl", args.model)
-                print(f"{'  stock TRL':26}{seconds:7.1f} s {growth:+5.0f} MiB   ({seconds / small[0]:.2f}x our time)")
+    for count in SIZES:
+        in_a_fork(write_files, count, source, count, folder)
+    jobs = [(read_and_tokenize, "jsonl"), (read, "json"), (read, "csv"), (read, "parquet")]
+    for job, kind in jobs:
+        small, large = (in_a_fork(job, count, folder / f"{count}.{kind}", model) for count in SIZES)
+        time_ratio, memory_ratio = large[0] / small[0], (imports + large[1]) / (imports + small[1])
+        met &= time_ratio <= MOST_TIME_RATIO and memory_ratio <= MOST_MEMORY_RATIO
+        cells = "".join(f"{seconds:7.1f} s {growth:+5.0f} MiB" for seconds, growth in (small, large))
+        print(f"{job.__name__ + ', ' + kind:26}{cells}{time_ratio:8.1f}x{memory_ratio:7.2f}x", flush=True)
+        if job is read_and_tokenize:
+            seconds, growth = in_a_fork(stock_trl, SIZES[0], folder / f"{SIZES[0]}.jsonl", model)
+            print(f"{'  stock TRL':26}{seconds:7.1f} s {growth:+5.0f} MiB   ({seconds / small[0]:.2f}x our time)")
     print(f"Time at most {MOST_TIME_RATIO}x and memory at most {MOST_MEMORY_RATIO}x: {'met' if met else 'MISSED'}.")
-    return 0 if met else 1
+    return met
+
+
+def main() -> int:
+    jobs = {"rows": many_rows, "extremes": extremes}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--only", choices=jobs)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    args = parser.parse_args()
+    source = args.data / "alpaca" / "instruction-data.json"
+    with tempfile.TemporaryDirectory() as scratch:
+        tempfile.tempdir = scratch  # A fork runs no exit handler, so its tokens must go with this folder.
+        met = [job(source, Path(scratch), args.model) for name, job in jobs.items() if args.only in (None, name)]
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":
