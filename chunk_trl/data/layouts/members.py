@@ -8,9 +8,11 @@ from chunk_trl.data.readers.json_values import Number, embedded, refuse_repeats
 from chunk_trl.data.readers.records import BadRow, fold, quoted
 
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-# How OpenAI, LLaMA-Factory, Axolotl, ms-swift, torchtune and others say whether a message is learned.
-_LEARN_KEYS = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "compute_loss")
-_LEARN_KEYS += ("train", "training", "trainable", "learn")
+# The ways in which other trainers' data says whether a message is learned.
+_LEARN_KEYS = (
+    *("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "compute_loss"),
+    *("train", "training", "trainable", "learn"),
+)
 _SKIP_KEYS = ("masked", "mask", "ignore", "skip", "no_loss")
 
 

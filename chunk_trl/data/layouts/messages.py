@@ -109,7 +109,8 @@ class MessageReader:
         if role == "tool":
             return self._results(value, members.take("tool_call_id"), members.take("name"), where)
         if role == "function_call":
-            role, value, calls = "assistant", *((value, calls) if calls else (None, value))
+            role = "assistant"
+            value, calls = (value, calls) if calls else (None, value)
 
         content = self._content(value, where)
         if content.reasoning and not answers:

@@ -56,7 +56,7 @@ class Renaming:
         self.unused.update((name, None) for name in mapped if name in own)
         return own | mapped
 
-    def leave(self, row: Mapping[str, Any], used: Collection[str]) -> None:
+    def leave(self, row: Mapping[str, Any], used: Collection[str | None]) -> None:
         """Remember this row's other columns. One with no name and no value comes from a separator at a line's end."""
         if len(self.unused) < _MOST_KEPT:
             self.unused.update((name, None) for name, value in row.items() if name not in used and (name or value))

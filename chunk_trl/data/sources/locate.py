@@ -84,7 +84,7 @@ def _open(
     return _parts(_load_hub(name, config, **hub_options), name)
 
 
-def matching_files(pattern: str, reading: Reading) -> list[Path]:
+def matching_files(pattern: str, reading: Reading | None = None) -> list[Path]:
     pattern = os.path.expanduser(pattern)
     if os.path.isfile(pattern):
         return [Path(pattern)]
@@ -94,7 +94,8 @@ def matching_files(pattern: str, reading: Reading) -> list[Path]:
     found = [root / match for match in sorted(matches) if not (root / match).is_dir()]
     if not (files := list(filter(_may_be_data, found))):
         raise InputError(f"No file matches {pattern}.")
-    _note_left_out(found, files, reading)
+    if reading:
+        _note_left_out(found, files, reading)
     return files
 
 
@@ -126,7 +127,7 @@ def _nearest(path: Path) -> str:
 def _folder_splits(folder: Path, wanted: tuple[str, ...], reading: Reading) -> dict[str, list[Part]]:
     files = list(_walk(folder))
     kinds = (CORPUS_KINDS if reading.corpus else KINDS) | dict.fromkeys(reading.endings, "own")
-    found = {file: kind for file in files if _may_be_data(file) and (kind := kind_by_name(file, kinds))}
+    found = {file: kind_by_name(file, kinds) for file in files if _may_be_data(file) and kind_by_name(file, kinds)}
     readable = [file for file, kind in found.items() if kind == "own"]
     # Beside tables of rows, a text file is somebody's notes.
     readable = readable or [file for file, kind in found.items() if kind != "text" or reading.corpus] or list(found)
