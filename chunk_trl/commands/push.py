@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from chunk_trl.commands.parser import DTYPE_HELP, CommandParser
+from chunk_trl.commands.parser import DTYPE_HELP, LLAMA_CPP_HELP, CommandParser
 from chunk_trl.hub.push.publish import publish
 
 
@@ -16,6 +16,9 @@ def main(argv: Sequence[str]) -> int:
     parser.flag("revision", "the branch to commit to (default: main)")
     parser.flag("dtype", f"for an adapter: {DTYPE_HELP}")
     parser.sampling_flags()
+    types = "also send GGUF files of these types, each checked in llama.cpp: Q4_K_M Q8_0"
+    parser.flag("gguf", types, nargs="+", action="extend", default=[], metavar="TYPE")
+    parser.flag("llama_cpp", LLAMA_CPP_HELP, metavar="DIR")
     parser.flag("force", "push even if the check fails; the card then says so", action="store_true")
     parser.flag("dry_run", "check, and list what would be sent and removed", action="store_true")
     options = parser.read(argv)

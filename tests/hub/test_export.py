@@ -137,6 +137,23 @@ def test_a_model_that_fails_in_transformers_is_not_converted(tools, tuned, comma
     assert not (tmp_path / "m.gguf").exists()
 
 
+def test_a_push_sends_its_files_in_one_commit_and_warns_of_an_older_one(tools, tuned, command, hub):
+    hub.add_repo("tester/m", {"m-Q8_0.gguf": b"replaced", "old-Q5_0.gguf": b"stays"}, private=True)
+    said = command("push", tuned.folder, "tester/m", "--gguf", "Q8_0", "f16", "--max_new_tokens", 1).out
+    files = hub.repos["tester/m"].files
+    assert hub.requests.count("commit") == 1 and files["old-Q5_0.gguf"] == b"stays"
+    assert files["m-Q8_0.gguf"][:4] == files["m-F16.gguf"][:4] == b"GGUF" and b"./m-Q8_0.gguf" in files["Modelfile"]
+    assert re.search(r"m-F16\.gguf \| \S+ \| \d+% \| passed", files["README.md"].decode())
+    assert "Warning: old-Q5_0.gguf stays" in said
+    assert not any(str(tuned.folder.parent).encode() in content for content in files.values())
+
+
+def test_a_file_that_fails_stops_the_push_even_with_force(tools, tuned, command, hub, monkeypatch):
+    monkeypatch.setattr(convert, "corrections", lambda reference: [])
+    said = command("push", tuned.folder, "tester/m", "--gguf", "F16", "--force", "--max_new_tokens", 1, status=1)
+    assert "does not stop on <done>" in said.err and not hub.repos
+
+
 def test_the_kl_divergence_is_torchs_when_the_server_gives_every_token(tools, conversion, tmp_path):
     conversion.make("Q4_0", file := tmp_path / "m.gguf", NO_PROMPTS, 1)
     probe, trained = conversion.reference.probes[0][:8], conversion.reference.log_probs[:8]

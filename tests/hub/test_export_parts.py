@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import re
 import tarfile
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from chunk_trl.hub.gguf import convert, converter_source, export
 from chunk_trl.hub.gguf.modelfile import go_template
 from chunk_trl.hub.gguf.programs import find_llama_cpp
 from tests.hub.llama_runs import TEMPLATE, byte_fallback_tokenizer
+from tests.hub.runs import edit_tensors
 
 
 def install(folder, *names):
@@ -119,3 +121,23 @@ def test_ollamas_template_renders_what_training_did(template, system):
 def test_a_template_that_numbers_its_turns_is_not_put_into_ollamas_language():
     numbered = byte_fallback_tokenizer(TEMPLATE.replace("{{ m.role }}", "{{ loop.index }}"))
     assert go_template(numbered, file_adds_bos=True) is None
+
+
+def test_a_push_without_gguf_warns_of_one_that_would_stay(run, hub, capsys):
+    hub.add_repo("tester/m", {"old.gguf": b"old"})
+    assert cli.main(["push", str(run.folder), "tester/m", "--dry_run", "--max_new_tokens", "1"]) == 0
+    assert "Warning: old.gguf stays" in capsys.readouterr().out
+
+
+def test_the_card_has_evals_figures_and_no_row_until_the_weights_change(run, hub, tmp_path):
+    def pushed():
+        assert cli.main(["push", str(run.folder), "tester/m", "--force", "--max_new_tokens", "1"]) == 0
+        return hub.repos["tester/m"].files
+
+    (data := tmp_path / "secret.jsonl").write_text('{"question": "secret one?", "answer": "secret"}\n' * 2)
+    assert cli.main(["eval", str(run.folder), "--dataset_name", str(data)]) == 0
+    files, loss = pushed(), json.loads((run.folder / "eval/eval.json").read_text())["tuned"]["loss"]
+    assert f"| loss | {loss:.3f} |" in files["README.md"].decode()
+    assert not any("eval" in name or b"secret" in content for name, content in files.items())
+    edit_tensors(run.folder / "adapter_model.safetensors", lambda tensors: next(iter(tensors.values())).mul_(1.01))
+    assert b"## Evaluation" not in pushed()["README.md"]

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,12 @@ from huggingface_hub import ModelCardData
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from chunk_trl.errors import InputError
+from chunk_trl.hub import figures
 from chunk_trl.hub.base import find_base, is_hub_id
 from chunk_trl.hub.check.check_model import CheckResult, printable
 from chunk_trl.hub.fingerprint import provenance
 from chunk_trl.hub.fingerprint.record import read_fingerprint
+from chunk_trl.hub.gguf.export import Checked
 from chunk_trl.hub.push.objections import objections
 from chunk_trl.model_folder import files
 
@@ -92,6 +94,9 @@ class Facts:
     has_plot: bool
     name_prefix: str | None = None
     """What the licence wants the name to begin with."""
+    evaluation: dict[str, Any] | None = None
+    """The figures of `chunk-trl eval`."""
+    gguf: dict[str, Checked] = field(default_factory=dict)
 
     @property
     def lacks_licence(self) -> bool:
@@ -178,7 +183,7 @@ def _metadata(facts: Facts) -> str:
         base_model_relation="finetune" if facts.base["name"] else None,
         datasets=facts.run["datasets"] or None,
         metrics=[name for name in metrics if re.fullmatch(r"[\w.-]+", name)] or None,
-        tags=["chunk-trl", *method],
+        tags=["chunk-trl", *method, *["gguf"] * bool(facts.gguf)],
         **facts.base["licence"],
     ).to_yaml()
 
@@ -202,6 +207,22 @@ def _introduction(facts: Facts) -> str:
     if facts.name_prefix in ("Llama", "Llama 3"):  # the same licences ask for this sentence
         sentences.append(f"Built with {'Meta ' * (facts.name_prefix == 'Llama 3')}{facts.name_prefix}.")
     return " ".join(sentences)
+
+
+def _evaluation(record: dict[str, Any]) -> list[str]:
+    other = inline(record["compared_with"]) if record["compared_with"] else "its base"
+    how = f"`chunk-trl eval` compared this model with {other}. {figures.method(record)}"
+    return ["## Evaluation", how, _table(figures.HEADER, figures.table(record))]
+
+
+def _gguf(results: dict[str, Checked]) -> list[str]:
+    rows = []
+    for name, checked in results.items():
+        remarks = [f"{row.name}: {row.detail}" for row in checked.check.findings if row.status in ("warn", "skip")]
+        measured = (f"{checked.kl_divergence:.2g}", f"{checked.top_token_agreement:.0%}")
+        rows.append((name, *measured, _LOCAL_PATH.sub("(path)", ". ".join(["passed", *remarks]))))
+    how = "Each file was run in llama.cpp and compared with the model above. The `Modelfile` is for Ollama."
+    return ["## GGUF", how, _table(("File", "KL divergence (nats a token)", "Same top token", "Check"), rows)]
 
 
 def write_card(facts: Facts, check: CheckResult, repo_id: str, revision: str | None = None) -> str:
@@ -235,6 +256,9 @@ def write_card(facts: Facts, check: CheckResult, repo_id: str, revision: str | N
     ]
     if any(training):
         parts += ["## Training", *(part for part in training if isinstance(part, str))]
+
+    parts += _evaluation(facts.evaluation) if facts.evaluation else []
+    parts += _gguf(facts.gguf) if facts.gguf else []
 
     rows = [(row.name, row.status, _LOCAL_PATH.sub("(path)", f"{row.detail}. {row.cause}")) for row in check.findings]
     how = "Before the upload, `chunk-trl check` loaded these files in a fresh process with plain transformers."

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import HfApi, ModelCard
@@ -12,6 +13,7 @@ from huggingface_hub import HfApi, ModelCard
 from chunk_trl.console import escape_unencodable
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.hub.check.check_model import MAX_NEW_TOKENS, CheckResult, Sampling, examine
+from chunk_trl.hub.figures import figures_for_card
 from chunk_trl.hub.fingerprint.probe import dtype_name
 from chunk_trl.hub.merge.merge_adapter import merge_adapter, parse_dtype
 from chunk_trl.hub.push import card, licence
@@ -20,6 +22,7 @@ from chunk_trl.hub.push.objections import objections
 from chunk_trl.hub.push.retry import HUB_ERRORS, explain, status_of, with_retries
 from chunk_trl.hub.push.staging import stage, staged_files
 from chunk_trl.hub.push.upload import Upload, remote_files, stale_files
+from chunk_trl.hub.push.with_gguf import want_gguf, warn_of_older
 from chunk_trl.model_folder import files
 from chunk_trl.model_folder.atomic import scratch_beside
 
@@ -40,12 +43,13 @@ def _list(api: HfApi, repo_id: str, revision: str | None, staged: dict[str, Path
         print(f"  add     {name}  ({path.stat().st_size:,} bytes)")
     try:
         repo = find_repo(api, repo_id, revision)
-        stale = stale_files(remote_files(api, repo_id, repo.sha if repo else None), staged)
+        remote = remote_files(api, repo_id, repo.sha if repo else None)
     except HUB_ERRORS as error:
         print(f"What it would remove is unknown: {explain(error)}.")
         return []
-    for name in stale:
+    for name in (stale := stale_files(remote, staged)):
         print(f"  remove  {name}")
+    warn_of_older(remote, staged)
     return stale
 
 
@@ -64,11 +68,14 @@ def push_command(
     private: bool | None,
     revision: str | None,
     dtype: torch.dtype | None = None,
+    gguf: Sequence[str] = (),
+    llama_cpp: str | os.PathLike[str] | None = None,
     force: bool = False,
 ) -> str:
     """The command line that does what `publish` does with these arguments."""
     words = ["chunk-trl", "push", str(folder), repo_id, *(["--public"] if private is False else [])]
     words += [*(["--revision", revision] if revision else []), *(["--dtype", dtype_name(dtype)] if dtype else [])]
+    words += [*(["--gguf", *gguf] if gguf else []), *(["--llama_cpp", str(llama_cpp)] if llama_cpp else [])]
     return shlex.join([*words, *(["--force"] if force else [])])
 
 
@@ -100,6 +107,8 @@ def publish(
     prompts: Sequence[str] = (),
     system: str | None = None,
     max_new_tokens: int = MAX_NEW_TOKENS,
+    gguf: Sequence[str] = (),
+    llama_cpp: str | os.PathLike[str] | None = None,
     force: bool = False,
     dry_run: bool = False,
 ) -> PublishResult:
@@ -107,6 +116,7 @@ def publish(
 
     A new repo is private unless `private=False`; `private=True` also refuses a repo that is already public.
     `revision` is the branch to commit to. A failed check raises RunError and sends nothing, unless `force` is set.
+    `gguf` names the types of GGUF file to send along, such as Q4_K_M, and `llama_cpp` the folder of their tools.
     `model_dir` is never changed, and after any failure the same call finishes the job.
 
     Example:
@@ -118,8 +128,11 @@ def publish(
     if wanted and not files.is_adapter(folder):
         raise InputError(f"--dtype is for merging an adapter, and {folder} holds a whole model; leave it out.")
     api = HfApi(token=token if dry_run else find_token(token))
-    command = push_command(folder, repo_id, private=private, revision=revision, dtype=wanted, force=force)
+    exports = want_gguf(folder, gguf, llama_cpp)
+    with_files: dict[str, Any] = dict(gguf=exports.types, llama_cpp=llama_cpp) if exports else {}
+    command = push_command(folder, repo_id, private=private, revision=revision, dtype=wanted, force=force, **with_files)
     escape_unencodable()
+    evaluation = figures_for_card(folder)
 
     with scratch_beside(folder) as scratch:
         if files.is_adapter(folder):
@@ -138,6 +151,8 @@ def publish(
                 f"Nothing was sent to {repo_id}, because the check failed ({first.name}: {first.detail}). "
                 f"{first.cause} Once that is put right, run `{command}`; with --force it pushes the model as it is."
             )
+        exported = exports.add_to(scratch / "staged", repo_id, check, max_new_tokens) if exports else {}
+        facts = replace(facts, evaluation=evaluation, gguf=exported)
         _warn(facts, repo_id)
 
         upload = None
@@ -166,6 +181,7 @@ def publish(
             f"After the commit, {repo_id} differs from this machine in {', '.join(differences)}. Do not use it; see "
             f"that no .gitignore in the repo hides these files, and run `{command}` again."
         )
+    warn_of_older(upload.remote, staged)
     removed = f"; removed {', '.join(upload.deleted)}" if upload.deleted else ""
     print(
         f"{url} ({'private' if upload.private else 'public'}) holds all {len(staged)} files, by their hashes{removed}."

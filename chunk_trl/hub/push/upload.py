@@ -55,6 +55,7 @@ class Upload:
         self.committing = False
         self.commit: str | None = None
         self.deleted: list[str] = []
+        self.remote: list[str] = []
 
     def open_repo(self, private: bool | None) -> None:
         repo = with_retries(lambda: find_repo(self.api, self.repo_id))
@@ -99,5 +100,6 @@ class Upload:
     def differences(self) -> list[str]:
         """The files that the commit holds otherwise than this machine does, or should not hold."""
         remote = with_retries(lambda: remote_files(self.api, self.repo_id, self.commit))
+        self.remote = list(remote)
         wrong = [name for name, file in self.local.items() if not file.matches(remote.get(name))]
         return wrong + stale_files(remote, self.staged)

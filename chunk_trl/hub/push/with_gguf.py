@@ -1,0 +1,61 @@
+"""The GGUF files of a push: each is made from the staged model and checked, and joins it in the same commit."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from chunk_trl.errors import RunError
+from chunk_trl.hub.check.check_model import CheckResult
+from chunk_trl.hub.gguf import modelfile
+from chunk_trl.hub.gguf.export import Checked, Conversion
+from chunk_trl.hub.gguf.programs import LlamaCpp, find_llama_cpp
+from chunk_trl.hub.gguf.types import parse_type
+from chunk_trl.hub.saved import SavedModel, find_model
+
+
+@dataclass(frozen=True)
+class WantedGGUF:
+    types: list[str]
+    tools: LlamaCpp
+    source: SavedModel
+
+    def add_to(self, staged: Path, repo_id: str, check: CheckResult, limit: int) -> dict[str, Checked]:
+        """Each file's result, by its name in the repo. A file that fails is never sent, not even with --force."""
+        name, results = repo_id.rpartition("/")[2], {}
+        conversion = Conversion(self.tools, self.source, staged, staged.parent, name)
+        for type_ in self.types:
+            file = staged / f"{name}-{type_}.gguf"
+            results[file.name] = checked = conversion.make(type_, file, check, limit)
+            print(f"\n{file.name}\n{checked.check}")
+            if failures := checked.check.failures:
+                raise RunError(
+                    f"Nothing was sent to {repo_id}, because the {type_} file failed its check in llama.cpp "
+                    f"({failures[0].name}: {failures[0].detail}). {failures[0].cause} Or push without --gguf {type_}."
+                )
+        first = next(iter(results))
+        conversion.make_tower(staged / f"mmproj-{name}.gguf", staged / first)
+        conversion.make_modelfile(staged / modelfile.NAME, first)
+        for note in conversion.notes:
+            print(note)
+        return results
+
+
+def want_gguf(folder: Path, types: str | Sequence[str], llama_cpp: str | os.PathLike[str] | None) -> WantedGGUF | None:
+    """Refuses now whatever would stop the export later."""
+    if not types:
+        return None
+    parsed = [parse_type(name, "--gguf") for name in ([types] if isinstance(types, str) else types)]
+    wanted = WantedGGUF(list(dict.fromkeys(parsed)), find_llama_cpp(llama_cpp), find_model(folder))
+    wanted.source.config()
+    return wanted
+
+
+def warn_of_older(remote: Iterable[str], staged: Iterable[str]) -> None:
+    """Such a file may be the user's own work, and does not stand in the new model's way, so it is not removed."""
+    if older := sorted(name for name in {*remote} - {*staged} if name.lower().endswith(".gguf")):
+        print(
+            f"Warning: {', '.join(older)} stay{'s' * (len(older) == 1)} in the repo from before this push, and may "
+            "hold an older model, which is what Ollama and LM Studio would then run. Push with --gguf and the same "
+            "type to replace a file, or delete it on the Hub."
+        )
