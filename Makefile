@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # The tests start many Python processes, and without cached bytecode each compiles torch and transformers anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -rfEs
 # The newest torch that the tests have passed on, and the tests of all that computes with torch.
 NEWEST_TORCH ?= 2.16.0
 RANGE_TESTS := $(addprefix tests/,chunking curlora gpu models planner recipes released trainers)
