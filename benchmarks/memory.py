@@ -34,16 +34,16 @@ GIB, LARGEST_ERROR, CHUNKFT_7B = 2**30, 0.05, 13.72
 _STEP_END = "step end"
 
 
-def _shape(kind: str, hidden: int, inner: int, layers: int, heads: int, groups: int, **rest: Any) -> dict[str, Any]:
+def shape(kind: str, hidden: int, inner: int, layers: int, heads: int, groups: int, **rest: Any) -> dict[str, Any]:
     sizes = dict(hidden_size=hidden, intermediate_size=inner, num_hidden_layers=layers, num_attention_heads=heads)
     return dict(model_type=kind, **sizes, num_key_value_heads=groups, **rest)
 
 
-SMOL_135M = _shape("llama", 576, 1536, 30, 9, 3, vocab_size=49152, tie_word_embeddings=True)
-SMOL_360M = _shape("llama", 960, 2560, 32, 15, 5, vocab_size=49152, tie_word_embeddings=True)
-QWEN_600M = _shape("qwen3", 1024, 3072, 28, 16, 8, vocab_size=151936, head_dim=128, tie_word_embeddings=True)
-MIXTRAL_60M = _shape("mixtral", 384, 1024, 5, 6, 2, vocab_size=8192, num_local_experts=8)
-LLAMA_7B = _shape("llama", 4096, 11008, 32, 32, 32, vocab_size=32000)
+SMOL_135M = shape("llama", 576, 1536, 30, 9, 3, vocab_size=49152, tie_word_embeddings=True)
+SMOL_360M = shape("llama", 960, 2560, 32, 15, 5, vocab_size=49152, tie_word_embeddings=True)
+QWEN_600M = shape("qwen3", 1024, 3072, 28, 16, 8, vocab_size=151936, head_dim=128, tie_word_embeddings=True)
+MIXTRAL_60M = shape("mixtral", 384, 1024, 5, 6, 2, vocab_size=8192, num_local_experts=8)
+LLAMA_7B = shape("llama", 4096, 11008, 32, 32, 32, vocab_size=32000)
 
 
 @dataclass(frozen=True)

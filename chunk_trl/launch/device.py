@@ -14,7 +14,7 @@ from transformers import enable_full_determinism
 
 from chunk_trl.launch.threads import set_threads
 from chunk_trl.models.widening import cpu_has_bf16
-from chunk_trl.planner.job import host_memory
+from chunk_trl.planner.host import host_memory
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _M_MMAP_THRESHOLD = -3

@@ -3,6 +3,7 @@
 import re
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import adapter_config
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
-from chunk_trl.models.freezing import freeze_layers
 from chunk_trl.models.own_class import AutoLanguageModel
 from chunk_trl.planner.advice import NF4_BITS
 from chunk_trl.planner.choice import Choice, choose
@@ -78,20 +78,16 @@ def job_of(
     is_free = getattr(adapter, "peft_type", None) != "PREFIX_TUNING" and machine.engine != "fsdp2"
     dtype = str((getattr(args, "model_init_kwargs", None) or {}).get("dtype", flags.dtype))
     trusted = {"trust_remote_code": hub_options(flags)["trust_remote_code"]}
-
-    def build(config: Any, **options: Any) -> Any:
-        loader = AutoLanguageModel if auto_class in (None, AutoModelForCausalLM) else auto_class
-        model = loader.from_config(config, **options, **trusted)
-        freeze_layers(model, flags.model.freeze_layers)
-        return model
-
+    loader = AutoLanguageModel if auto_class in (None, AutoModelForCausalLM) else auto_class
+    scores_once = job.chunked or getattr(args, "precompute_ref_log_probs", False)
     return replace(
         job,
-        build=build,
+        build=partial(loader.from_config, **trusted),
+        freeze_layers=tuple(flags.model.freeze_layers or ()),
         dtype=stored if dtype == "auto" else getattr(torch, dtype, stored),
         adapter=adapter,
         bits=_bits(flags, config) if adapter is not None else None,
-        reference_model=job.task == "dpo" and adapter is None and not (job.chunked or args.precompute_ref_log_probs),
+        reference_model=job.objective.has_reference and adapter is None and not scores_once,
         checkpointing=None if is_free and not flags.given.keys() & CHECKPOINTING_FLAGS else job.checkpointing,
     )
 
@@ -106,7 +102,7 @@ def choose_for(flags: Flags, job: Job, machine: Machine) -> Choice:
     if job.batch.rows > 1 and not flags.given.keys() & BATCH_FLAGS[:2] and machine.engine in ("single", "ddp"):
         held_out = job.held_out and (job.held_out if BATCH_FLAGS[2] in flags.given else replace(job.held_out, rows=1))
         rows = flags.training.per_device_train_batch_size
-        jobs.append(replace(job, batch=replace(job.batch, rows=1), held_out=held_out, accumulation=rows))
+        jobs.append(replace(job.one_row_at_a_time(rows), held_out=held_out))
     # Dense training has no fp32 master to make bf16 weights safe.
     if machine.gpu_bytes is None and "dtype" not in flags.given and (job.chunked or job.adapter is not None):
         jobs += [replace(other, dtype=torch.bfloat16) for other in jobs]

@@ -2,13 +2,11 @@
 
 import math
 import os
-from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import torch
 
-_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+from chunk_trl.planner.host import cgroup_limits
 
 
 def set_threads(alone_on_cpu: bool) -> None:
@@ -25,18 +23,8 @@ def set_threads(alone_on_cpu: bool) -> None:
 
 def cpu_quota() -> float:
     """The whole cores' worth of time that this process's cgroup and those above it allow, or infinity."""
-    cores = [math.inf]
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]  # version 1, version 2
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):
-            with suppress(OSError, ValueError):  # no such controller, or "max"
-                text = " ".join((_CGROUPS / controllers / folder / name).read_text() for name in files)
-                quota, period = map(int, text.split())
-                if quota > 0:
-                    cores.append(max(1, quota // period))
-    return min(cores)
+    limits = cgroup_limits(["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"])
+    return min((max(1, quota // period) for quota, period in limits if quota > 0), default=math.inf)
 
 
 def _accelerate_chose_one_thread() -> bool:

@@ -8,12 +8,14 @@ import torch
 from peft import LoraConfig
 
 from chunk_trl.curlora import CURLoRAConfig
+from chunk_trl.errors import InputError
 from chunk_trl.planner.choice import MOST_CHUNKS, Choice, choose
 from chunk_trl.planner.job import Job, Machine
 from chunk_trl.planner.trace import TraceError
 
 NF4_BITS = 4.5  # with an fp32 scale for each 64 weights
 _SHORTEST = 128
+_FREE = "learns the same"
 
 
 @dataclass(frozen=True)
@@ -24,75 +26,92 @@ class Alternative:
     fits: bool
 
 
-def changes_that_fit(choice: Choice) -> list[str]:
-    """Flags of which each line is enough on its own."""
-    job, machine = choice.job, choice.machine
+@dataclass(frozen=True)
+class Change:
+    flags: str
+    cost: str  # in quality
+    job: Job
+
+
+def changes_that_fit(choice: Choice) -> list[Change]:
+    """Each is enough on its own. The one that costs least in quality comes first."""
+    job, machine, can_checkpoint = choice.job, choice.machine, choice.sizes.can_checkpoint
     if choice.fits_device and choice.fits_host:
-        return [f"--max_steps {choice.chunk_num} or more"]
-    found = [flags for flags, changed in _single_changes(choice) if _fits(changed, machine)]
-    # Then what changes the result: shorter rows or an adapter, on top of every harmless change.
-    lean, harmless = job, []
-    while step := next(_single_changes(replace(choice, job=lean)), None):
-        harmless.append(step[0])
-        lean = step[1]
-    if not found and len(harmless) > 1 and _fits(lean, machine):
-        found.append(" ".join(harmless))
-    if found:
+        return [Change(f"--max_steps {choice.chunk_num} or more", "a longer run", job)]
+    if found := [change for change in _cheap_changes(job, can_checkpoint) if _fits(change.job, machine)]:
         return found
-    for group in (_shorter(lean), _adapters(lean)):
-        if flags := next((flags for flags, changed in group if _fits(changed, machine)), None):
-            unwanted = ("--chunk_assist_rank",) if "--peft_type" in flags else ()
-            found.append(" ".join([*(flag for flag in harmless if not flag.startswith(unwanted)), flags]))
+    lean, count = Change("", _FREE, job), 0
+    while change := next(_cheap_changes(lean.job, can_checkpoint), None):
+        lean, count = _joined(lean, change), count + 1
+        if count > 1 and _fits(lean.job, machine):
+            return [lean]
+    for group in (_adapters(lean.job), _without_assist(lean.job), _shorter(lean.job)):
+        if change := next((change for change in group if _fits(change.job, machine)), None):
+            found.append(_joined(lean, change))
     return found
 
 
-def _single_changes(choice: Choice) -> Iterator[tuple[str, Job]]:
-    job = choice.job
-    if not job.chunked:
-        yield "--chunk_tuning true", replace(job, chunked=True, reference_model=False)
-    if job.chunk_num:
-        yield "--chunk_num auto", replace(job, chunk_num=None)
-    if job.checkpointing is False and choice.sizes.can_checkpoint:
-        yield "--activation_checkpointing true", replace(job, checkpointing=True)
+def _joined(first: Change, dearer: Change) -> Change:
+    return Change(f"{first.flags} {dearer.flags}".strip(), dearer.cost, dearer.job)
+
+
+def _cheap_changes(job: Job, can_checkpoint: bool) -> Iterator[Change]:
+    """Those after which the same weights train on the same data, the cheapest first."""
+    if job.checkpointing is False and can_checkpoint:
+        yield Change("--activation_checkpointing true", _FREE, replace(job, checkpointing=True))
     if job.state == "cpu":
-        yield "--chunk_state disk", replace(job, state="disk")
-    if job.dtype == torch.float32:
-        yield "--dtype bfloat16", replace(job, dtype=torch.bfloat16)
+        yield Change("--chunk_state disk", _FREE, replace(job, state="disk"))
+    held_out = job.held_out and replace(job.held_out, rows=1)
+    one_held_out = " --per_device_eval_batch_size 1" * (held_out != job.held_out)
     if job.batch.rows > 1:
-        flags = f"--per_device_train_batch_size 1 --gradient_accumulation_steps {job.batch.rows * job.accumulation}"
-        held_out = job.held_out and replace(job.held_out, rows=1)
-        flags += " --per_device_eval_batch_size 1" * (held_out != job.held_out)
-        single = replace(job.batch, rows=1)
-        yield flags, replace(job, batch=single, held_out=held_out, accumulation=job.batch.rows * job.accumulation)
-    elif job.held_out and job.held_out.rows > 1:
-        yield "--per_device_eval_batch_size 1", replace(job, held_out=replace(job.held_out, rows=1))
-    if job.assist_rank and job.adapter is None:
-        yield "--chunk_assist_rank 0", replace(job, assist_rank=0)
+        rows = job.batch.rows * job.accumulation
+        single = replace(job.one_row_at_a_time(rows), held_out=held_out)
+        flags = f"--per_device_train_batch_size 1 --gradient_accumulation_steps {rows}{one_held_out}"
+        yield Change(flags, _FREE, single)
+    elif one_held_out:
+        yield Change(one_held_out.strip(), _FREE, replace(job, held_out=held_out))
+    # Dense training has no fp32 master to make bf16 weights safe.
+    if job.dtype == torch.float32 and (job.chunked or job.adapter is not None):
+        yield Change("--dtype bfloat16", "learns nearly the same", replace(job, dtype=torch.bfloat16))
+    if job.chunk_num:
+        yield Change("--chunk_num auto", "more chunks learn a little less a step", replace(job, chunk_num=None))
+    if not job.chunked:
+        chunked = replace(job, chunked=True, reference_model=False)
+        yield Change("--chunk_tuning true", "chunks learn a little less a step", chunked)
 
 
-def _shorter(job: Job) -> Iterator[tuple[str, Job]]:
-    def cut(length: int) -> Job:
-        held_out = job.held_out and replace(job.held_out, length=min(length, job.held_out.length))
-        return replace(job, batch=replace(job.batch, length=length), held_out=held_out)
-
-    lengths = [2**power for power in range((job.batch.length - 1).bit_length() - 1, 0, -1) if 2**power >= _SHORTEST]
-    return ((f"--max_length {length}", cut(length)) for length in lengths)
-
-
-def _adapters(job: Job) -> Iterator[tuple[str, Job]]:
-    flags = ""
+def _adapters(job: Job) -> Iterator[Change]:
+    """LoRA first. CURLoRA learns less, so it is advised only where it fits and QLoRA does not."""
+    less, rounded = "an adapter learns less of what is new", "an adapter, on weights rounded to 4 bits"
+    four_bits = " --load_in_4bit" * (not job.bits)
+    quantized = replace(job, bits=job.bits or NF4_BITS)
     if job.adapter is None:
-        flags, job = "--peft_type curlora ", replace(job, adapter=CURLoRAConfig(task_type=job.objective.peft_task))
-        yield flags.strip(), job
-    if not job.bits:
-        yield f"{flags}--load_in_4bit", replace(job, bits=NF4_BITS)
+        yield Change("--peft_type lora", less, replace(job, adapter=_lora(job)))
+    if job.adapter is None or isinstance(job.adapter, CURLoRAConfig):
+        yield Change(f"--peft_type lora{four_bits}", rounded, replace(quantized, adapter=_lora(job)))
+    if job.adapter is None:
+        yield Change(f"--peft_type curlora{four_bits}", rounded, replace(quantized, adapter=_curlora(job)))
+    elif four_bits:
+        yield Change(four_bits.strip(), rounded, quantized)
+
+
+def _without_assist(job: Job) -> Iterator[Change]:
+    if job.assist_rank and job.adapter is None:
+        yield Change("--chunk_assist_rank 0", "resting weights do not learn", replace(job, assist_rank=0))
+
+
+def _shorter(job: Job) -> Iterator[Change]:
+    for power in range((job.batch.length - 1).bit_length() - 1, _SHORTEST.bit_length() - 2, -1):
+        held_out = job.held_out and replace(job.held_out, length=min(2**power, job.held_out.length))
+        cut = replace(job, batch=replace(job.batch, length=2**power), held_out=held_out)
+        yield Change(f"--max_length {2**power}", "longer rows are cut", cut)
 
 
 def _fits(job: Job, machine: Machine) -> bool:
     """One trace tells, at the leanest settings that `auto` could take."""
     most = None if job.adapter is not None else min(MOST_CHUNKS, job.steps)
     leanest = replace(job, chunk_num=job.chunk_num or most, checkpointing=job.checkpointing is not False)
-    with suppress(TraceError):
+    with suppress(TraceError, InputError):
         return choose(leanest, machine).fits
     return False
 
@@ -100,19 +119,25 @@ def _fits(job: Job, machine: Machine) -> bool:
 def alternatives(job: Job, machine: Machine) -> list[Alternative]:
     """Each method at its defaults, with the job's batch and precision. One that this model cannot take is left out."""
     job = replace(job, adapter=None, bits=None, reference_model=False, chunked=True, chunk_num=None, state=None)
-    lora = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, task_type=job.objective.peft_task)
-    curlora = CURLoRAConfig(task_type=job.objective.peft_task)
     methods = {
         "dense": replace(job, chunked=False),
-        "lora": replace(job, adapter=lora),
-        "qlora": replace(job, adapter=lora, bits=NF4_BITS),
-        "curlora": replace(job, adapter=curlora),
-        "curlora_4bit": replace(job, adapter=curlora, bits=NF4_BITS),
+        "lora": replace(job, adapter=_lora(job)),
+        "qlora": replace(job, adapter=_lora(job), bits=NF4_BITS),
+        "curlora": replace(job, adapter=_curlora(job)),
+        "curlora_4bit": replace(job, adapter=_curlora(job), bits=NF4_BITS),
     }
     found = []
     for name, method in methods.items():
         for checkpointing in (True, False):
-            with suppress(TraceError):
+            with suppress(TraceError, InputError):
                 choice = choose(replace(method, checkpointing=checkpointing), machine)
                 found.append(Alternative(name, checkpointing, choice.device_bytes, choice.fits))
     return found
+
+
+def _lora(job: Job) -> LoraConfig:
+    return LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, task_type=job.objective.peft_task)
+
+
+def _curlora(job: Job) -> CURLoRAConfig:
+    return CURLoRAConfig(task_type=job.objective.peft_task)

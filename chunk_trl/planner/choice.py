@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cache
 
+from chunk_trl.chunking.assist.choice import AssistRank
 from chunk_trl.errors import InputError
 from chunk_trl.planner import needs, visits
 from chunk_trl.planner.job import Job, Machine
@@ -34,6 +35,10 @@ class Choice:
     moment: str
     host_bytes: int
     disk_bytes: int
+
+    @property
+    def assist_rank(self) -> AssistRank:
+        return self.job.assist_rank_with(self.chunk_num, self.machine.sharded)
 
     @property
     def device_bytes(self) -> int:
@@ -73,7 +78,6 @@ def require_chunks(optimizer: str, weights: int, chunk_num: int | None) -> None:
 class _Search:
     def __init__(self, job: Job, machine: Machine) -> None:
         self.job, self.machine, self.sizes = job, machine, needs.measure(job)
-        self.on_gpu = machine.gpu_bytes is not None
         self.least = fewest_chunks(job.optimizer, self.sizes.trainable) if job.chunked else 1
         self.given = 1 if not job.chunked else job.chunk_num or (self.least if job.adapter is not None else None)
         require_chunks(job.optimizer, self.sizes.trainable, self.given if job.chunked else None)
@@ -82,7 +86,7 @@ class _Search:
 
     def best(self) -> Choice:
         choice = self._within(SHARE_OF_HOST)
-        if not self.on_gpu and not (choice.has_enough_steps and self._spare(choice, SHARE_OF_HOST) >= 0):
+        if not self.machine.on_gpu and not (choice.has_enough_steps and self._spare(choice, SHARE_OF_HOST) >= 0):
             return self._within(1.0)
         return choice
 
@@ -131,7 +135,7 @@ class _Search:
 
     def _settle(self, chunk_num: int, checkpointing: bool) -> Choice:
         job, machine, sizes = self.job, self.machine, self.sizes
-        peak = trace(job, chunk_num, checkpointing, self.on_gpu, machine.sharded)
+        peak = trace(job, chunk_num, checkpointing, self.machine.on_gpu, machine.sharded)
         parts = needs.device_parts(job, machine, sizes, peak)
         state = job.state or AUTO_STATE
         return Choice(
@@ -150,4 +154,4 @@ class _Search:
 
     def _paying(self, chunk_num: int, state: str) -> int:
         resting = needs.resting_bytes(self.job, self.sizes)
-        return visits.paying_visit(chunk_num, state, resting, self.job.tokens_per_step, self.on_gpu)
+        return visits.paying_visit(chunk_num, state, resting, self.job.tokens_per_step, self.machine.on_gpu)

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import psutil
 import torch
 
+from chunk_trl.chunking.assist.choice import AssistRank, assist_rank
 from chunk_trl.models.own_class import AutoLanguageModel
 from chunk_trl.planner.objective import SFT, Objective
 
 GIB = 2**30
-ENGINES = ("single", "ddp", "zero1", "zero2", "zero3", "fsdp2")
+SHARDING_ENGINES = ("zero1", "zero2", "zero3", "fsdp2")
+ENGINES = ("single", "ddp", *SHARDING_ENGINES)
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,10 @@ class Job:
     interval: int | None = None
     state: str | None = None
     strategy: str = "row"
-    assist_rank: int = 0
+    assist_rank: AssistRank = 0  # as it was asked for
+    suits_full_assist: bool = False
     checkpointing: bool | None = None
     checkpointing_options: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def task(self) -> str:
-        return self.objective.name
 
     @property
     def method(self) -> str:
@@ -71,19 +68,35 @@ class Job:
             return self.adapter.peft_type.value.lower()
         return "chunks" if self.chunked else "dense"
 
-    def assist_rank_with(self, chunk_num: int) -> int:
-        return 0 if chunk_num == 1 or self.adapter is not None else self.assist_rank
+    def one_row_at_a_time(self, rows_per_step: int) -> "Job":
+        return replace(
+            self,
+            batch=replace(self.batch, rows=1),
+            usual=self.usual and replace(self.usual, rows=1, length=self._mean_length()),
+            accumulation=rows_per_step,
+            scored_batches=self.scored_batches * self.batch.rows,
+        )
+
+    def _mean_length(self) -> int:
+        return max(2, self.tokens_per_step // (self.batch.rows * self.accumulation * self.objective.sequences))
+
+    def assist_rank_with(self, chunk_num: int, sharded: bool) -> AssistRank:
+        adapter = self.adapter is not None
+        return assist_rank(
+            self.assist_rank, chunk_num, adapter=adapter, sharded=sharded, suits_full=self.suits_full_assist
+        )
 
 
 @dataclass(frozen=True)
 class Machine:
-    """`gpu_bytes` is one card's memory, or None for a run on the CPU."""
+    """`gpu_bytes` is what the run can have of one card's memory, or None for a run on the CPU."""
 
     host_bytes: float
     gpu_bytes: int | None = None
     engine: str = "single"
     devices: int = 1
     devices_per_host: int = 1
+    device: str = "cpu"  # the one that is here to be timed
 
     @property
     def on_gpu(self) -> bool:
@@ -91,14 +104,7 @@ class Machine:
 
     @property
     def sharded(self) -> bool:
-        return self.engine not in ("single", "ddp")
-
-
-def host_memory() -> int:
-    """The total rather than what is free now, so that a command always gets the same plan."""
-    limits = [Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
-    texts = [limit.read_text().strip() for limit in limits if limit.is_file()]
-    return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdecimal())])
+        return self.engine in SHARDING_ENGINES
 
 
 def gib(size: float) -> str:

@@ -1,13 +1,17 @@
 """A plan as its reader gets it: an object, JSON, or a table."""
 
 import math
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from chunk_trl.chunking.assist.choice import AssistRank, describe_assist
 from chunk_trl.planner.advice import Alternative, alternatives, changes_that_fit
 from chunk_trl.planner.choice import Choice
+from chunk_trl.planner.duration import Duration, estimate
 from chunk_trl.planner.job import gib
 from chunk_trl.planner.needs import GPU_RESERVE
+from chunk_trl.planner.trace import TraceError
 
 FORMAT_VERSION = 1
 _METHODS = {
@@ -43,15 +47,23 @@ class Plan:
     changes: list[str]
     alternatives: list[Alternative]
     _table: str = field(repr=False)
+    chunk_assist_rank: AssistRank = 0
+    seconds_estimate: float | None = None
+    step_seconds_estimate: float | None = None
+    change_costs: list[str] = field(default_factory=list)  # what each of `changes` costs in quality
 
     @classmethod
     def of(cls, choice: Choice, compare: bool = False) -> "Plan":
         others = alternatives(choice.job, choice.machine) if compare else []
+        changes, duration = [] if choice.fits else changes_that_fit(choice), None
+        with suppress(TraceError):
+            duration = estimate(choice) if choice.fits_device and choice.fits_host else None
         return cls(
             fits=choice.fits,
             chunk_num=choice.chunk_num,
             chunk_update_interval=choice.interval,
             chunk_state=choice.state,
+            chunk_assist_rank=choice.assist_rank,
             activation_checkpointing=choice.checkpointing,
             dtype=str(choice.job.dtype).removeprefix("torch."),
             per_device_train_batch_size=choice.job.batch.rows,
@@ -65,9 +77,12 @@ class Plan:
             host_peak_bytes=choice.host_bytes,
             disk_bytes=choice.disk_bytes,
             problem=_problem(choice),
-            changes=[] if choice.fits else changes_that_fit(choice),
+            changes=[change.flags for change in changes],
+            change_costs=[change.cost for change in changes],
+            seconds_estimate=duration.total if duration else None,
+            step_seconds_estimate=duration.step if duration else None,
             alternatives=others,
-            _table="\n\n".join(filter(None, [_table(choice), _comparison(others)])),
+            _table="\n\n".join(filter(None, [_table(choice, duration), _comparison(others)])),
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -79,7 +94,8 @@ class Plan:
         if not self.changes:
             return f"It does not fit: {self.problem}. Nor does a 4-bit adapter; take a smaller model or more memory."
         lead = "Each of these lines would make it fit" if len(self.changes) > 1 else "This would make it fit"
-        return "\n  ".join([f"It does not fit: {self.problem}. {lead}:", *self.changes])
+        lines = [f"{flags}  # {cost}" for flags, cost in zip(self.changes, self.change_costs, strict=True)]
+        return "\n  ".join([f"It does not fit: {self.problem}. {lead}:", *lines])
 
     def table(self) -> str:
         return self._table
@@ -95,7 +111,7 @@ def _visits(choice: Choice) -> float:
 def _problem(choice: Choice) -> str | None:
     machine, problems = choice.machine, []
     if not choice.fits_device and machine.gpu_bytes is not None:
-        room = f"{gib(machine.gpu_bytes)} less {gib(GPU_RESERVE)} kept free"
+        room = f"{gib(machine.gpu_bytes)} for this run, less {gib(GPU_RESERVE)} kept free"
         problems.append(f"it needs {gib(choice.device_bytes)} on the GPU, which has {room}")
     if not choice.fits_host:
         problems.append(f"it needs {gib(choice.host_bytes)} of RAM, and the host has {gib(machine.host_bytes)}")
@@ -109,7 +125,13 @@ def _count(number: float, noun: str) -> str:
     return f"{number:,.10g} {noun}{'s' * (number != 1)}"
 
 
-def _table(choice: Choice) -> str:
+def _time(seconds: float) -> str:
+    units = [("days", 86_400), ("h", 3600), ("min", 60)]
+    unit, size = next((each for each in units if seconds >= 2 * each[1]), ("s", 1))
+    return f"{float(f'{seconds / size:.2g}'):,g} {unit}"
+
+
+def _table(choice: Choice, duration: Duration | None) -> str:
     job, machine = choice.job, choice.machine
     dtype = str(job.dtype).removeprefix("torch.")
     unit = job.objective.row
@@ -118,7 +140,7 @@ def _table(choice: Choice) -> str:
     turns = "all at every step"
     if choice.chunk_num > 1:
         visit = f"{_count(choice.interval, 'step')} a visit, {_count(_visits(choice), 'visit')} per weight"
-        turns = f"in {choice.chunk_num} chunks; {visit}; state {choice.state}"
+        turns = f"in {choice.chunk_num} chunks; {visit}; state {choice.state}; {describe_assist(choice.assist_rank)}"
     where = "in RAM" if machine.gpu_bytes is None else f"of {gib(machine.gpu_bytes - GPU_RESERVE)} usable on the GPU"
     lines = {
         "plan": f"{job.method}, {dtype}{', quantized base' * bool(job.bits)}, "
@@ -130,6 +152,10 @@ def _table(choice: Choice) -> str:
         "host": gib(choice.host_bytes) + (f" of {gib(machine.host_bytes)}" if machine.host_bytes < math.inf else ""),
         "disk": f"{gib(choice.disk_bytes)}, for the result and {_count(job.checkpoints, 'checkpoint')}",
     }
+    if duration:
+        scoring = f", and {_time(duration.scoring)} of scoring" * (duration.scoring > 0)
+        lines["time"] = f"about {_time(duration.total)}: {_time(duration.step)} a step{scoring}"
+        lines[" "] = f"an estimate, {duration.basis}"
     if machine.engine != "single":
         lines["engine"] = f"{machine.engine} on {_count(machine.devices, 'device')}: estimated from a trace of one"
     return "\n".join(f"{name:<11}{text}" for name, text in lines.items())

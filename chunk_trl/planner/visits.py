@@ -16,13 +16,19 @@ def usual_visit(steps: int, chunk_num: int) -> int:
     return max(1, min(LONGEST_VISIT, steps // (LEAST_CYCLES * chunk_num))) if chunk_num > 1 else 1
 
 
+def switch_seconds(chunk_num: int, state: str, resting_bytes: int, on_gpu: bool) -> float:
+    """To move one chunk's share of `resting_bytes` out and the next one's in."""
+    if state == "reset" or chunk_num == 1:
+        return 0.0
+    return 2 * resting_bytes / chunk_num / _BYTES_PER_SECOND["gpu" if on_gpu else "cpu", state]
+
+
 def paying_visit(chunk_num: int, state: str, resting_bytes: int, tokens_per_step: int, on_gpu: bool) -> int:
     """The steps over which moving one chunk's state out and the next one's in is a small share of the time."""
     if state == "reset" or chunk_num == 1:
         return 1
-    device = "gpu" if on_gpu else "cpu"
-    switch = 2 * resting_bytes / chunk_num / _BYTES_PER_SECOND[device, state]
-    step = _FLOP_PER_WEIGHT_AND_TOKEN * tokens_per_step / _FLOPS[device]
+    switch = switch_seconds(chunk_num, state, resting_bytes, on_gpu)
+    step = _FLOP_PER_WEIGHT_AND_TOKEN * tokens_per_step / _FLOPS["gpu" if on_gpu else "cpu"]
     return math.ceil(switch / step / SHARE_WAITING)
 
 

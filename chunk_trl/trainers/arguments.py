@@ -39,7 +39,9 @@ class ChunkArguments:
     chunk_strategy: str = flag("row", "Which way a tensor is cut: `row` or `column`.")
     chunk_order: str = flag("random", "Order of visits in a cycle: `ascending`, `descending` or `random`.")
     chunk_state: str = flag(AUTO, "A resting chunk's optimizer state: `reset` drops it, `cpu` and `disk` keep it.")
-    chunk_assist_rank: int | str | None = flag(16, "How resting weights train: `full` rank, rank N, or not at all (0).")
+    chunk_assist_rank: int | str | None = flag(
+        AUTO, "How resting weights train: `full` rank, rank N, or not at all (0). `auto` suits the job."
+    )
     enable_chunk_prefetch: bool = flag(True, "Move a kept state while the device computes, not while it waits.")
     resume_anyway: bool = flag(False, "Resume although the data or a setting differs from the checkpoint's.")
 

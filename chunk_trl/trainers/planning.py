@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from chunk_trl.chunking.assist.choice import FULL, AssistRank, assist_rank
 from chunk_trl.chunking.needed import is_adapter
 from chunk_trl.chunking.schedule import ChunkPlan
 from chunk_trl.chunking.snapshot import Snapshot
@@ -16,12 +17,12 @@ from chunk_trl.errors import InputError, RunError
 from chunk_trl.models.split_weights import full_shape
 from chunk_trl.planner import needs, visits
 from chunk_trl.planner.choice import AUTO_STATE, MOST_CHUNKS, Choice, choose, require_chunks
-from chunk_trl.planner.job import Job, Machine
+from chunk_trl.planner.job import SHARDING_ENGINES, Job, Machine
 from chunk_trl.planner.plan import Plan
 from chunk_trl.planner.simulation.optimizers import fewest_chunks
 from chunk_trl.planner.trace import TraceError
 from chunk_trl.trainers.arguments import AUTO
-from chunk_trl.trainers.workload import describe_job, describe_machine
+from chunk_trl.trainers.workload import asked_engine, describe_job, describe_machine, optimizer_name, suits_full_assist
 
 NEGLIGIBLE_SHARE = 0.12  # of the spare memory: cutting up less than this saves too little to be worth a trace
 UNTRACED_SHARE = 0.3  # of the spare memory, for the chunk of a model whose activations cannot be traced
@@ -42,7 +43,7 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def count_chunks(trainer: Any) -> int:
     args, weights = trainer.args, needs.sizes_of(trainer.model).trainable
-    optimizer = getattr(args.optim, "value", args.optim)
+    optimizer = optimizer_name(args)
     if args.chunk_num != AUTO:
         require_chunks(optimizer, weights, args.chunk_num)
         return args.chunk_num
@@ -73,13 +74,20 @@ def plan_chunks(trainer: Any, steps: int) -> ChunkPlan:
         job = _job(trainer)
         resting, on_gpu = needs.resting_bytes(job, sizes), args.device.type == "cuda"
         paying = visits.paying_visit(chunk_num, state, resting, job.tokens_per_step, on_gpu)
+    rank = _assist_rank(args, trainer.model, chunk_num, suits_full_assist(args, trainer.optimizer_cls_and_kwargs))
+    if args.chunk_assist_rank == FULL and rank not in (FULL, 0):
+        warnings.warn(
+            f"chunk_assist_rank=full does not work under {asked_engine(args, args.world_size)}, which keeps its own "
+            f"copy of the weights, so the assist has rank {rank}. DDP can run the full-rank one.",
+            stacklevel=2,
+        )
     return ChunkPlan(
         chunk_num=chunk_num,
         interval=visits.visit_length(steps, chunk_num, paying) if interval == AUTO else interval,
         strategy=args.chunk_strategy,
         order=args.chunk_order,
         state=state,
-        assist_rank=_assist_rank(args, trainer.model, chunk_num),
+        assist_rank=rank,
         seed=args.seed,
         steps=steps,
         weights=weights,
@@ -88,8 +96,12 @@ def plan_chunks(trainer: Any, steps: int) -> ChunkPlan:
 
 def _state_share(trainer: Any) -> float:
     """What the whole model's master, gradient and Adam state would take of the memory that the weights leave."""
-    machine, sizes = describe_machine(trainer.args), needs.sizes_of(trainer.model)
+    machine, sizes = _machine(trainer), needs.sizes_of(trainer.model)
     return 16 * sizes.trainable / max(1, needs.room_beside_weights(machine, sizes))
+
+
+def _machine(trainer: Any) -> Machine:
+    return describe_machine(trainer.args, trainer.model, getattr(trainer, "ref_model", None))
 
 
 def _job(trainer: Any) -> Job:
@@ -107,13 +119,14 @@ def _traced_choice(trainer: Any) -> Choice | None:
         return None
     job = replace(
         _job(trainer),
+        suits_full_assist=suits_full_assist(trainer.args, trainer.optimizer_cls_and_kwargs),
         build=type(model)._from_config,
         dtype=model.dtype,
         attention=model.config._attn_implementation,
         frozen=frozenset(name for name, weight in model.named_parameters() if not weight.requires_grad),
         reference_model=getattr(trainer, "ref_model", None) is not None,
     )
-    asked: tuple[Job, Machine] = job, describe_machine(trainer.args)
+    asked: tuple[Job, Machine] = job, _machine(trainer)
     if getattr(trainer, "_traced", (None,))[0] != asked:
         trainer._traced = asked, None
         with suppress(TraceError):
@@ -130,7 +143,9 @@ def resumed_plan(args: Any, model: nn.Module, steps: int, snapshot: Snapshot) ->
             "same model and frozen layers, or start a new run with the checkpoint as its model."
         )
     for flag, name in _FIELDS.items():
-        asked = _assist_rank(args, model, snapshot.plan.chunk_num) if name == "assist_rank" else getattr(args, flag)
+        asked = getattr(args, flag)
+        if name == "assist_rank" and asked != AUTO:
+            asked = _assist_rank(args, model, snapshot.plan.chunk_num, suits_full=True)
         if asked not in (AUTO, saved := getattr(snapshot.plan, name)):
             raise InputError(
                 f"{snapshot.checkpoint} was trained with {flag}={saved}, not {asked}. Resume with {flag}={saved}, or "
@@ -139,8 +154,11 @@ def resumed_plan(args: Any, model: nn.Module, steps: int, snapshot: Snapshot) ->
     return replace(snapshot.plan, steps=steps)
 
 
-def _assist_rank(args: Any, model: nn.Module, chunk_num: int) -> int:
-    return 0 if chunk_num == 1 or is_adapter(model) else args.chunk_assist_rank
+def _assist_rank(args: Any, model: nn.Module, chunk_num: int, suits_full: bool) -> AssistRank:
+    sharded = asked_engine(args, args.world_size) in SHARDING_ENGINES
+    return assist_rank(
+        args.chunk_assist_rank, chunk_num, adapter=is_adapter(model), sharded=sharded, suits_full=suits_full
+    )
 
 
 def warn_of_unfinished_cycle(plan: ChunkPlan) -> None:

@@ -2,35 +2,30 @@
 
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from collections.abc import Mapping, Sized
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import pyarrow.compute as pc
 import torch
-from datasets import Dataset
 
 from chunk_trl.errors import InputError
-from chunk_trl.planner.job import Batch, Job, Machine, host_memory
-from chunk_trl.planner.objective import Objective, objective_of
+from chunk_trl.models.precision import autocast_dtype
+from chunk_trl.planner.host import card_memory, host_memory
+from chunk_trl.planner.job import Job, Machine
+from chunk_trl.planner.objective import DPO, objective_of
 from chunk_trl.trainers.arguments import AUTO
-
-_USUAL_LENGTH = 1024  # of a stream's rows, when no max_length bounds them
-_ROWS_SAMPLED = 256
-_CUDNN_MULTIPLE = 128
+from chunk_trl.trainers.batches import Lengths, column_names, largest_batch, read_lengths, usual_batch
+from chunk_trl.trainers.callbacks.held_out import held_out_interval
 
 
-@dataclass(frozen=True)
-class _Lengths:
-    count: int | None
-    tokens: np.ndarray  # of every row, or of a sample
-    longest_target: int
+def describe_machine(args: Any, *loaded: Any) -> Machine:
+    """With several processes, all must ask, and all get the least that any has: they need the same plan.
 
-
-def describe_machine(args: Any) -> Machine:
-    """With several processes, all must ask, and all get the least that any has: they need the same plan."""
-    card = torch.cuda.get_device_properties(args.device).total_memory if args.device.type == "cuda" else 0
+    `loaded` are the run's models, where they may be on the card already.
+    """
+    weights = (weight for model in loaded if model is not None for weight in model.parameters())
+    on_card = sum(weight.nbytes for weight in weights if weight.is_cuda)
+    card = card_memory(args.device, on_card) if args.device.type == "cuda" else 0
     sizes = torch.tensor([host_memory(), card])
     if args.world_size > 1 and torch.distributed.is_initialized():
         torch.distributed.all_reduce(sizes := sizes.to(args.device), torch.distributed.ReduceOp.MIN)
@@ -39,6 +34,7 @@ def describe_machine(args: Any) -> Machine:
         gpu_bytes=int(sizes[1]) or None,
         engine=asked_engine(args, args.world_size),
         devices=args.world_size,
+        device=str(args.device),
         devices_per_host=int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if args.world_size > 1 else 1,
     )
 
@@ -62,25 +58,26 @@ def describe_job(
     attention: str | None = None,
 ) -> Job:
     """All that the arguments and the data decide. Without data, every row is taken to have `max_length` tokens."""
-    objective = objective_of(args, _column_names(train))
-    lengths = _lengths(args, objective, train)
+    objective = objective_of(args, column_names(train))
+    lengths = read_lengths(args, objective, train)
     steps = steps or _steps(args, lengths.count, devices)
     rows = args.per_device_train_batch_size * args.gradient_accumulation_steps
     held_out = next(iter(held_out.values()), None) if isinstance(held_out, Mapping) else held_out
-    scores = held_out is not None or train is None
-    return Job(
+    held_lengths = read_lengths(args, objective, held_out) if held_out is not None or train is None else None
+    batch = largest_batch(args, lengths, args.per_device_train_batch_size, attention)
+    shares_prompts = objective == DPO and _shares_prompts(args, config, attention)
+    job = Job(
         config=config,
-        batch=_batch(args, lengths, args.per_device_train_batch_size, attention),
+        batch=batch,
+        usual=usual_batch(args, lengths, batch, attention, shares_prompts),
         steps=steps,
         tokens_per_step=max(1, int(rows * lengths.tokens.mean() * objective.sequences)),
-        held_out=_batch(args, _lengths(args, objective, held_out), args.per_device_eval_batch_size, attention)
-        if scores
-        else None,
+        held_out=held_lengths and largest_batch(args, held_lengths, args.per_device_eval_batch_size, attention),
         objective=objective,
         dropout=not getattr(args, "disable_dropout", False),
-        autocast=torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None,
+        autocast=autocast_dtype(args),
         attention=attention,
-        optimizer=getattr(args.optim, "value", args.optim),
+        optimizer=optimizer_name(args),
         accumulation=args.gradient_accumulation_steps,
         checkpoints=_checkpoints(args, steps),
         chunked=args.chunk_tuning,
@@ -89,54 +86,55 @@ def describe_job(
         state=None if args.chunk_state == AUTO else args.chunk_state,
         strategy=args.chunk_strategy,
         assist_rank=args.chunk_assist_rank,
+        suits_full_assist=suits_full_assist(args),
         checkpointing=bool(args.activation_checkpointing),
         checkpointing_options=args.activation_checkpointing_kwargs or {},
     )
+    return replace(job, scored_batches=float(_scored_batches(args, job, lengths, held_lengths, devices)))
 
 
-def _batch(args: Any, lengths: _Lengths, rows: int, attention: str | None) -> Batch:
-    packs_whole_rows = getattr(args, "packing", False) and args.packing_strategy.startswith("bfd")
-    flattened = bool(getattr(args, "padding_free", False) or packs_whole_rows)
-    longest = np.sort(lengths.tokens)[-rows:]
-    length = longest.mean() if flattened else longest.max()  # padding makes every row as long as the longest
-    multiple = getattr(args, "pad_to_multiple_of", None) or 1
-    if multiple == AUTO:  # on an H100 or a B200, TRL's configs leave it to the trainer, which comes after the plan
-        multiple = _CUDNN_MULTIPLE if attention in (None, "sdpa") else 1
-    length = max(2, math.ceil(length / multiple) * multiple)
-    return Batch(min(rows, lengths.count or rows), length, lengths.longest_target or length, flattened)
+def optimizer_name(args: Any) -> str:
+    return getattr(args.optim, "value", args.optim)
 
 
-def _lengths(args: Any, objective: Objective, data: Any) -> _Lengths:
-    limit = getattr(args, "max_length", None)
-    count = len(data) if isinstance(data, Sized) else None
-    sequences = [[_column(data, name) for name in names] for names in objective.columns]
-    if any(part is None for parts in sequences for part in parts):
-        return _Lengths(count, np.array([limit or _USUAL_LENGTH]), 0)
-    tokens = np.array(sequences).sum(1).max(0)
-    if limit and count and getattr(args, "packing", False):
-        return _Lengths(math.ceil(count * tokens.mean() / limit), np.array([min(limit, tokens.sum())]), 0)
-    targets = _column(data, "labels")
-    return _Lengths(count, tokens.clip(max=limit or tokens.max()), 0 if targets is None else int(targets.max()))
+def suits_full_assist(args: Any, optimizer_cls_and_kwargs: Any = None) -> bool:
+    """The full-rank assist takes steps of the size that Adam's have at the same rate."""
+    optimizer = optimizer_cls_and_kwargs[0].__name__ if optimizer_cls_and_kwargs else optimizer_name(args)
+    return objective_of(args).full_rank_assist and "adam" in optimizer.lower()
 
 
-def _column_names(data: Any) -> Collection[str]:
-    if isinstance(data, Sequence) and data and isinstance(data[0], Mapping):
-        return data[0].keys()
-    return getattr(data, "column_names", None) or ()
+def total_steps(trainer: Any) -> int | None:
+    """The optimizer steps that `train()` will take. None for a stream without `max_steps`."""
+    args, data = trainer.args, trainer.train_dataset
+    rows = len(data) if isinstance(data, Sized) else None
+    return None if rows is None and args.max_steps <= 0 else _steps(args, rows, args.world_size)
 
 
-def _column(data: Any, name: str) -> np.ndarray | None:
-    """The lengths of one column's lists, or None if that cannot be told without reading a stream."""
-    try:
-        if isinstance(data, Dataset) and name in data.column_names:
-            batches = data.select_columns(name).with_format("arrow").iter(batch_size=10_000)
-            return np.concatenate([pc.list_value_length(batch[name]).to_numpy() for batch in batches])
-        if isinstance(data, Sized) and not isinstance(data, torch.utils.data.IterableDataset):
-            places = range(0, len(data), max(1, len(data) // _ROWS_SAMPLED))
-            return np.array([len(data[place][name]) for place in places]) if places else None  # type: ignore[index]
-    except (LookupError, TypeError, ValueError, NotImplementedError):
-        pass
-    return None
+def _scored_batches(args: Any, job: Job, train: Lengths, held_out: Lengths | None, devices: int) -> float:
+    """How many of the training's batches the reference pass and the evaluations come to, on one device."""
+    rows = args.per_device_train_batch_size * devices
+    trained = job.steps * job.accumulation
+    is_once = job.chunked or getattr(args, "precompute_ref_log_probs", False)
+    reference = (train.count / rows if train.count else trained) if job.objective.has_reference and is_once else 0
+    if not (held_out and held_out.count):
+        return reference
+    epochs = math.ceil(trained * rows / train.count) if train.count else 1
+    checks = {"epoch": epochs, "steps": job.steps // _every(args.eval_steps or 1, job.steps)}.get(args.eval_strategy)
+    if checks is None:  # as a recipe spaces them
+        checks = round(job.steps / held_out_interval(job.steps, rows * job.accumulation, epochs, held_out.count))
+    passes = 1 + max(1, checks) + bool(reference)
+    return reference + passes * held_out.count * held_out.tokens.mean() / train.tokens.mean() / rows
+
+
+def _shares_prompts(args: Any, config: Any, attention: str | None) -> bool:
+    from chunk_trl.trainers.dpo.shared_prompt import FAMILIES  # that package imports this module
+
+    return args.chunk_tuning and attention in (None, "sdpa") and getattr(config, "model_type", None) in FAMILIES
+
+
+def _every(setting: float, steps: int) -> int:
+    """`eval_steps` and `save_steps` are a count, or a share of the run."""
+    return max(1, int(setting) if setting >= 1 else math.ceil(setting * steps))
 
 
 def _steps(args: Any, rows: int | None, devices: int) -> int:
@@ -154,8 +152,6 @@ def _checkpoints(args: Any, steps: int) -> int:
         return 0
     count = math.ceil(args.num_train_epochs)
     if args.save_strategy == "steps":
-        count = math.ceil(
-            steps / max(1, args.save_steps if args.save_steps >= 1 else math.ceil(args.save_steps * steps))
-        )
+        count = math.ceil(steps / _every(args.save_steps, steps))
     # The oldest is deleted only once the newest is whole.
     return min(count, args.save_total_limit + 1) if args.save_total_limit else count

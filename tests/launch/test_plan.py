@@ -42,7 +42,7 @@ def test_a_config_alone_gives_a_plan_in_bf16_beside_the_other_methods(ask):
     assert found["disk_bytes"] > found["device_parts"]["weights"] < found["host_peak_bytes"]
     peaks = {other["method"]: other["device_peak_bytes"] for other in found["alternatives"] if other["checkpointing"]}
     assert peaks["qlora"] < peaks["lora"] < peaks["dense"] and peaks["curlora_4bit"] < peaks["curlora"]
-    assert len(found["alternatives"]) == 10
+    assert len(found["alternatives"]) == 10 and found["seconds_estimate"] == 100 * found["step_seconds_estimate"] > 0
 
 
 @pytest.mark.usefixtures("no_comparison")
@@ -159,3 +159,10 @@ def test_sizes_are_binary_or_decimal_as_written():
         1.5e9,
         2**29,
     ]
+
+
+@pytest.mark.usefixtures("no_comparison")
+def test_frozen_layers_hold_no_trainable_adapter():
+    deep = LlamaConfig(vocab_size=64, hidden_size=64, intermediate_size=64, num_hidden_layers=4)
+    flags = dict(peft_type="lora", lora_r=8, lora_target_modules=["q_proj"], max_length=8, max_steps=1)
+    assert f"trains     {1 * 8 * 128:,} weights" in str(plan_run(deep, freeze_layers="0-2", **flags))

@@ -6,6 +6,7 @@ import torch
 
 from chunk_trl.launch import threads
 from chunk_trl.launch.device import claim_device
+from chunk_trl.planner import host
 
 ALONE = SimpleNamespace(device=torch.device("cpu"), n_gpu=0, world_size=1, full_determinism=False)
 V1 = "4:cpu,cpuacct:/docker/abc\n3:memory:/docker/abc\n"
@@ -13,8 +14,8 @@ V1 = "4:cpu,cpuacct:/docker/abc\n3:memory:/docker/abc\n"
 
 @pytest.fixture
 def cgroups(tmp_path, monkeypatch):
-    monkeypatch.setattr(threads, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(threads, "_MEMBERSHIP", tmp_path / "self")
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "self")
     return tmp_path
 
 

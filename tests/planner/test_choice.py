@@ -20,10 +20,10 @@ def card(size, **rest):
     return Machine(32 * GIB, int(size * GIB), **rest)
 
 
-@pytest.mark.parametrize("objective, length, chunk_num", [(SFT, 2048, None), (DPO, 1024, 24)])
-def test_an_8b_fits_22_gib_and_32_of_host_memory(objective, length, chunk_num):
+@pytest.mark.parametrize("objective, length, chunk_num, assist", [(SFT, 2048, None, "full"), (DPO, 1024, 24, 16)])
+def test_an_8b_fits_22_gib_and_32_of_host_memory(objective, length, chunk_num, assist):
     job = replace(
-        JOB, config=LLAMA_3_8B, objective=objective, batch=Batch(1, length), assist_rank=16, checkpointing=True
+        JOB, config=LLAMA_3_8B, objective=objective, batch=Batch(1, length), assist_rank=assist, checkpointing=True
     )
     choice = choose(replace(job, chunk_num=chunk_num), card(24))
     assert choice.fits and 21 * GIB < choice.device_bytes <= 22 * GIB and choice.host_bytes < 32 * GIB

@@ -71,3 +71,32 @@ def test_padding_that_trl_leaves_to_the_trainer_is_planned_as_the_trainer_settle
         planned = workload.describe_job(args, None, rows, None, 1, attention=attention).batch.length
     settled = type(trainer)(model, args, train_dataset=trainer.train_dataset, processing_class=trainer.processing_class)
     assert planned == settled.data_collator(rows)["input_ids"].shape[1] == (30 if attention else 128)
+
+
+@pytest.mark.parametrize(
+    "settings, parts, rank",
+    [
+        ({}, {}, "full"),
+        ({"optim": "sgd"}, {}, 16),
+        ({}, {"optimizer_cls_and_kwargs": (torch.optim.RMSprop, {})}, 16),
+        ({"optim": "sgd", "chunk_assist_rank": "full"}, {}, "full"),
+        ({"chunk_num": 1}, {}, 0),
+    ],
+)
+def test_auto_takes_the_full_rank_assist_beside_adam(tmp_path, settings, parts, rank):
+    trainer = make_trainer(
+        tiny_model(), tmp_path, parts=parts, **{"chunk_num": 2, "chunk_assist_rank": "auto"} | settings
+    )
+    assert planning.plan_chunks(trainer, 10).assist_rank == rank
+
+
+def test_a_sharding_engine_keeps_the_low_rank_assist_and_says_so(tmp_path, monkeypatch):
+    trainer = make_trainer(tiny_model(), tmp_path, chunk_num=2, chunk_assist_rank="full")
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    with pytest.warns(UserWarning, match="under fsdp2.*rank 16"):
+        assert planning.plan_chunks(trainer, 10).assist_rank == 16
+
+
+def test_the_steps_are_known_before_training(tmp_path):
+    trainer = make_trainer(tiny_model(), tmp_path, max_steps=-1, num_train_epochs=0.6, gradient_accumulation_steps=3)
+    assert workload.total_steps(trainer) == trainer.train().global_step

@@ -101,7 +101,7 @@ class _Stack:
             self.builds[number],
             getattr(self.layers[number], "gradient_checkpointing", False),
             tuple(weight.requires_grad for weight in self.weights[number]),
-            tuple(site and tuple(part.piece.shape for part in site.slices) for site in sites),
+            tuple(site and (bool(site.step), *(part.piece.shape for part in site.slices)) for site in sites),
         )
 
 

@@ -90,7 +90,7 @@ class FakeTraining:
         job, model = self.job, self.model
         with self.memory.charging(CHUNK):
             if job.chunked and engine_runs(model, chunk_num, sharded=sharded):
-                self.engine = self._build_engine(chunk_num)
+                self.engine = self._build_engine(chunk_num, sharded)
             self.weights = [weight for weight in model.parameters() if weight.requires_grad]
             self.optimizer = make_optimizer(job.optimizer, self.weights, self.on_gpu)
             # Every step but a run's first finds the optimizer's state, and all but a step's first batch a gradient.
@@ -152,7 +152,7 @@ class FakeTraining:
         with self.memory.charging(CHUNK), self.engine.folded() if self.engine else nullcontext():
             self.model.state_dict()
 
-    def _build_engine(self, chunk_num: int) -> ChunkEngine:
+    def _build_engine(self, chunk_num: int, sharded: bool) -> ChunkEngine:
         job, named = self.job, dict(self.model.named_parameters())
         plan = ChunkPlan(
             chunk_num=chunk_num,
@@ -160,7 +160,7 @@ class FakeTraining:
             strategy=job.strategy,
             order="ascending",
             state="reset",
-            assist_rank=job.assist_rank_with(chunk_num),
+            assist_rank=job.assist_rank_with(chunk_num, sharded),
             seed=0,
             steps=_VISIT * chunk_num,
             weights=sum(weight.numel() for weight in named.values() if weight.requires_grad),

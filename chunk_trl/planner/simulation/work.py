@@ -10,6 +10,7 @@ from torch import Tensor
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "_grouped_mm")
 _LOOKUPS = ("embedding", "index", "index_select", "gather")  # they read no more than they return
 _SCATTERS = ("index_add_", "index_put_", "scatter_", "scatter_add_")  # they write no more than they are given
+_ATTENTION_BLOCK = 512
 
 
 class Call(NamedTuple):
@@ -37,8 +38,11 @@ def call_of(func: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> C
         left, right = inputs[1:3] if "add" in name else inputs[:2]
         return Call(2 * left.numel() * right.shape[-1], left.dtype, moved)
     if name.startswith("_scaled_dot_product"):
-        # A causal kernel skips half of this, and runs at about half the rate of a plain product.
-        query, key = inputs[1:3] if name.endswith("backward") else inputs[:2]
-        return Call((10 if name.endswith("backward") else 4) * query.numel() * key.shape[-2], query.dtype, moved)
+        backward = name.endswith("backward")
+        query, key = inputs[1:3] if backward else inputs[:2]
+        flops = (10 if backward else 4) * query.numel() * key.shape[-2]
+        # Attention runs at about half a plain product's rate. Without a mask, it skips the later half of a long row.
+        skips = len(inputs) == (6 if backward else 3) and key.shape[-2] > _ATTENTION_BLOCK
+        return Call(flops if skips else 2 * flops, query.dtype, moved)
     is_random = torch.Tag.nondeterministic_seeded in func.tags and outputs
     return Call(moved=moved, draws=outputs[0].numel() if is_random else 0)

@@ -21,6 +21,7 @@ def deep(family, **settings):
     "family, chunk_num, checkpointing, settings",
     [
         ("llama", 3, True, dict(assist_rank=4)),
+        ("llama_tied", 3, True, dict(assist_rank="full")),
         ("gemma2", 1, False, dict(chunked=False)),
         ("mixtral", 2, False, {}),
         ("gpt2", 1, False, dict(adapter=LORA, freeze_layers=("0-2",))),
