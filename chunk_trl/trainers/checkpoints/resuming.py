@@ -112,7 +112,7 @@ class Resuming(StockHooks):
         added = from_first_process(self, partial(self._only_added_rows, checkpoint, then, now))
         differences = list(dict.fromkeys(find_differences(then, now, only_added_rows=added)))
         unsound = [difference.text for difference in differences if difference.consequence is None]
-        if unsound and not getattr(self.args, "resume_anyway", False):
+        if unsound and not self.args.resume_anyway:
             raise InputError(
                 f"{checkpoint} is of another run: {'; '.join(unsound)}. Undo that, or {_NEW_RUN}, or pass "
                 "--resume_anyway (resume_anyway=True in Python) to go on regardless."
