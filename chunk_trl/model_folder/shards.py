@@ -8,13 +8,13 @@ tensors at once. The format is a JSON header followed by raw bytes, with no gaps
 import json
 import math
 import re
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 
 from chunk_trl.errors import InputError
@@ -132,13 +132,13 @@ def read_checkpoint(folder: Path) -> dict[str, Stored]:
 
 
 def checksums(folder: Path) -> dict[str, str]:
-    """Of each stored tensor: its dtype, a colon, and the CRC-32 of its bytes."""
+    """Of each stored tensor: its dtype, a colon, and a hash of its bytes."""
     sums = {}
     for key, stored in read_checkpoint(folder).items():
-        crc = 0
+        digest = xxhash.xxh3_64()
         for block in stored.blocks():
-            crc = zlib.crc32(block.view(torch.uint8).numpy().data, crc)
-        sums[key] = f"{_CODES[stored.dtype]}:{crc:08x}"
+            digest.update(block.view(torch.uint8).numpy().data)
+        sums[key] = f"{_CODES[stored.dtype]}:{digest.hexdigest()}"
     return sums
 
 
