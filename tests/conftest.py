@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -16,3 +17,10 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip(f"the real data sets are not at {folder}")
     return folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def imports_hidden_from_the_collector():
+    """Or each full collection walks all that torch and transformers import, for a third of the tests' time."""
+    gc.collect()
+    gc.freeze()
