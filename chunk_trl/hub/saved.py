@@ -89,9 +89,12 @@ class SavedModel:
             return find_model(named, what="--base")
         if self.under:
             return self.under
-        return _recorded(*self._recorded_base(), self.name)
+        return _recorded(*self.recorded_base(), self.name)
 
-    def _recorded_base(self) -> tuple[str | None, str | None]:
+    def recorded_base(self) -> tuple[str | None, str | None]:
+        """Its folder or Hub id, and its revision."""
+        if self.under:
+            return self.under.name, self.under.commit
         for record in (read_fingerprint(self.folder), files.read_record(self.folder / files.MERGE_RECORD)):
             if record and (record["base"]["name"] or record["base"].get("from_scratch")):
                 return record["base"]["name"], record["base"]["revision"]
@@ -105,7 +108,7 @@ class SavedModel:
 
     def base_file(self, name: str) -> Path | None:
         """One of the base's files, if it can be had. The base's weights are not downloaded."""
-        base, revision = (self.under.name, self.under.commit) if self.under else self._recorded_base()
+        base, revision = self.recorded_base()
         return None if base is None else Base(base, Path(base), revision if is_hub_id(base) else None).file(name)
 
     def load(self) -> Any:

@@ -1,5 +1,6 @@
 """Tiny runs that llama.cpp can convert, and its converter without the cost of a fresh interpreter."""
 
+import json
 import multiprocessing
 import os
 import runpy
@@ -7,7 +8,7 @@ import sys
 
 import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from chunk_trl.errors import RunError
 from tests.hub.runs import Run, finish
@@ -67,3 +68,19 @@ def forking(run):
             raise RunError(f"llama.cpp's {what} failed.")
 
     return forked
+
+
+def save_with_tower(folder):
+    """SmolVLM's architecture, whose language model is a Llama."""
+    tokenizer = byte_fallback_tokenizer()
+    sizes = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+    text = dict(sizes, architectures=["LlamaForCausalLM"], vocab_size=len(tokenizer), pad_token_id=0)
+    vision = dict(sizes, image_size=32, patch_size=8)
+    config = AutoConfig.for_model("idefics3", text_config=text, vision_config=vision, image_token_id=0, pad_token_id=0)
+    model = AutoModelForImageTextToText.from_config(config)
+    model.generation_config.eos_token_id = DONE
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    images = dict(image_mean=[0.5] * 3, image_std=[0.5] * 3, size={"longest_edge": 64})
+    (folder / "preprocessor_config.json").write_text(json.dumps(images))
+    return folder

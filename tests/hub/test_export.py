@@ -21,7 +21,7 @@ from chunk_trl.hub.gguf import convert, export
 from chunk_trl.hub.gguf.programs import find_llama_cpp
 from chunk_trl.hub.gguf.server import serving
 from chunk_trl.hub.saved import find_model
-from tests.hub.llama_runs import DONE, TEMPLATE, convertible_run, forking
+from tests.hub.llama_runs import DONE, TEMPLATE, convertible_run, forking, save_with_tower
 from tests.hub.runs import contents
 
 NO_PROMPTS = CheckResult([])
@@ -47,7 +47,7 @@ def tuned(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def conversion(tools, tuned, tmp_path_factory):
-    return export.Conversion(tools, find_model(tuned.folder), tuned.folder, tmp_path_factory.mktemp("gguf"), "tiny")
+    return export.Conversion(tools, find_model(tuned.folder), tuned.folder, tmp_path_factory.mktemp("gguf"))
 
 
 @pytest.fixture(scope="module")
@@ -128,6 +128,13 @@ def test_a_fine_tune_smaller_than_the_rounding_gets_a_warning_and_a_finer_type(t
     run = convertible_run(tmp_path, size=3e-4)
     said = command("export", run.folder, tmp_path / "m.gguf", "--quantize", "Q4_0", "--max_new_tokens", 1)
     assert re.search(r"warn +quantizing costs more than the fine-tune changed.*; (F16|Q8_0) is finer", said.out)
+
+
+def test_a_vision_tower_becomes_an_mmproj_file_that_llama_cpp_loads(tools, command, tmp_path):
+    said = command("export", save_with_tower(tmp_path / "model"), tmp_path / "m.gguf", "--max_new_tokens", 1)
+    assert f"--mmproj {tmp_path / 'mmproj-m.gguf'}" in said.out
+    with serving(tools.server, tmp_path / "m.gguf", tmp_path / "mmproj-m.gguf") as server:
+        assert server.ask("/props")["modalities"]["vision"]
 
 
 def test_a_model_that_fails_in_transformers_is_not_converted(tools, tuned, command, tmp_path):

@@ -24,6 +24,7 @@ from chunk_trl.hub.merge.merge_adapter import merge_adapter
 from chunk_trl.hub.saved import SavedModel, find_model
 from chunk_trl.model_folder import files, shards
 from chunk_trl.model_folder.atomic import scratch_beside
+from chunk_trl.model_folder.source import is_hub_id
 
 FORMAT_VERSION = 1
 
@@ -70,9 +71,12 @@ class Conversion:
     """One checked model on its way to any number of files, which are made in `scratch`."""
 
     def __init__(
-        self, tools: LlamaCpp, source: SavedModel, whole: Path, scratch: Path, name: str, base: str | None = None
+        self, tools: LlamaCpp, source: SavedModel, whole: Path, scratch: Path, base: str | None = None
     ) -> None:
-        self.tools, self.name, self.scratch = tools, name, scratch
+        self.tools, self.scratch = tools, scratch
+        # Not the user's name for the file: llama.cpp changes how it tokenizes if it finds "phi3" in this one.
+        origin = source.recorded_base()[0] or source.name
+        self.name = f"Tuned from {origin}" if is_hub_id(origin) else "Tuned model"
         self.reference = take_reference(SavedModel(source.name, whole), source, base)
         self.folder = scratch / "for-converter"
         convert.stage_for_converter(whole, source, self.reference.tokenizer, self.folder)
@@ -166,7 +170,7 @@ def export_gguf(
         if not in_transformers.passed:
             in_transformers.notes.append("The model fails its check in transformers, so it was not converted.")
             return Checked(type_, in_transformers), []
-        conversion = Conversion(tools, source, whole, scratch, target.stem, base)
+        conversion = Conversion(tools, source, whole, scratch, base)
         file, tower = scratch / "model.gguf", scratch / "mmproj.gguf"
         checked = conversion.make(type_ or conversion.float_type, file, in_transformers, sampling.max_new_tokens)
         moves = {}

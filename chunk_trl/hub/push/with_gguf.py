@@ -23,7 +23,7 @@ class WantedGGUF:
     def add_to(self, staged: Path, repo_id: str, check: CheckResult, limit: int) -> dict[str, Checked]:
         """Each file's result, by its name in the repo. A file that fails is never sent, not even with --force."""
         name, results = repo_id.rpartition("/")[2], {}
-        conversion = Conversion(self.tools, self.source, staged, staged.parent, name)
+        conversion = Conversion(self.tools, self.source, staged, staged.parent)
         for type_ in self.types:
             file = staged / f"{name}-{type_}.gguf"
             results[file.name] = checked = conversion.make(type_, file, check, limit)
