@@ -1,17 +1,19 @@
-"""Llama-3-8B's shape at 2,048 tokens on one GPU capped at 22 GiB: chunks and CURLoRA beside LoRA and BAdam.
+"""Llama-3-8B's shape at 2,048 tokens on one GPU held to a 4090's memory: our methods beside LoRA and dense training.
 
     make bench-gpu                       # exits 1 if a target is missed, and 0 with a reason where there is no GPU
     python benchmarks/gpu.py --rehearse  # a small shape on any device, to try this script; its figures mean nothing
 
-The weights and tokens are random. Each method runs in a process of its own, with activation checkpointing on.
-Chunks take the planner's count and make one whole cycle, as BAdam does; the first step of the others is left out.
+The weights and tokens are random. Each method runs in a process of its own, with activation checkpointing on. A first
+cycle warms up and counts the arithmetic, and a second is timed. Chunks take the planner's count for the card. Dense
+training keeps Adam's state in bf16, its cheapest form, and runs without the cap where the real card is large enough.
+The card's peak is what it reaches here on one large bf16 matrix product.
 """
 
 import argparse
+import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import mean
 from typing import Any
 
 import torch
@@ -21,12 +23,16 @@ from trial import Trial
 # Name -> the method, and the flags that ask the planner about it.
 METHODS: dict[str, tuple[str, dict[str, Any] | None]] = {
     "lora": ("lora", {"peft_type": "lora", "lora_r": 16, "lora_target_modules": "all-linear"}),
-    "chunks": ("chunks", {"chunk_assist_rank": 0}),
-    "chunks with the assist": ("chunks", {}),
+    "chunks": ("chunks", {}),
+    "rank-16": ("chunks", {"chunk_assist_rank": 16}),
+    "no-assist": ("chunks", {"chunk_assist_rank": 0}),
     "curlora": ("curlora", {"peft_type": "curlora"}),
     "badam": ("badam", None),
+    "dense": ("dense", None),
 }
-TIMES_LORAS_SPEED = {"chunks": 1.3, "chunks with the assist": 1.0}
+TIMES_LORAS_SPEED = {"chunks": 1.0, "no-assist": 1.3}
+DENSE_BYTES = 66 * 2**30
+EQUAL_STEPS = 4  # timed, of a method without cycles
 
 
 def plan(job: str, flags: dict[str, Any]) -> tuple[int, int]:
@@ -34,48 +40,77 @@ def plan(job: str, flags: dict[str, Any]) -> tuple[int, int]:
 
     shape = JOBS[job]
     size = {"max_length": shape.length, "max_steps": 512, "per_device_train_batch_size": 1}
-    planned = plan_run(shape.config, gpu_memory="24GiB", activation_checkpointing=True, **size, **flags)
+    card = f"{shape.card_bytes // 2**20}MiB"
+    planned = plan_run(shape.config, gpu_memory=card, activation_checkpointing=True, **size, **flags)
     return planned.chunk_num, planned.device_peak_bytes
 
 
-def measure(job: str, name: str, chunk_num: int) -> tuple[float, int]:
-    """Tokens a second, and peak bytes."""
+def describe_card() -> tuple[str, int, float]:
+    """Its name, its bytes, and its peak operations a second."""
+    on_gpu = torch.cuda.is_available()
+    matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16) if on_gpu else torch.randn(512, 512)
+    for _ in range(2):  # the first round warms up
+        began = time.perf_counter()
+        for _ in range(50):
+            product = matrix @ matrix
+        product[0, 0].item()
+    peak = 50 * 2 * len(matrix) ** 3 / (time.perf_counter() - began)
+    return (torch.cuda.get_device_name(), torch.cuda.mem_get_info()[1], peak) if on_gpu else ("CPU", DENSE_BYTES, peak)
+
+
+def measure(job: str, name: str, chunk_num: int) -> tuple[float, float, int]:
+    """Tokens a second, operations a second, and peak bytes."""
     method, flags = METHODS[name]
     settings = {"bf16": torch.cuda.is_available(), "activation_checkpointing": True}
-    cycle = JOBS[job].config.num_hidden_layers if method == "badam" else 0
+    cycle = JOBS[job].config.num_hidden_layers if method == "badam" else EQUAL_STEPS
     if method == "chunks":
         settings |= {"chunk_num": chunk_num, "chunk_update_interval": 1, **(flags or {})}
         cycle = chunk_num
-    result = Trial(job, method, rate=1e-5, steps=cycle + 1 if cycle else None, settings=settings).run(Path())
-    return JOBS[job].length / mean(result["seconds"][1:]), result["peak_bytes"]
+    trial = Trial(job, method, 1e-5, steps=2 * cycle, counted_steps=cycle, capped=method != "dense", settings=settings)
+    result = trial.run(Path())
+    seconds = sum(result["seconds"][cycle:])
+    return JOBS[job].length * cycle / seconds, result["operations"] / seconds, result["peak_bytes"]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rehearse", action="store_true")
-    job = "small-shape" if parser.parse_args().rehearse else "llama3-8b"
-    if job == "llama3-8b" and not (torch.cuda.is_available() and torch.cuda.mem_get_info()[1] > 22 * 2**30):
-        print("Skipped: torch sees no CUDA device with more than 22 GiB.")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    options, began = parser.parse_args(), time.perf_counter()
+    job, names = "small-shape" if options.rehearse else "llama3-8b", options.methods
+    if not (options.rehearse or torch.cuda.is_available()):
+        print("Skipped: torch sees no CUDA device.")
         return 0
 
+    # In other processes, so that this one holds nothing on the card.
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        plans = {name: pool.submit(plan, job, flags) for name, (_, flags) in METHODS.items() if flags is not None}
-    print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU")
-    print("\n| Method | Chunks | Tokens a second | Against LoRA | Peak GiB | Planner's error |\n" + "|---" * 6 + "|")
+        asked = pool.submit(describe_card)
+        plans = {name: pool.submit(plan, job, flags) for name in names if (flags := METHODS[name][1]) is not None}
+    card, card_bytes, peak_speed = asked.result()
+    if card_bytes < JOBS[job].memory_cap:
+        print(f"Skipped: the {card} has less than {JOBS[job].memory_cap / 2**30:g} GiB.")
+        return 0
+    print(f"{card}, peak {peak_speed / 1e12:.3g} TFLOP/s, torch {torch.__version__}\n")
+    print("| Method | Chunks | Tokens a second | Against LoRA | Share of peak FLOP/s | Peak GiB | Planner's error |")
+    print("|---" * 7 + "|")
     speeds = dict.fromkeys(METHODS, float("nan"))
-    for name in METHODS:
+    for name in names:
         chunk_num, planned = plans[name].result() if name in plans else (0, 0)
+        if name == "dense" and card_bytes < DENSE_BYTES:
+            print(f"| {name} | does not fit |")
+            continue
         try:
-            speeds[name], peak = measure(job, name, chunk_num)
+            speeds[name], operations, peak = measure(job, name, chunk_num)
         except SystemExit as failure:
-            print(f"| {name} | failed: {str(failure).strip().splitlines()[-1][:200]} |")
+            print(f"| {name} | failed |\n{failure}", flush=True)
             continue
         error = f"{planned / peak - 1:+.1%}" if planned else ""
-        speed = f"{speeds[name]:,.0f} | {speeds[name] / speeds['lora']:.2f}"
+        speed = f"{speeds[name]:,.0f} | {speeds[name] / speeds['lora']:.2f} | {operations / peak_speed:.0%}"
         print(f"| {name} | {chunk_num or ''} | {speed} | {peak / 2**30:.2f} | {error} |", flush=True)
-    met = {name: speeds[name] >= times * speeds["lora"] for name, times in TIMES_LORAS_SPEED.items()}
-    for name, times in TIMES_LORAS_SPEED.items():
-        print(f"{'met' if met[name] else 'MISSED'}: {name} at {times} times LoRA's speed")
+    met = {name: speeds[name] >= times * speeds["lora"] for name, times in TIMES_LORAS_SPEED.items() if name in names}
+    for name, reached in met.items():
+        print(f"{'met' if reached else 'MISSED'}: {name} at {TIMES_LORAS_SPEED[name]} times LoRA's speed")
+    print(f"The benchmark took {time.perf_counter() - began:.0f} s.")
     return int(not all(met.values()))
 
 

@@ -107,10 +107,15 @@ class ShapeJob:
 
     config: LlamaConfig
     length: int
-    memory_cap: int
+    card_bytes: int = int(23.5 * 2**30)  # a 4090's
     steps: int = 8
     batch_size: int = 1
     held_out_rows: int = 0
+
+    @property
+    def memory_cap(self) -> int:
+        """What torch may reserve of such a card, beside the CUDA context."""
+        return self.card_bytes - 2**29
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(WordLevel({"end": 0}, "end")), eos_token="end")
@@ -121,9 +126,7 @@ class ShapeJob:
 
     def load(self, seed: int) -> PreTrainedModel:
         torch.manual_seed(seed)
-        if on_gpu := torch.cuda.is_available():
-            torch.cuda.set_per_process_memory_fraction(min(1.0, self.memory_cap / torch.cuda.mem_get_info()[1]))
-        with torch.device("cuda" if on_gpu else "cpu"):
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
             return AutoModelForCausalLM.from_config(self.config, dtype=torch.bfloat16)
 
 
@@ -134,8 +137,8 @@ def _llama(vocabulary: int, width: int, layers: int) -> LlamaConfig:
 
 
 JOBS: dict[str, Job | ShapeJob] = {
-    "llama3-8b": ShapeJob(_llama(128256, 4096, 32), 2048, 22 * 2**30),
-    "small-shape": ShapeJob(_llama(1024, 512, 2), 64, 22 * 2**30),
+    "llama3-8b": ShapeJob(_llama(128256, 4096, 32), 2048),
+    "small-shape": ShapeJob(_llama(1024, 512, 2), 64),
     "gsm8k": Job("HuggingFaceTB/SmolLM2-135M", gsm8k, steps=64, batch_size=2),
     "gsm8k-packed": Job("HuggingFaceTB/SmolLM2-135M", gsm8k_packed, steps=32, batch_size=1),
     "wikitext": Job("distilbert/distilgpt2", wikitext, steps=32, batch_size=2, held_out_rows=24),

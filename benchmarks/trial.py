@@ -15,6 +15,7 @@ import torch
 from datasets import Dataset
 from jobs import JOBS, Row, held_out_loss
 from peft import LoraConfig
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
@@ -30,6 +31,8 @@ class Trial:
     steps: int | None = None
     evaluate_at: tuple[int, ...] = ()
     tuning_rows: bool = False  # score the held-out rows that defaults are chosen on, not the reported ones
+    counted_steps: int = 0  # the first steps, whose arithmetic is counted, which slows them
+    capped: bool = True  # held to the memory of the job's card
     settings: dict[str, Any] = field(default_factory=dict)
 
     def run(self, data: Path) -> dict[str, Any]:
@@ -41,10 +44,26 @@ class Trial:
             return json.loads(Path(folder, "result.json").read_text())
 
 
+class Arithmetic(TorchDispatchMode):
+    """Adds up the floating-point operations of the matrix products and of attention."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        packet = torch.ops.aten.addmm if func.overloadpacket is torch.ops.aten.addmm_ else func.overloadpacket
+        if packet is torch.ops.aten.mm or packet is torch.ops.aten.addmm:
+            self.total += 2 * result.numel() * args[packet is torch.ops.aten.addmm].shape[1]
+        elif "scaled_dot_product" in str(packet):  # causal: half of the square, in two products or backward's five
+            self.total += (5 if "backward" in str(packet) else 2) * args[0].numel() * args[0].shape[-2]
+        return result
+
+
 class Meter(TrainerCallback):
     """Times each step from the end of the one before, so that data loading and chunk switches are charged too."""
 
-    def __init__(self, held_out: list[Row], evaluate_at: tuple[int, ...]) -> None:
+    def __init__(self, held_out: list[Row], evaluate_at: tuple[int, ...], counted_steps: int = 0) -> None:
+        self.arithmetic, self.counted_steps = Arithmetic(), counted_steps
         self.held_out, self.evaluate_at = held_out, evaluate_at
         self.seconds: list[float] = []
         self.losses: dict[int, float] = {}
@@ -64,7 +83,13 @@ class Meter(TrainerCallback):
             self.losses[0] = held_out_loss(model, self.held_out)
         self._start()
 
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step < self.counted_steps:
+            self.arithmetic.__enter__()
+
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        if state.global_step <= self.counted_steps:
+            self.arithmetic.__exit__(None, None, None)
         if torch.cuda.is_available():
             torch.cuda.synchronize()
             peak = torch.cuda.max_memory_allocated()
@@ -79,6 +104,8 @@ class Meter(TrainerCallback):
 
 def build_trainer(trial: Trial, rows: list[Row], output_dir: str) -> SFTTrainer:
     job = JOBS[trial.job]
+    if trial.capped and torch.cuda.is_available() and (cap := getattr(job, "memory_cap", 0)):
+        torch.cuda.set_per_process_memory_fraction(min(1.0, cap / torch.cuda.mem_get_info()[1]))
     model = job.load(trial.seed)
     settings = {
         "output_dir": output_dir,
@@ -115,7 +142,7 @@ def build_trainer(trial: Trial, rows: list[Row], output_dir: str) -> SFTTrainer:
         from badam import BlockOptimizer
 
         adam = torch.optim.AdamW(model.parameters(), lr=trial.rate, weight_decay=0.0, fused=True)
-        visit = max(1, settings["max_steps"] // model.config.num_hidden_layers)
+        visit = max(1, (settings["max_steps"] - trial.counted_steps) // model.config.num_hidden_layers)
         blocks = BlockOptimizer(adam, list(model.named_parameters()), switch_block_every=visit, verbose=0)
         parts["optimizers"] = (blocks, None)
     trainer = SFTTrainer(model, SFTConfig(**settings), **parts)
@@ -141,7 +168,7 @@ def measure(trial: Trial, data: Path, folder: str) -> dict[str, Any]:
 
         return {"seconds": floor_seconds(job.load(trial.seed), train, job.batch_size, trial.settings["chunk_num"])}
     first = job.held_out_rows if trial.tuning_rows else 0
-    meter = Meter(held_out[first : first + job.held_out_rows], trial.evaluate_at)
+    meter = Meter(held_out[first : first + job.held_out_rows], trial.evaluate_at, trial.counted_steps)
     trainer = build_trainer(trial, train, folder)
     trainer.add_callback(meter)
     trainer.train()
@@ -150,6 +177,7 @@ def measure(trial: Trial, data: Path, folder: str) -> dict[str, Any]:
         "seconds": meter.seconds,
         "losses": sorted(meter.losses.items()),
         "peak_bytes": meter.peak_bytes,
+        "operations": meter.arithmetic.total,
         "weights": trainer.model.num_parameters(),
         "threads": torch.get_num_threads(),
     }
