@@ -20,7 +20,7 @@ from chunk_trl.chunking.gradients.sites import Site
 from chunk_trl.chunking.partition import Chunk, matrix_shape
 
 BLOCK = 2**26  # a larger weight is stepped as several matrices of whole rows
-GAIN = 1.0
+HEAD_GAIN = 4.0  # the head's steps, in learning rates
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,8 @@ class FullRankAssist:
         matrix = weight.data.view(matrix_shape(weight.shape))
         whole = None if weight.grad is None else weight.grad.reshape(matrix.shape)
         weight.grad = None
-        rate, decay = GAIN * self._rate, self._decay * (name in self._decayed)
+        rate = self._rate * (HEAD_GAIN if name == self._head else 1)
+        decay = self._decay * (name in self._decayed)
         with torch.autocast(weight.device.type, enabled=False):
             for block in self._blocks[name]:
                 rows = slice(block.rows.start, block.rows.stop)

@@ -65,7 +65,8 @@ class Reference(TrainerCallback):
             for name, part in active.items():
                 part.grad += named[name].grad[masks[name]]
             for name in {*reached, output} - {name for name, mask in masks.items() if mask.all()}:
-                self._step(name, named[name], rate / math.sqrt(passes), rate * self._decay(args, name) / passes)
+                gain = full_rank.HEAD_GAIN if name == output else 1
+                self._step(name, named[name], gain * rate / math.sqrt(passes), rate * self._decay(args, name) / passes)
         torch.nn.utils.clip_grad_norm_(active.values(), args.max_grad_norm)
         groups = [{"params": [part], "weight_decay": self._decay(args, name)} for name, part in active.items()]
         torch.optim.AdamW(groups, lr=rate, eps=args.adam_epsilon).step()
@@ -85,7 +86,7 @@ class Reference(TrainerCallback):
             state = self.states.setdefault((name, number), {"sketch": block.state.sketch.double()})  # a random start
             values.mul_(1 - decay)
             if gradient.any():
-                values.sub_(full_rank.GAIN * rate * reference_update(gradient, state))
+                values.sub_(rate * reference_update(gradient, state))
 
     def on_step_end(self, args, state, control, model, **_):
         # A key's bias has no gradient in theory, and the step blows its rounding noise up, as Adam would.
