@@ -38,10 +38,10 @@ from transformers import Trainer
 from chunk_trl import cli
 from chunk_trl.chunking.assist.low_rank import HEAD_GAIN, LARGEST_HEAD_RATE
 from chunk_trl.data.readers.records import Reading
+from chunk_trl.models.task_head import task_head
 from chunk_trl.tasks.answers import answer_scores
 from chunk_trl.tasks.generation import text_scores
 from chunk_trl.tasks.readers.conll import read_conll
-from chunk_trl.trainers.plain import task_head
 
 DISTILBERT, T5 = "distilbert/distilbert-base-uncased", "google-t5/t5-small"
 METHODS = {"dense": "--chunk_tuning false", "stock": "--chunk_tuning false", "chunks": "--chunk_num 4"}

@@ -56,6 +56,7 @@ class ChunkEngine:
         self.step, self.wait_seconds = 0, 0.0
         self.active: int | None = None
         self.started = False
+        self.fold_steps = FOLD_STEPS
 
         low_rank = 0 if plan.assist_rank == FULL else int(plan.assist_rank)
         self.assist = Assist(assisted_layers(model, in_turn, low_rank), under_head=bool(self.steady))
@@ -102,6 +103,13 @@ class ChunkEngine:
         self._chunk_slices: list[Slice] = []
         self.started = True
 
+    def list_slots(self, listed: bool) -> None:
+        """Whether `model.parameters()` has the slots. Clipping needs them, and code that copies the model must not
+        meet them. Under a sharding engine they stay."""
+        if self.backend.sharding is None:
+            delattr(self.model, MODULE_NAME)
+            (setattr if listed else object.__setattr__)(self.model, MODULE_NAME, self.slots)
+
     def begin_step(self, passes: int = 1) -> None:
         """`passes` is the number of micro-batches that the step accumulates."""
         self.backend.settle()
@@ -125,11 +133,15 @@ class ChunkEngine:
             loss.register_hook(lambda gradient: gradient + zero_or_nan)
         return loss
 
-    def before_update(self, *, loss_scaled: bool = False) -> None:
+    def before_update(self) -> None:
         self._transfers.join()
-        if self.full_assist and not loss_scaled:  # a loss scaler must see what is not finite, and skips the step
-            for gradient in self.slots.gradients.values():
-                gradient.nan_to_num_(0.0, 0.0, 0.0)
+
+    def drop_non_finite(self) -> bool:
+        """With the full-rank assist, empty the slots' gradients if they are not finite, and say whether they were."""
+        gradients = self.slots.gradients.values()
+        if dropped := bool(self.full_assist and not torch.stack([each.sum() for each in gradients]).isfinite().all()):
+            self.slots.zero_gradients()
+        return dropped
 
     def end_step(self, *, skipped: bool = False) -> None:
         """Write the masters back, so that the model is current. A `skipped` step does not count towards the visit."""
@@ -140,7 +152,7 @@ class ChunkEngine:
         self.backend.pull()
         self.step += 1
         self.assist.straighten()
-        if self.step % FOLD_STEPS == 0:
+        if self.step % self.fold_steps == 0:
             self.assist.fold(self._generator(1))
         self._write_back()
 

@@ -27,10 +27,10 @@ from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.model import load_model
 from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
 from chunk_trl.model_folder.files import FINGERPRINT
+from chunk_trl.models.task_head import task_head
 from chunk_trl.tasks.labels import has_names
 from chunk_trl.tasks.sequences import SequenceTask
 from chunk_trl.tasks.task import Frame, Task
-from chunk_trl.trainers.plain import task_head
 
 FORMAT_VERSION = 1
 LABELS = "labels.json"

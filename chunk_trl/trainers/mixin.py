@@ -30,14 +30,15 @@ from chunk_trl.trainers.callbacks.loss_watch import LossWatch
 from chunk_trl.trainers.callbacks.weight_watch import WeightWatch
 from chunk_trl.trainers.checkpoints.crash_safety import CrashSafety
 from chunk_trl.trainers.distributed import deepspeed_config, parallel
+from chunk_trl.trainers.fingerprinting import Fingerprinting
 from chunk_trl.trainers.model_setup import ModelSetup
-from chunk_trl.trainers.rates import default_learning_rate
+from chunk_trl.trainers.rates import choose_learning_rate, is_ours
 from chunk_trl.trainers.stock_hooks import StockHooks, freeze_unsaved
 
 _Trainer: Any = object  # stands for the trainer that follows the mixin
 
 
-class ChunkUpdateMixin(ModelSetup, CrashSafety, StockHooks, _Trainer):
+class ChunkUpdateMixin(Fingerprinting, ModelSetup, CrashSafety, StockHooks, _Trainer):
     """Gives a `Trainer` chunk updates. List it first, and pass arguments that extend `ChunkArguments`.
 
     ```python
@@ -58,7 +59,7 @@ class ChunkUpdateMixin(ModelSetup, CrashSafety, StockHooks, _Trainer):
     _snapshot: Snapshot | None = None
     _own_optimizer: Any = None
     _coverage = _wait_seconds = 0.0
-    _rate_factor = 1.0  # this trainer's default learning rate, as a multiple of supervised fine-tuning's
+    _is_task = _has_trained = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         config = next((given for given in (*args, *kwargs.values()) if isinstance(given, ChunkArguments)), None)
@@ -69,7 +70,7 @@ class ChunkUpdateMixin(ModelSetup, CrashSafety, StockHooks, _Trainer):
                 f"{type(self).__name__} got {type(self.args).__name__}, which has no chunk fields. Pass a dataclass "
                 f"that extends both: `class MyArguments(ChunkArguments, {type(self.args).__name__})`."
             )
-        self.loss_watch, self._weight_watch = LossWatch(), WeightWatch()
+        self.loss_watch, self._weight_watch = LossWatch(zero_is_fault=is_ours(self)), WeightWatch()
         # Behind the stock flow callback, whose wish to save a watch may veto, and before all others: they must see
         # current weights, and must not save a model that a watch would stop.
         self.callback_handler.callbacks[1:1] = [EngineSteps(self), self.loss_watch, self._weight_watch]
@@ -106,8 +107,10 @@ class ChunkUpdateMixin(ModelSetup, CrashSafety, StockHooks, _Trainer):
             self._close_engine()
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self._list_slots(False)  # GRPO sends the weights to vLLM in here
         with fp32_products(self.model):
             loss = super().training_step(*args, **kwargs)
+        self._list_slots(True)
         self.loss_watch.observe(loss)
         return loss
 
@@ -136,8 +139,12 @@ class ChunkUpdateMixin(ModelSetup, CrashSafety, StockHooks, _Trainer):
         return optimizer
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        with self._engine.folded() if self._engine else nullcontext():
+        with self._signals, self._engine.folded() if self._engine else nullcontext():
             super().save_model(*args, **kwargs)
+
+    def _list_slots(self, listed: bool) -> None:
+        if self._engine:
+            self._engine.list_slots(listed)
 
     def _steady_weights(self) -> list[str]:
         """Names of the parameters that train at every step instead of in a chunk."""
@@ -165,8 +172,9 @@ class ChunkUpdateMixin(ModelSetup, CrashSafety, StockHooks, _Trainer):
             )
         split = parallel.splits_weights(self)
         self._weight_watch.watch([] if split else list(weights.values()), plan.cycle_steps if plan else 1)
-        if not checkpoint:
+        if not (checkpoint or self._has_trained):  # the settings may have changed since the constructor
             self._derive_learning_rate()
+        self._has_trained = True
         if plan and chunked:
             self._open_engine(plan)
 
@@ -243,11 +251,6 @@ class ChunkUpdateMixin(ModelSetup, CrashSafety, StockHooks, _Trainer):
             )
 
     def _derive_learning_rate(self) -> None:
-        args = self.args
-        # Arguments that served another model before must not hand on that model's rate as if the user had given it.
-        if args.learning_rate_is_derived:
-            chunk_num = planning.count_chunks(self) if args.chunk_tuning else 1
-            derive = partial(default_learning_rate, self.model, chunk_num, assisted=args.chunk_assist_rank != 0)
-            rate = parallel.from_first_process(self, derive) * self._rate_factor
-            args.use_derived_rate(float(f"{rate:.2g}"))
+        if self.args.learning_rate_is_derived:
+            self.args.use_derived_rate(choose_learning_rate(self))
         deepspeed_config.fill_learning_rate(self)

@@ -55,6 +55,11 @@ def count_chunks(trainer: Any) -> int:
     return max(least, min(MOST_CHUNKS, math.ceil(_state_share(trainer) / UNTRACED_SHARE)))
 
 
+def choose_assist(trainer: Any, chunk_num: int) -> AssistRank:
+    suits_full = suits_full_assist(trainer.args, trainer.optimizer_cls_and_kwargs)
+    return _assist_rank(trainer.args, trainer.model, chunk_num, suits_full)
+
+
 def plan_chunks(trainer: Any, steps: int) -> ChunkPlan:
     args, sizes = trainer.args, needs.sizes_of(trainer.model)
     chunk_num, interval, weights = count_chunks(trainer), args.chunk_update_interval, sizes.trainable
@@ -74,7 +79,7 @@ def plan_chunks(trainer: Any, steps: int) -> ChunkPlan:
         job = _job(trainer)
         resting, on_gpu = needs.resting_bytes(job, sizes), args.device.type == "cuda"
         paying = visits.paying_visit(chunk_num, state, resting, job.tokens_per_step, on_gpu)
-    rank = _assist_rank(args, trainer.model, chunk_num, suits_full_assist(args, trainer.optimizer_cls_and_kwargs))
+    rank = choose_assist(trainer, chunk_num)
     if args.chunk_assist_rank == FULL and rank not in (FULL, 0):
         warnings.warn(
             f"chunk_assist_rank=full does not work under {asked_engine(args, args.world_size)}, which keeps its own "
@@ -113,7 +118,7 @@ def _job(trainer: Any) -> Job:
 
 
 def _traced_choice(trainer: Any) -> Choice | None:
-    """Of a hollow twin of the trainer's model. It is asked for more than once, so the trainer keeps it."""
+    """Of a weightless twin of the trainer's model. It is asked for more than once, so the trainer keeps it."""
     model = trainer.model
     if not isinstance(model, PreTrainedModel):
         return None

@@ -2,43 +2,140 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from statistics import median
+from typing import Any
 
+import torch
+from datasets import Dataset
 from torch import Tensor, nn
 
+from chunk_trl.chunking.assist.choice import FULL, AssistRank
+from chunk_trl.models.adapted import active_config
 from chunk_trl.models.split_weights import full_shape, local_part
+from chunk_trl.models.task_head import task_head
+from chunk_trl.models.towers import tower_weights
 from chunk_trl.models.weight_scale import root_mean_square
+from chunk_trl.planner.objective import OTHER, SFT, Objective, objective_of
+from chunk_trl.trainers import planning
+from chunk_trl.trainers.arguments import ChunkArguments
+from chunk_trl.trainers.distributed.parallel import from_first_process
+from chunk_trl.trainers.workload import total_steps
 
 ADAPTER_RATE = 2e-4
 SHARE_OF_SCALE = 5e-4
+LONG_SHARE_TIMES_WIDTH = 1.6
 UNTRAINED_SHARE_TIMES_ROOT_WIDTH = 0.75
-FULL_RATE_TOKENS = 200
+FULL_RATE_TOKENS = 200  # in a step
+SHORT_RUN_TOKENS, LONG_RUN_TOKENS = 12_000, 200_000
+TASK_FACTOR_TIMES_LAYERS, MOST_TASK_FACTOR = 15, 2.5
+SAMPLED_ROWS = 64
 
 
-def default_learning_rate(model: nn.Module, chunk_num: int = 1, *, assisted: bool = False) -> float:
+@dataclass(frozen=True)
+class Work:
+    """What the rate depends on, beside the model. None stands for what a stream does not tell."""
+
+    objective: Objective = SFT
+    chunk_num: int = 1
+    assist: AssistRank = 0
+    steps: int | None = None
+    supervised_tokens: float | None = None  # in one step
+
+
+_PLAIN = Work()
+
+
+def is_ours(trainer: Any) -> bool:
+    """Whether our defaults and guards were made for this trainer. Any other keeps its own."""
+    return trainer._is_task or _rate_owner(trainer.args).__name__ in ("SFTConfig", "DPOConfig")
+
+
+def choose_learning_rate(trainer: Any) -> float:
+    args = trainer.args
+    if not is_ours(trainer):
+        return vars(_rate_owner(args))["learning_rate"]
+    objective = objective_of(args)
+    chunk_num = planning.count_chunks(trainer) if args.chunk_tuning else 1
+    tokens = _supervised_tokens(trainer) if objective.full_rank_assist else None
+    work = Work(objective, chunk_num, planning.choose_assist(trainer, chunk_num), total_steps(trainer), tokens)
+    return from_first_process(trainer, lambda: default_learning_rate(trainer.model, work))
+
+
+def default_learning_rate(model: nn.Module, work: Work = _PLAIN) -> float:
     """Adam moves each weight by about the rate, so the rate is a share of the weights' size."""
-    if configs := getattr(model, "peft_config", None):
-        return getattr(next(iter(configs.values())), "default_learning_rate", ADAPTER_RATE)
-    weights = [weight for weight in model.parameters() if weight.is_floating_point() and local_part(weight).numel()]
+    if config := active_config(model):
+        return _rounded(getattr(config, "default_learning_rate", ADAPTER_RATE) * work.objective.rate_factor)
+    towers = {id(weight) for weight in tower_weights(model).values() if not weight.requires_grad}
+    weights = [each for each in model.parameters() if each.is_floating_point() and id(each) not in towers]
+    weights = [weight for weight in weights if local_part(weight).numel()]
     matrices = [weight for weight in weights if len(full_shape(weight)) > 1] or weights
     sizes = (root_mean_square(local_part(matrix)) for matrix in matrices)
     scale = median([size for size in sizes if 0 < size < math.inf] or [0.02])
-    share, untrained = SHARE_OF_SCALE, _is_untrained(weights)
+    width = median(min(full_shape(matrix)[-2:] or (1,)) for matrix in matrices)
+    untrained = _is_untrained(weights)
     if untrained:
-        width = median(min(full_shape(matrix) or (1,)) for matrix in matrices)
         share = UNTRAINED_SHARE_TIMES_ROOT_WIDTH / math.sqrt(width)
-    # A weight gets one step in `chunk_num`, and independent steps add up as a square root. The assist makes up for
-    # that in a fine-tune, but its steps are far too small to do so from scratch.
-    boost = math.sqrt(min(chunk_num, 8)) if untrained or not assisted else 1
-    return float(f"{scale * share * boost:.2g}")
+    else:
+        # A narrow model bears a high rate, and much to learn repays it. Only if all weights move at every step.
+        hidden = getattr(getattr(model, "config", None), "get_text_config", lambda: None)()
+        most = max(1.0, LONG_SHARE_TIMES_WIDTH / getattr(hidden, "hidden_size", width) / SHARE_OF_SCALE)
+        share = SHARE_OF_SCALE * most ** (_ambition(work) if work.chunk_num == 1 or work.assist == FULL else 0)
+    # A weight gets one step in `chunk_num`, and independent steps add up as a square root. The low-rank assist makes
+    # up for that in a fine-tune, but its steps are far too small to do so from scratch.
+    if not work.assist or (untrained and work.assist != FULL):
+        share *= math.sqrt(min(work.chunk_num, 8))
+    factor = work.objective.rate_factor * _small_batch_factor(work.supervised_tokens) * _task_factor(model, work)
+    return _rounded(_rounded(scale * share) * factor)
 
 
-def small_batch_factor(supervised_tokens_per_step: float) -> float:
+def _ambition(work: Work) -> float:
+    """From 0 for a short fine-tune to 1 for a new domain or much data, by the logarithm of the supervised tokens."""
+    if work.objective.new_domain:
+        return 1.0
+    if not (work.steps and work.supervised_tokens):
+        return 0.0
+    beyond_short = math.log(work.steps * work.supervised_tokens / SHORT_RUN_TOKENS)
+    return min(1.0, max(0.0, beyond_short / math.log(LONG_RUN_TOKENS / SHORT_RUN_TOKENS)))
+
+
+def _small_batch_factor(tokens: float | None) -> float:
     """Adam's steps are as long on a few tokens as on many, but their noise grows with the root of the shortfall."""
-    return math.sqrt(min(1.0, max(1.0, supervised_tokens_per_step) / FULL_RATE_TOKENS))
+    return 1.0 if tokens is None else math.sqrt(min(1.0, max(1.0, tokens) / FULL_RATE_TOKENS))
+
+
+def _task_factor(model: Any, work: Work) -> float:
+    """A backbone must move far to serve a new head. Only a shallow one gets more, since deep encoders can collapse."""
+    if work.objective != OTHER or not task_head(model):
+        return 1.0
+    layers = getattr(model.config, "num_hidden_layers", None) or TASK_FACTOR_TIMES_LAYERS
+    return min(max(TASK_FACTOR_TIMES_LAYERS / layers, 1.0), MOST_TASK_FACTOR)
+
+
+def _supervised_tokens(trainer: Any) -> float | None:
+    rows, args = trainer.train_dataset, trainer.args
+    if active_config(trainer.model) or not (
+        isinstance(rows, Dataset) and len(rows) and "input_ids" in rows.column_names
+    ):
+        return None
+    sample = [rows[index] for index in range(0, len(rows), -(-len(rows) // SAMPLED_ROWS))]
+    with torch.random.fork_rng([]):  # a collator may draw masks
+        labels = trainer.data_collator(sample).get("labels")
+    rows_per_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+    return None if labels is None else int((labels != -100).sum()) / len(sample) * rows_per_step
+
+
+def _rate_owner(args: Any) -> type:
+    """The arguments' class whose default rate ours has displaced."""
+    kinds = (kind for kind in type(args).__mro__ if not issubclass(kind, ChunkArguments))
+    return next(kind for kind in kinds if "learning_rate" in vars(kind))
 
 
 def _is_untrained(weights: Iterable[Tensor]) -> bool:
     """Norms and biases start as constants, and no trained model has them all still so."""
     vectors = [local_part(weight) for weight in weights if len(full_shape(weight)) == 1]
     return bool(vectors) and all(bool((vector == vector[0]).all()) for vector in vectors)
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.2g}")

@@ -4,7 +4,7 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
 from chunk_trl import ChunkSFTTrainer
-from chunk_trl.trainers.rates import default_learning_rate
+from chunk_trl.trainers.rates import Work, default_learning_rate
 from tests.chunk_runs import TOKENIZER, make_rows, make_trainer
 from tests.tiny import tiny_model
 
@@ -23,7 +23,7 @@ def test_the_default_rate_follows_the_weights_scale(scale, rate):
 def test_untrained_models_adapters_and_plain_chunks_get_higher_rates():
     assert default_learning_rate(tiny_model()) == pytest.approx(0.02 * 0.75 / 16**0.5, rel=0.05)
     assert default_learning_rate(get_peft_model(as_if_trained(0.02), LoraConfig())) == 2e-4
-    assert default_learning_rate(as_if_trained(0.02), chunk_num=4) == pytest.approx(2e-5, rel=0.05)
+    assert default_learning_rate(as_if_trained(0.02), Work(chunk_num=4)) == pytest.approx(2e-5, rel=0.05)
 
 
 def test_a_given_rate_is_used_as_given_and_a_derived_one_is_not_handed_on(tmp_path):

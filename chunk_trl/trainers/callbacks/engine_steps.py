@@ -1,23 +1,48 @@
 """Tells the chunk engine where the stock training loop is in a step."""
 
+import warnings
 from typing import Any
 
 from transformers import TrainerCallback
+
+from chunk_trl.errors import RunError
+
+MOST_DROPPED = 8  # steps in a row
+
+
+def copies_weights(args: Any) -> bool:
+    """Whether the trainer reads `named_parameters()` as it goes: to move its reference model, or to send to vLLM."""
+    return bool(getattr(args, "sync_ref_model", False) or getattr(args, "use_vllm", False))
+
+
+def samples_answers(args: Any) -> bool:
+    """Whether the trainer learns from its model's own answers, as GRPO and RLOO do."""
+    return hasattr(args, "num_generations")
 
 
 class EngineSteps(TrainerCallback):
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
-        self._scale = 1.0
+        self._scale, self._dropped = 1.0, 0
+
+    def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        self._dropped = 0
+        if engine := self.trainer._engine:
+            engine.list_slots(False)
+            if copies_weights(args) or samples_answers(args):  # the low-rank assist must then be in the weights
+                engine.fold_steps = 1
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         if engine := self.trainer._engine:
             engine.begin_step(self.trainer.current_gradient_accumulation_steps)
 
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def on_pre_optimizer_step(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if engine := self.trainer._engine:
             self._scale = self._loss_scale()
-            engine.before_update(loss_scaled=self.trainer.accelerator.scaler is not None)
+            engine.before_update()
+            if self.trainer.accelerator.scaler is None:  # a scaler must see an overflow, and skips the step itself
+                self._dropped = self._dropped + 1 if engine.drop_non_finite() else 0
+                self._tell_of_dropped(state.global_step + 1)
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
         # A step that fp16 scaling skipped does not count towards the visit. accelerate cannot tell so of a fused
@@ -25,6 +50,16 @@ class EngineSteps(TrainerCallback):
         if engine := self.trainer._engine:
             skipped = self.trainer.accelerator.optimizer_step_was_skipped or self._loss_scale() < self._scale
             engine.end_step(skipped=skipped)
+            engine.list_slots(False)
+
+    def _tell_of_dropped(self, step: int) -> None:
+        if self._dropped == MOST_DROPPED:
+            raise RunError(
+                f"the gradient has been NaN or infinite since step {step - MOST_DROPPED + 1}, so the run stopped at "
+                f"step {step}. Lower the learning rate, or try float32 or another attn_implementation."
+            )
+        if self._dropped == 1:
+            warnings.warn(f"The gradient of step {step} was NaN or infinite, and was left out.", stacklevel=2)
 
     def _loss_scale(self) -> float:
         scaler = self.trainer.accelerator.scaler

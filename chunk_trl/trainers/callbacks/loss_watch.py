@@ -15,14 +15,15 @@ _ZERO_STEPS = 4
 
 
 class LossWatch(TrainerCallback):
-    """Raises `RunError` on a loss that stays NaN or infinite, or is exactly 0 from the first step.
+    """Raises `RunError` on a loss that stays NaN or infinite, or, if `zero_is_fault`, is 0 from the start.
 
     The trainer passes each micro-batch's loss to `observe`. Its logs would not do: they come only every
     `logging_steps`, and `logging_nan_inf_filter` replaces a NaN in them with the running mean.
     `curve` holds `(step, loss)` for every optimizer step of the latest `train()`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, zero_is_fault: bool = True) -> None:
+        self._zero_is_fault = zero_is_fault
         self.curve: list[tuple[int, float]] = []
         self._sum: torch.Tensor | None = None
 
@@ -71,7 +72,7 @@ class LossWatch(TrainerCallback):
             cause = _why_it_never_worked(args, model) if first == 1 else _why_it_blew_up(args, model)
             raise RunError(f"the loss has been {kind} since step {first}, so training stopped at step {now}. {cause}")
         from_the_start = len(self.curve) == zero_steps and self.curve[0][0] == 1
-        if from_the_start and all(loss == 0 for _, loss in self.curve):
+        if self._zero_is_fault and from_the_start and all(loss == 0 for _, loss in self.curve):
             raise RunError(
                 f"the loss was exactly 0 from the first step, so training stopped at step {zero_steps}. Most likely no "
                 "token is supervised: every label is -100, or max_length cuts the answers off. "

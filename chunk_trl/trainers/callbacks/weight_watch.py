@@ -1,5 +1,6 @@
 """Stops a run whose first cycle has changed no weight."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from chunk_trl.errors import RunError
+from chunk_trl.trainers.callbacks.engine_steps import samples_answers
 
 LEAST_STEPS = 4  # a batch or two without a gradient is no fault
 FP16_STEPS = 16  # the loss scale may need this many skipped steps to come down
@@ -34,7 +36,15 @@ class WeightWatch(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step != self._due or not self._before:
             return
-        if all(_checksum(weight) == before for weight, before in zip(self._weights, self._before, strict=True)):
+        if any(_checksum(weight) != before for weight, before in zip(self._weights, self._before, strict=True)):
+            return
+        if samples_answers(args) and args.learning_rate > 0:  # a rare reward may yet come
+            warnings.warn(
+                f"No weight has changed after {state.global_step} steps. Most likely all the answers to each prompt "
+                "got the same reward; look at reward_std in the log.",
+                stacklevel=2,
+            )
+        else:
             raise RunError(
                 f"No weight has changed after {state.global_step} steps, so this run learns nothing. Likely causes: "
                 f"the learning rate ({args.learning_rate:g}) is 0 or too small for {self._weights[0].dtype} weights, "

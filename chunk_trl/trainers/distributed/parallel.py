@@ -9,6 +9,7 @@ from chunk_trl.chunking.backends.base import Backend
 from chunk_trl.chunking.snapshot import Snapshot
 from chunk_trl.errors import InputError
 from chunk_trl.planner.needs import SHARDS_WEIGHTS
+from chunk_trl.trainers.callbacks.engine_steps import copies_weights
 
 T = TypeVar("T")
 
@@ -116,6 +117,7 @@ def refuse_unsupported(trainer: Any) -> None:
         "torch_compile": args.torch_compile,
         f"a model split by device_map over {', '.join(sorted(devices))}": split,
         f"an adapter in several chunks under {engine}": sharded and hasattr(trainer.model, "peft_config"),
+        f"sync_ref_model or use_vllm under {engine}": sharded and copies_weights(args),
         f"load_best_model_at_end under {engine}": sharded and args.load_best_model_at_end,
         f"a bitsandbytes optimizer under {engine}": sharded and any(tag in args.optim for tag in ("bit", "paged")),
         f"a second train() of one model under {engine}": sharded and trainer._own_optimizer is not None,

@@ -55,8 +55,6 @@ class ChunkDPOTrainer(ChunkUpdateMixin, OneModelDPOTrainer):
     ```
     """
 
-    _rate_factor = 0.1  # docs/dpo.md gives the reason
-
     def __init__(
         self, model: Any, ref_model: Any = None, args: TrainingArguments | None = None, *others: Any, **kwargs: Any
     ) -> None:

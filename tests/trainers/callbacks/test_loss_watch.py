@@ -59,7 +59,7 @@ def test_a_last_update_that_ruins_the_weights_is_caught(tmp_path):
     def nan_gradient(step, loss):
         return loss + (loss - loss).sqrt() if step == 4 else loss
 
-    trainer = make_trainer(tmp_path, spoil=nan_gradient, max_steps=4)
+    trainer = make_trainer(tmp_path, spoil=nan_gradient, max_steps=4, chunk_assist_rank=16)
     with pytest.raises(RunError, match="ended at step 4 with NaN or infinite values in"):
         trainer.train()
     assert math.isfinite(trainer.loss_watch.curve[-1][1])
