@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 import torch
 from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from chunk_trl.curlora.config import CURLoRAConfig
 from chunk_trl.curlora.experts import CURLoRAExperts
@@ -13,7 +12,7 @@ from chunk_trl.curlora.export import split_factors
 from chunk_trl.curlora.layer import CURLoRALayer, CURLoRALinear
 from chunk_trl.curlora.targets import resolve_targets
 from chunk_trl.models.experts import fused_weights
-from chunk_trl.models.repacking import prevent_repacking
+from chunk_trl.models.repacking import prevent_repacking, was_conv1d
 
 
 class CURLoRAModel(BaseTuner):
@@ -24,8 +23,7 @@ class CURLoRAModel(BaseTuner):
     def _prepare_model(self, peft_config: CURLoRAConfig, model: nn.Module) -> None:
         layers = resolve_targets(peft_config, model).values()
         prevent_repacking(model)
-        # bitsandbytes replaces a Conv1D by a Linear, but a later merge goes into the Conv1D's weight.
-        peft_config.fan_in_fan_out = any(getattr(layer, "source_cls", type(layer)) is Conv1D for layer in layers)
+        peft_config.fan_in_fan_out = any(map(was_conv1d, layers))  # a later merge goes into the unquantized weight
 
     def _create_and_replace(
         self,

@@ -6,7 +6,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from peft import PeftModel
 from transformers import EvalPrediction
 
 from chunk_trl.errors import InputError
@@ -14,6 +13,7 @@ from chunk_trl.hub.push.objections import ONE_ANSWER
 from chunk_trl.launch.scoring import scores_of
 from chunk_trl.launch.task_model import TaskModel
 from chunk_trl.launch.tokenizer import load_tokenizer
+from chunk_trl.models.adapted import unwrapped
 from chunk_trl.tasks.batches import Collator
 from chunk_trl.tasks.prepare import Split, prepare
 from chunk_trl.tasks.task import Task
@@ -101,7 +101,7 @@ class TaskJob:
             self._write(data.predict, predictions)
 
     def _collator(self) -> Collator:
-        base = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+        base = unwrapped(self.model)
         pad = self._tokenizer.pad_token_id or 0
         if self._source.task_type == "SEQ_2_SEQ_LM" and self._args.label_smoothing_factor:
             if not hasattr(base, "prepare_decoder_input_ids_from_labels"):

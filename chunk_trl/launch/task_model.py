@@ -27,6 +27,7 @@ from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.model import load_model
 from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
 from chunk_trl.model_folder.files import FINGERPRINT
+from chunk_trl.models.adapted import unwrapped
 from chunk_trl.models.task_head import task_head
 from chunk_trl.tasks.labels import has_names
 from chunk_trl.tasks.sequences import SequenceTask
@@ -126,7 +127,7 @@ class TaskModel:
         if head and (self._flags.model.load_in_4bit or self._flags.model.load_in_8bit):
             head["unquantized"] = _head_names(self._without_weights())  # it trains whole
         model = load_model(self._flags, self._tokenizer, self.auto_class, config=self.config, **head)
-        base = model.get_base_model() if isinstance(model, PeftModel) else model
+        base = unwrapped(model)
         if self.task_type != "CAUSAL_LM":
             # Their losses are means over one batch. Unless told so, Trainer adds up accumulated batches instead.
             base.accepts_loss_kwargs = False
@@ -264,6 +265,6 @@ def _require_effect(model: PeftModel) -> None:
     if problem:
         method = model.active_peft_config.peft_type.value.lower()
         raise InputError(
-            f"--peft_type {method} does not work on {type(model.get_base_model()).__name__} ({problem}). "
+            f"--peft_type {method} does not work on {type(unwrapped(model)).__name__} ({problem}). "
             f"Use {'p_tuning, prompt_tuning or ' * (method == 'prefix_tuning')}lora."
         )

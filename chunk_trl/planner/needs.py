@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from peft import PeftModel
 from torch import nn
 
+from chunk_trl.models.adapted import tuner_prefix
 from chunk_trl.models.split_weights import full_shape
 from chunk_trl.planner.job import GIB, Job, Machine
 from chunk_trl.planner.simulation.optimizers import state_bytes
@@ -38,7 +38,7 @@ def measure(job: Job) -> Sizes:
 def sizes_of(model: Any) -> Sizes:
     weights = dict(model.named_parameters())
     trainable = [weight for weight in weights.values() if weight.requires_grad]
-    prefix = getattr(model.base_model, "prefix", None) if isinstance(model, PeftModel) else ""
+    prefix = tuner_prefix(model)
     saved = [weight for name, weight in weights.items() if weight.requires_grad or (prefix or "") in name]
     stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     layers = [_bytes(layer.parameters()) for stack in stacks for layer in stack]

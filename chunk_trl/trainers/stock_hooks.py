@@ -12,6 +12,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from chunk_trl.chunking.slots import MODULE_NAME
+from chunk_trl.models.adapted import tuner_prefix
 from chunk_trl.models.split_weights import is_partitioned, whole
 
 _Trainer: Any = object  # stands for the trainer that follows this class
@@ -126,7 +127,7 @@ class StockHooks(_Trainer):
             super()._push_from_checkpoint(checkpoint_folder)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        if prefix := getattr(getattr(self.model, "base_model", None), "prefix", None):
+        if prefix := tuner_prefix(self.model):
             # ZeRO-3 gathers only an adapter's trainable weights, and CURLoRA's C and R are frozen.
             for name, weight in self.model.named_parameters():
                 if prefix in name and is_partitioned(weight) and not weight.requires_grad:

@@ -7,8 +7,9 @@ from the second, and both take their positions from the end of the prompt, so ev
 from typing import Any
 
 import torch
-from peft import PeftModel
 from torch import Tensor
+
+from chunk_trl.models.adapted import active_config, unwrapped
 
 # Families in which tokens meet only in attention, under the mask and the positions that they are given.
 FAMILIES = frozenset(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "granite", "olmo2", "smollm3")) | {
@@ -22,12 +23,10 @@ _PER_TOKEN = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top
 
 
 def can_share_prompts(model: Any) -> bool:
-    if isinstance(model, PeftModel):
-        adapter = model.active_peft_config
-        # These add tokens, or look for some in the row.
-        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
-            return False
-        model = model.get_base_model()
+    adapter, model = active_config(model), unwrapped(model)
+    # These add tokens, or look for some in the row.
+    if adapter and (adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None)):
+        return False
     config = model.config
     stock = type(model).__module__.startswith("transformers.")
     causal = not getattr(config, "use_bidirectional_attention", False)
