@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PEFT_TYPE_TO_TUNER_MAPPING, PeftConfig, PeftModel, PeftType, get_peft_model
+from peft import PeftConfig, PeftModel, PeftType, get_peft_model
 from torch import nn
 from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
@@ -19,7 +19,6 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
 )
-from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
 from chunk_trl.errors import InputError
@@ -28,6 +27,7 @@ from chunk_trl.launch.model import load_model
 from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
 from chunk_trl.model_folder.files import FINGERPRINT
 from chunk_trl.models.adapted import unwrapped
+from chunk_trl.models.adapters.targets import aim_adapter
 from chunk_trl.models.task_head import task_head
 from chunk_trl.tasks.labels import has_names
 from chunk_trl.tasks.sequences import SequenceTask
@@ -226,28 +226,13 @@ def _with_adapter(model: Any, peft_config: Any) -> PeftModel:
     peft_config, head = copy.deepcopy(peft_config), _head_names(model)
     if head:
         peft_config.modules_to_save = list(dict.fromkeys([*(peft_config.modules_to_save or ()), *head]))
-    if getattr(peft_config, "target_modules", ()) is None and not _has_default_targets(model, peft_config):
-        layers = {
-            name.rpartition(".")[2]: module
-            for name, module in model.named_modules()
-            if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings()
-            if not name.startswith(tuple(head))
-        }
-        peft_config.target_modules = set(layers)
-        if peft_config.peft_type == PeftType.IA3 and peft_config.feedforward_modules is None:
-            narrows = (name for name, layer in layers.items() if getattr(layer, "in_features", 0) > len(layer.weight))
-            peft_config.feedforward_modules = set(narrows)
+    peft_config = aim_adapter(peft_config, model)
     if peft_config.is_prompt_learning and model.config.model_type == "distilbert":  # whose names PEFT does not know
         peft_config.token_dim, peft_config.num_attention_heads = model.config.dim, model.config.n_heads
     adapted = get_peft_model(model, peft_config)
     if peft_config.is_prompt_learning:
         _require_effect(adapted)
     return adapted
-
-
-def _has_default_targets(model: Any, peft_config: PeftConfig) -> bool:
-    defaults = getattr(PEFT_TYPE_TO_TUNER_MAPPING[peft_config.peft_type], "target_module_mapping", {})
-    return model.config.model_type in defaults
 
 
 def _require_effect(model: PeftModel) -> None:

@@ -54,6 +54,12 @@ def as_stored(model: Any, name: str, values: Tensor) -> dict[str, Tensor]:
     return revert_weight_conversion(model, {name: values})
 
 
+def usual_key(model: Any, name: str) -> str:
+    """What those checkpoints call a weight that they hold in one piece."""
+    keys = list(as_stored(model, name, model.state_dict()[name]))
+    return keys[0] if len(keys) == 1 else name
+
+
 def never_loaded(model: Any, checkpoint: dict[str, Stored]) -> list[str]:
     """The keys that the model's class knows of and leaves on disk."""
     patterns = model._keys_to_ignore_on_load_unexpected or ()

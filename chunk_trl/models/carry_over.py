@@ -31,14 +31,17 @@ def carry_weights(model: Any, base: Base, folder: Path) -> None:
     if not all((base.folder / name).is_file() for name in shards.weight_files(base.folder)):
         return
     original, saved = shards.read_checkpoint(base.folder), shards.read_checkpoint(folder)
-    if config.get("quantization_config"):
-        if lost := naming.never_loaded(model, original):
-            warnings.warn(
-                f"The base is stored quantized, so {len(lost)} tensors that transformers never loads, such as "
-                f"{lost[0]}, are not in the result. To keep them, start from the model's unquantized release.",
-                stacklevel=1,
-            )
-    elif original and saved and (wanted := _as_in_base(model, original, saved)) != saved:
+    if not (original and saved):
+        return
+    quantized = bool(config.get("quantization_config"))
+    wanted = _as_in_base(model, original, saved, quantized=quantized)
+    if quantized and (lost := naming.never_loaded(model, original)):
+        warnings.warn(
+            f"The base is stored quantized, so {len(lost)} tensors that transformers never loads, such as "
+            f"{lost[0]}, are not in the result. To keep them, start from the model's unquantized release.",
+            stacklevel=1,
+        )
+    if wanted != saved:
         _rewrite(folder, wanted)
 
 
@@ -48,7 +51,9 @@ def is_same_model(base: dict[str, Any], ours: dict[str, Any]) -> bool:
     return base.get("architectures") == ours.get("architectures") and depths[0] in (None, depths[1])
 
 
-def _as_in_base(model: Any, original: dict[str, Stored], saved: dict[str, Stored]) -> dict[str, Stored]:
+def _as_in_base(
+    model: Any, original: dict[str, Stored], saved: dict[str, Stored], *, quantized: bool
+) -> dict[str, Stored]:
     weights, parts = model.state_dict(keep_vars=True), towers(model)
     theirs, ours = (naming.locate(model, checkpoint, weights) for checkpoint in (original, saved))
     by_weight = {id(weights[name]): saved[key] for name, key in ours.direct.items()}
@@ -64,7 +69,8 @@ def _as_in_base(model: Any, original: dict[str, Stored], saved: dict[str, Stored
     for key, name in ({key: name for name, key in theirs.direct.items()} | theirs.converted).items():
         if key in wanted and lies_in(name, parts) and _is_cast_of(wanted[key], original[key]):
             wanted[key] = original[key]
-    return {key: original[key] for key in theirs.unused} | wanted
+    # A quantized base's scales are used up, and what did not load cannot be read without them.
+    return {key: original[key] for key in theirs.unused if not quantized} | wanted
 
 
 def _is_cast_of(saved: Stored, original: Stored) -> bool:

@@ -13,6 +13,7 @@ import torch
 
 from chunk_trl.hub.merge.edits import DoesNotFit, Edit
 from chunk_trl.hub.merge.rounding import Rounding, cast, squared_norm
+from chunk_trl.hub.merge.skeleton import embedding_name
 from chunk_trl.model_folder import naming, shards
 from chunk_trl.model_folder.shards import Planned, Stored
 from chunk_trl.models.towers import lies_in, towers
@@ -142,7 +143,7 @@ def merge_streaming(
     untouched = [part for part in towers(model) if not any(lies_in(name, [part]) for name in edits)]
     usual = shards.commonest_dtype(checkpoint.values())
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    prefix = f"{model.base_model_prefix}."
+    prefix, embedding = f"{model.base_model_prefix}.", embedding_name(model)
 
     def planned(name: str, key: str, shape: tuple[int, ...], source: Stored | None, edit: Edit) -> Planned:
         held = source.dtype if source is not None else edit.values.dtype  # type: ignore[union-attr]
@@ -171,6 +172,8 @@ def merge_streaming(
         key = layout.direct.get(name, name)
         if not as_base and key.removeprefix(prefix) == name.removeprefix(prefix):
             key = name
+        elif name not in layout.direct and naming.usual_key(model, embedding) == layout.direct.get(embedding):
+            key = naming.usual_key(model, name)  # a head that is no longer tied
         tensors.append(planned(name, key, shape, source, edit))
     shards.write_checkpoint(folder, tensors)
     model.config.dtype = dtype
