@@ -79,6 +79,7 @@ def _check_rank(config: CURLoRAConfig, targets: dict[str, nn.Module], *, spare_g
     for name, layer in targets.items():
         fused = {f"{name}.{weight}": tuple(getattr(layer, weight).shape[1:]) for weight in fused_weights(layer)}
         shapes |= fused or {name: weight_shape(layer)}
+    narrowest = min(map(min, shapes.values()))
     if spare_gates:
         shapes = {name: shape for name, shape in shapes.items() if max(shape) < _NARROW * min(shape)} or shapes
     name = min(shapes, key=lambda name: min(shapes[name]))
@@ -88,6 +89,7 @@ def _check_rank(config: CURLoRAConfig, targets: dict[str, nn.Module], *, spare_g
             f"CURLoRA's rank r={config.r} is above the size of {name}, which has {rows} rows and {columns} columns to "
             f"draw from. Set r (--lora_r) to at most {min(rows, columns)}, or leave it unset to fit each layer."
         )
+    config.shrink_rank |= narrowest < (config.r or 0)  # the saved config names its layers, the gates among them
 
 
 def _choices(target: str, layers: dict[str, nn.Module]) -> str:

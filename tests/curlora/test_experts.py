@@ -55,7 +55,8 @@ def test_reloading_exporting_and_both_merges_give_the_live_logits(tmp_path, kind
         assert "in memory" not in str(merge_adapter(tmp_path / name, tmp_path / f"merged-{name}"))
         torch.testing.assert_close(logits(load(f"merged-{name}")), live)
     with model.disable_adapter():
-        assert differ(base := logits(model), live)
+        base = logits(model)
+    assert differ(base, live)
     model.merge_adapter(safe_merge=True)
     torch.testing.assert_close(logits(model), live)
     model.unmerge_adapter()
