@@ -12,6 +12,7 @@ from chunk_trl.model_folder import files
 from chunk_trl.model_folder.companions import fetch_companions
 from chunk_trl.model_folder.source import loaded_base
 from chunk_trl.models.adapted import active_config, unwrapped
+from chunk_trl.models.adapters.peft_internals import make_head_readable
 from chunk_trl.models.adapters.targets import aim_adapter
 from chunk_trl.models.adapters.untrained_tokens import train_untrained
 from chunk_trl.models.carry_over import carry_over
@@ -35,14 +36,14 @@ class ModelSetup(_Trainer):
         options = next(filter(None, (getattr(value, "model_init_kwargs", None) for value in given)), {})
         text_only = _is_text(given, kwargs)
         model = kwargs.get("model", args and args[0])
-        expose_backbone(model)  # DPO runs the model in its constructor
+        _suit_fused_head(model)  # DPO runs the model in its constructor
         if kwargs.get("peft_config") and (model := _modules_of(model, given, options)):
             kwargs["peft_config"] = aim_adapter(kwargs["peft_config"], model, text_only=text_only)
         super().__init__(*args, **kwargs)
         self._loaded_base = None
         if not isinstance(inner := unwrapped(self.model), PreTrainedModel):
             return
-        expose_backbone(inner)
+        _suit_fused_head(inner)
         if text_only and active_config(self.model) is None:
             freeze_towers(inner)
         if self.args.should_save and self.model is inner:
@@ -61,6 +62,7 @@ class ModelSetup(_Trainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint and isinstance(unwrapped(self.model), PreTrainedModel):
             train_same_parts(self.model, resume_from_checkpoint, Path(self.args.output_dir))
+            _suit_fused_head(self.model)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -69,6 +71,12 @@ class ModelSetup(_Trainer):
         # A checkpoint holds the tensors as they are in memory, which is how a resume takes them.
         if base and not _internal_call and all((place / files.CONFIG).is_file() for place in (base.folder, folder)):
             carry_over(self.model, base, folder)
+
+
+def _suit_fused_head(model: Any) -> None:
+    if isinstance(model := unwrapped(model), PreTrainedModel):
+        expose_backbone(model)
+        make_head_readable(model)
 
 
 def _is_text(given: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -4,7 +4,7 @@ The forward pass also forms d(log-probability)/d(hidden) while each tile of logi
 recomputes logits only for the rows that train.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,7 @@ class ScoreTokens(torch.autograd.Function):
 
     With `statistics`, also the log of the summed squared probabilities and the mean logit, which have no gradient.
     A head without a `site` is not the engine's, and gets its whole gradient from autograd as usual.
+    `token_rows` are the rows of `tokens`, which `weight` holds too: an adapter trains them alone.
     """
 
     @staticmethod
@@ -61,6 +62,8 @@ class ScoreTokens(torch.autograd.Function):
         transform: LogitTransform,
         site: Site | None,
         statistics: bool = False,
+        token_rows: Tensor | None = None,
+        tokens: Sequence[int] = (),
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         h = hidden.to(compute_dtype(hidden))
@@ -97,6 +100,7 @@ class ScoreTokens(torch.autograd.Function):
                 kept.append((tile, raw))
         ctx.save_for_backward(h, targets, log_z, entropy, jacobian)
         ctx.weight, ctx.bias, ctx.transform, ctx.site, ctx.kept = weight, bias, transform, site, kept
+        ctx.tokens = tokens
         others = (is_top, log_squares, mean) if statistics else (is_top,)
         ctx.mark_non_differentiable(*others)
         return log_probs, entropy, *others
@@ -145,4 +149,9 @@ class ScoreTokens(torch.autograd.Function):
         bias_gradient = None
         if ctx.needs_input_grad[2]:
             bias_gradient = torch.cat([part.sum(0, dtype=torch.float32) for _, part in logit_gradients(vocabulary, g)])
-        return hidden_gradient, weight_gradient, bias_gradient, None, None, None, None
+        rows_gradient = None
+        if ctx.tokens and ctx.needs_input_grad[7]:
+            rows_gradient = h.new_zeros(len(ctx.tokens), h.shape[1], dtype=torch.float32)
+            for token, total in zip(ctx.tokens, rows_gradient.split(1), strict=True):
+                add_rows(range(token, token + 1), total)
+        return hidden_gradient, weight_gradient, bias_gradient, None, None, None, None, rows_gradient, None

@@ -21,6 +21,7 @@ from trl.trainer.utils import FusedCausalLMOutput, maybe_gather_lm_head_ctx
 from chunk_trl.chunking.gradients.head import LogitTransform, ScoreTokens
 from chunk_trl.chunking.gradients.sites import SITES
 from chunk_trl.chunking.triton_support import triton_runs
+from chunk_trl.models.adapters.peft_internals import TokenHead
 from chunk_trl.models.split_weights import is_partitioned
 
 _OUTPUTS = ("log_probs", "entropy", "is_top1", "log_sum_sq_probs", "mean_logits")  # TRL's names, in our order
@@ -48,8 +49,11 @@ class _Head:
 
     def covers(self, layer: Any, inputs: dict[str, Any]) -> bool:
         subsets = inputs.get("support_ids") is not None or inputs.get("score_ids") is not None
-        if subsets or isinstance(layer.weight, DTensor):
+        by_rows = isinstance(layer, TokenHead)
+        if subsets or isinstance((layer.original_module if by_rows else layer).weight, DTensor):
             return False
+        if by_rows:  # TRL's head would build the whole weight's gradient for the sake of a few rows
+            return True
         # TRL's Triton kernel is the faster one, unless the engine wants a gradient from the head.
         site = SITES.get(layer.weight)
         return bool(site and site.trains) or not triton_runs(layer.weight.device)
@@ -87,18 +91,20 @@ class _Head:
         return FusedCausalLMOutput(loss=loss, label_mask=mask, aux_loss=balance, **scores)
 
     def _score(self, layer: Any, hidden: Tensor, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        with align_module_device(layer), _gathered(layer.weight, layer.bias):
-            device = layer.weight.device
+        by_rows = layer.trained_rows() if isinstance(layer, TokenHead) else None
+        with align_module_device(layer), _gathered(weight := layer.weight, layer.bias):
+            device = weight.device
             labels = labels.to(device)
             mask = labels != -100
             rows = hidden.to(device)[mask]
             statistics = not set(self.outputs).isdisjoint(_OUTPUTS[3:])
-            options = labels[mask], self.transform, SITES.get(layer.weight), statistics
+            options = labels[mask], self.transform, SITES.get(weight), statistics, *(by_rows or ())
+            weight = weight.detach() if by_rows else weight
             if self.in_fp32:
                 with torch.autocast(device.type, enabled=False):
-                    scores = _ScoreGathered.apply(rows.float(), layer.weight, layer.bias, *options)
+                    scores = _ScoreGathered.apply(rows.float(), weight, layer.bias, *options)
             else:
-                scores = _ScoreGathered.apply(rows, layer.weight, layer.bias, *options)
+                scores = _ScoreGathered.apply(rows, weight, layer.bias, *options)
         asked = (pair for pair in zip(_OUTPUTS, scores, strict=False) if pair[0] in (_OUTPUTS[0], *self.outputs))
         return mask, {name: score.new_zeros(mask.shape).masked_scatter(mask, score) for name, score in asked}
 

@@ -7,9 +7,9 @@ import copy
 from typing import Any
 
 from peft.tuners.tuners_utils import _maybe_include_all_linear_layers, check_target_module_exists
-from peft.utils.other import get_pattern_key, set_additional_trainable_modules
+from peft.utils.other import TrainableTokensWrapper, get_pattern_key, set_additional_trainable_modules
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
-from torch import nn
+from torch import Tensor, nn
 
 
 def all_linear(config: Any, model: nn.Module) -> set[str]:
@@ -45,3 +45,33 @@ def add_trainable_tokens(model: Any, indices: list[int] | dict[str, list[int]]) 
     for name, weight in inner.named_parameters():
         if ".trainable_tokens_delta." in name and weight.dtype.itemsize < 4:
             weight.data = weight.data.float()  # as PEFT does for the rest of a new adapter
+    make_head_readable(inner)
+
+
+class TokenHead(TrainableTokensWrapper):
+    """A head with trainable rows, for TRL's losses, which read `weight` and `bias` and never call the layer.
+
+    PEFT's own has no `bias`, and its `weight` holds the trained rows even while the adapter is disabled.
+    """
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.original_module.bias
+
+    @property
+    def weight(self) -> Tensor:
+        layer = self.token_adapter
+        return layer.base_layer.weight if layer.disable_adapters else layer.get_merged_weights(layer.active_adapters)
+
+    def trained_rows(self) -> tuple[Tensor, list[int]] | None:
+        """The rows that stand in `weight` for the base's, and their tokens. None unless one adapter has some."""
+        layer = self.token_adapter
+        names = [name for name in layer.active_adapters if name in layer.trainable_tokens_delta]
+        if layer.disable_adapters or len(names) != 1:
+            return None
+        return layer.trainable_tokens_delta[names[0]], layer.token_indices[names[0]]
+
+
+def make_head_readable(model: Any) -> None:
+    if type(head := model.get_output_embeddings()) is TrainableTokensWrapper:
+        head.__class__ = TokenHead

@@ -1,10 +1,13 @@
 import pytest
 import torch
-from peft import IA3Config, get_peft_model
+from peft import IA3Config, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
+from trl.trainer.utils import add_fused_lm_head
 
 from chunk_trl import merge_adapter
+from chunk_trl.chunking.gradients.trl_head import use_sliced_head
 from chunk_trl.models.adapters.untrained_tokens import train_untrained, untrained
+from tests.curlora.adapted import named
 from tests.launch.runs import Job
 from tests.tiny import tiny_model, tiny_tokenizer
 
@@ -38,6 +41,24 @@ def test_an_adapter_learns_to_stop_on_an_untrained_token(tmp_path, capsys, famil
     with torch.no_grad():
         scores = merged(**tiny_tokenizer()("It is 3.", return_tensors="pt")).logits[0, -1]
     assert scores[END] > scores[-1] + 0.1
+
+
+@pytest.mark.parametrize("family", ["llama", "llama_tied"])
+def test_the_fused_head_gives_the_rows_autograds_gradient_and_none_of_them_to_the_reference(family):
+    model = get_peft_model(with_untrained_end(family), LoraConfig())
+    train_untrained(model, tiny_tokenizer(), [END, 258, 40])
+    ids, rows = torch.tensor([[5, 258, 7, END]]), named(model, "trainable_tokens_delta").values()
+    before = model(input_ids=ids, labels=ids).loss
+    for weight in rows:
+        weight.data += torch.randn_like(weight)
+    expected = torch.autograd.grad(model(input_ids=ids, labels=ids).loss, list(rows))
+    add_fused_lm_head(model.get_base_model())
+    for _ in ("TRL's head", "ours"):
+        loss = model(input_ids=ids, labels=ids, fused_lm_head=True).loss
+        torch.testing.assert_close(torch.autograd.grad(loss, list(rows)), expected)
+        with model.disable_adapter():
+            torch.testing.assert_close(model(input_ids=ids, labels=ids, fused_lm_head=True).loss, before)
+        use_sliced_head(model)
 
 
 def test_a_method_that_cannot_train_rows_says_so():
