@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from chunk_trl.data.layouts.columns import COLUMNS, FORMATS, Layout, detect, nothing_fits
@@ -11,7 +11,7 @@ from chunk_trl.data.layouts.members import as_weight
 from chunk_trl.data.layouts.messages import ROLES, MessageReader
 from chunk_trl.data.layouts.renaming import Renaming, parse_map, unused_note
 from chunk_trl.data.layouts.samples import NOT_TO_BE_LEARNED, Builder, Chat, Pair, Sample, identity
-from chunk_trl.data.readers.records import BadRow, Broken, Drop, Reading, Record, fold, quoted
+from chunk_trl.data.readers.records import BadRow, Broken, Drop, Reading, Record, fold, quoted, take_head
 from chunk_trl.data.sources.locate import Part, listed
 from chunk_trl.data.tokenize.options import read_options
 from chunk_trl.errors import InputError
@@ -62,14 +62,8 @@ class SampleReader:
 
     def read(self, part: Part) -> Iterator[Row | Dropped | Broken]:
         records = part.read(self.reading)
-        head: list[Record | Broken] = []
-        for record in records:
-            # Until a row is good there is no vote to wait for, and an oversized row should be refused at once.
-            if isinstance(record, Record):
-                head = [record, *islice(records, _ROWS_THAT_VOTE - 1)]
-                break
-            yield record
-        else:
+        head = yield from take_head(records, _ROWS_THAT_VOTE)
+        if not head:
             self.reading.notes.append(f"{part.name} holds no readable row.")
         layout = None
         for record in chain(head, records):

@@ -1,9 +1,10 @@
 """What every reader yields, whatever the file format, and the limits that a record must keep."""
 
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from itertools import islice
 from typing import Any
 
 MAX_RECORD_CHARS = 16_000_000
@@ -55,6 +56,15 @@ class Reading:
     renames: Mapping[str, str] = field(default_factory=dict)
     found: list[str] = field(default_factory=list)  # every file and split in the places that were opened
     notes: list[str] = field(default_factory=list)
+
+
+def take_head(records: Iterator[Record | Broken], count: int) -> Generator[Broken, None, list[Record | Broken]]:
+    """Return so many records, from the first good one on. Broken ones before it are yielded, to be refused at once."""
+    for record in records:
+        if isinstance(record, Record):
+            return [record, *islice(records, count - 1)]
+        yield record
+    return []
 
 
 def fold(name: object) -> str:

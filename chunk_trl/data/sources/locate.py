@@ -127,7 +127,7 @@ def _nearest(path: Path) -> str:
 def _folder_splits(folder: Path, wanted: tuple[str, ...], reading: Reading) -> dict[str, list[Part]]:
     files = list(_walk(folder))
     kinds = (CORPUS_KINDS if reading.corpus else KINDS) | dict.fromkeys(reading.endings, "own")
-    found = {file: kind_by_name(file, kinds) for file in files if _may_be_data(file) and kind_by_name(file, kinds)}
+    found = {file: kind for file in files if _may_be_data(file) and (kind := kind_by_name(file, kinds))}
     readable = [file for file, kind in found.items() if kind == "own"]
     # Beside tables of rows, a text file is somebody's notes.
     readable = readable or [file for file, kind in found.items() if kind != "text" or reading.corpus] or list(found)
@@ -147,8 +147,8 @@ def _split_of(path: Path, wanted: tuple[str, ...]) -> str:
     for split in sorted(set(wanted) - _SPLIT_WORDS.keys(), key=len, reverse=True):
         if re.search(rf"(?<![a-z]){re.escape(split)}(?![a-z])", str(path), re.IGNORECASE):
             return split
-    if split := _CONLL_SPLITS.get(Path(path.name.lower().removesuffix(".gz")).suffix):
-        return split
+    if by_ending := _CONLL_SPLITS.get(Path(path.name.lower().removesuffix(".gz")).suffix):
+        return by_ending
     found = {_SPLIT_WORDS[word] for word in re.findall(r"[a-z]+", str(path).lower()) if word in _SPLIT_WORDS}
     # training_data/test.jsonl and training_set_val.jsonl are held out.
     return next((split for split in ("test", "validation", "train") if split in found), UNSPLIT)

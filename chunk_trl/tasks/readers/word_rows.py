@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 from typing import Any
 
-from chunk_trl.data.readers.records import Broken, Reading, Record, fold
+from chunk_trl.data.readers.records import Broken, Reading, Record, fold, take_head
 from chunk_trl.errors import InputError
 from chunk_trl.tasks.readers.conll import TAGS, WORDS
 
@@ -20,12 +20,7 @@ _ROWS_THAT_VOTE = 1000
 
 def as_sentences(records: Iterator[Record | Broken], reading: Reading) -> Iterator[Record | Broken]:
     """These records, joined into sentences if each is a word."""
-    head: list[Record | Broken] = []
-    for record in records:
-        if isinstance(record, Record):
-            head = [record, *islice(records, _ROWS_THAT_VOTE - 1)]
-            break
-        yield record
+    head = yield from take_head(records, _ROWS_THAT_VOTE)
     rows = [record for record in head if isinstance(record, Record)]
     columns = {reading.renames.get(fold(name), fold(name)): name for name in (rows[0].fields if rows else ())}
     word, tag = (next((columns[name] for name in names if name in columns), None) for names in (WORDS, TAGS))
