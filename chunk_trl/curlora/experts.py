@@ -8,7 +8,7 @@ from torch.func import functional_call
 
 from chunk_trl.curlora.config import CURLoRAConfig
 from chunk_trl.curlora.layer import CURLoRALayer, holder
-from chunk_trl.models.experts import fused_weights
+from chunk_trl.models.adapters.experts import fused_weights
 
 
 class CURLoRAExperts(CURLoRALayer):

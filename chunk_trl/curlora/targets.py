@@ -9,9 +9,9 @@ from transformers.pytorch_utils import Conv1D
 from chunk_trl.curlora.config import CURLoRAConfig
 from chunk_trl.curlora.layer import weight_shape
 from chunk_trl.errors import InputError
+from chunk_trl.models.adapters.experts import fused_weights
 from chunk_trl.models.adapters.peft_internals import is_target
 from chunk_trl.models.adapters.targets import ALL_LINEAR, is_bypassed, linear_layers
-from chunk_trl.models.experts import fused_weights
 from chunk_trl.models.split_weights import is_partitioned
 from chunk_trl.models.towers import lies_in, towers
 

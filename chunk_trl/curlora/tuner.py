@@ -11,8 +11,8 @@ from chunk_trl.curlora.experts import CURLoRAExperts
 from chunk_trl.curlora.export import split_factors
 from chunk_trl.curlora.layer import CURLoRALayer, CURLoRALinear
 from chunk_trl.curlora.targets import resolve_targets
-from chunk_trl.models.experts import fused_weights
-from chunk_trl.models.repacking import prevent_repacking, was_conv1d
+from chunk_trl.models.adapters.bitsandbytes_internals import prevent_repacking, was_conv1d
+from chunk_trl.models.adapters.experts import fused_weights
 
 
 class CURLoRAModel(BaseTuner):

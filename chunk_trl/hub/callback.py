@@ -16,8 +16,7 @@ from chunk_trl.hub.push.access import check_access, validate_id
 from chunk_trl.hub.push.publish import PublishResult, publish
 from chunk_trl.model_folder.source import loaded_base
 from chunk_trl.models.adapted import active_config
-from chunk_trl.models.carry_over import carry_over
-from chunk_trl.models.generation_cache import cache_restored
+from chunk_trl.models.carry_over import cache_restored, carry_over
 
 
 class MergeAndPushCallback(TrainerCallback):

@@ -16,9 +16,9 @@ from chunk_trl.launch.adapter import method_name
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
 from chunk_trl.models import own_class
+from chunk_trl.models.adapters.bitsandbytes_internals import prevent_repacking
 from chunk_trl.models.hub_kernels import without_hub_kernels
 from chunk_trl.models.precision import autocast_dtype
-from chunk_trl.models.repacking import prevent_repacking
 from chunk_trl.models.towers import freeze_towers, towers
 from chunk_trl.trainers.checkpoints.trained_parts import is_of_text_class
 

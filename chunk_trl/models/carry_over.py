@@ -5,6 +5,8 @@ transformers saves only what it loaded, under the names and in the dtype that it
 
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from chunk_trl.model_folder import files, naming, shards
 from chunk_trl.model_folder.companions import add_companions
 from chunk_trl.model_folder.shards import Planned, Stored
 from chunk_trl.model_folder.source import Base
+from chunk_trl.models.adapted import unwrapped
 from chunk_trl.models.towers import lies_in, towers
 
 
@@ -43,6 +46,23 @@ def carry_weights(model: Any, base: Base, folder: Path) -> None:
         )
     if wanted != saved:
         _rewrite(folder, wanted)
+
+
+@contextmanager
+def cache_restored(model: Any) -> Iterator[None]:
+    """Save inside this. `Trainer` turns `use_cache` off, and a model that is saved so generates at a crawl."""
+    config = getattr(unwrapped(model), "config", None)
+    if getattr(config, "__dict__", {}).get("use_cache") is not False:
+        yield
+        return
+    if hasattr(type(config), "use_cache"):
+        config.use_cache = type(config).use_cache
+    else:
+        del config.use_cache
+    try:
+        yield
+    finally:
+        config.use_cache = False
 
 
 def is_same_model(base: dict[str, Any], ours: dict[str, Any]) -> bool:

@@ -12,7 +12,7 @@ from chunk_trl.hub.fingerprint.record import Baseline, record_fingerprint, take_
 from chunk_trl.hub.fingerprint.taught_stop import taught_stop
 from chunk_trl.model_folder.files import FINGERPRINT
 from chunk_trl.models.adapted import unwrapped
-from chunk_trl.models.generation_cache import cache_restored
+from chunk_trl.models.carry_over import cache_restored
 from chunk_trl.models.widening import fp32_products
 from chunk_trl.trainers.distributed.parallel import splits_weights
 

@@ -18,9 +18,9 @@ from chunk_trl.chunking.schedule import ChunkPlan
 from chunk_trl.chunking.snapshot import Snapshot, read_snapshot, save_snapshot
 from chunk_trl.chunking.triton_support import triton_is_broken
 from chunk_trl.errors import InputError
+from chunk_trl.models.adapters.bitsandbytes_internals import prevent_repacking
 from chunk_trl.models.hub_kernels import without_hub_kernels
 from chunk_trl.models.own_head import keep_own_head
-from chunk_trl.models.repacking import prevent_repacking
 from chunk_trl.models.split_weights import full_shape
 from chunk_trl.models.widening import fp32_products
 from chunk_trl.trainers import planning

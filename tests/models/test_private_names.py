@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from chunk_trl.models import adapted
 from chunk_trl.models.adapters import peft_internals
-from chunk_trl.models.repacking import is_quantized, prevent_repacking, was_conv1d
+from chunk_trl.models.adapters.bitsandbytes_internals import is_quantized, prevent_repacking, was_conv1d
 from tests.tiny import save_tiny, tiny_model
 
 

@@ -8,7 +8,7 @@ from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
 from chunk_trl.models.adapted import active_config, unwrapped
-from chunk_trl.models.experts import fused_weights
+from chunk_trl.models.adapters.experts import fused_weights
 from chunk_trl.models.split_weights import full_shape
 from chunk_trl.models.towers import lies_in, towers
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from chunk_trl.errors import InputError
 from chunk_trl.models.adapters import peft_internals
-from chunk_trl.models.experts import fused_weights, is_router
+from chunk_trl.models.adapters.experts import fused_weights, is_router
 from chunk_trl.models.towers import lies_in, towers
 
 ALL_LINEAR = "all-linear"

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from chunk_trl.errors import RunError
-from chunk_trl.models.repacking import prevent_repacking
+from chunk_trl.models.adapters.bitsandbytes_internals import prevent_repacking
 from chunk_trl.models.widening import fp32_products
 from chunk_trl.trainers.dpo.reference import Pair, Reference, cache_name, digest_weights, pairs_in, score
 
