@@ -17,7 +17,6 @@ from transformers import PreTrainedConfig
 import chunk_trl
 from chunk_trl import data
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.launch.failures import is_refusal
 from chunk_trl.launch.flags import Flags, parse_flags
 from chunk_trl.launch.scratch import load_config
 from chunk_trl.launch.sizing import choose_for, job_of, machine_of
@@ -26,6 +25,7 @@ from chunk_trl.models.precision import autocast_dtype, choose_precision
 from chunk_trl.planner.job import ENGINES, Job, Machine
 from chunk_trl.planner.plan import Plan
 from chunk_trl.planner.trace import TraceError
+from chunk_trl.reporting.failures import is_refusal
 from chunk_trl.trainers.workload import asked_engine
 
 _TASKS = {

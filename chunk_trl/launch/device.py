@@ -1,7 +1,8 @@
-"""Which device a run gets, and what the user should know about the hardware it leaves idle."""
+"""Which device and threads a run gets, and what the user should know about the hardware it leaves idle."""
 
 import ctypes
 import gc
+import math
 import os
 import platform
 import subprocess
@@ -9,12 +10,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from transformers import enable_full_determinism
 
-from chunk_trl.launch.threads import set_threads
 from chunk_trl.models.widening import cpu_has_bf16
-from chunk_trl.planner.host import host_memory
+from chunk_trl.planner.host import cgroup_limits, host_memory
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _M_MMAP_THRESHOLD = -3
@@ -34,10 +35,41 @@ def claim_device(args: Any) -> None:
     if args.n_gpu > 1:
         # Trainer would wrap the model in nn.DataParallel, which TRL refuses. It has no public switch for that.
         args._n_gpu = 1
-    set_threads(alone_on_cpu=args.device.type == "cpu" and args.world_size == 1)
+    _set_threads(alone_on_cpu=args.device.type == "cpu" and args.world_size == 1)
     if args.full_determinism:
         # Trainer does this too, but cuBLAS reads its setting at the first product, which may come before that.
         enable_full_determinism(args.seed)
+
+
+def _set_threads(alone_on_cpu: bool) -> None:
+    """torch counts the host's cores, whatever a container's quota. A count that the user set stands."""
+    if alone_on_cpu and _accelerate_chose_one_thread():
+        cores = psutil.cpu_count(logical=False) or 1
+        cores = min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+        torch.set_num_threads(int(min(cores, _cpu_quota())))
+    elif not os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}:
+        share = max(1, _cpu_quota() / int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+        if share < torch.get_num_threads():
+            torch.set_num_threads(int(share))
+
+
+def _cpu_quota() -> float:
+    """The whole cores' worth of time that this process's cgroup and those above it allow, or infinity."""
+    limits = cgroup_limits(["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"])
+    return min((max(1, quota // period) for quota, period in limits if quota > 0), default=math.inf)
+
+
+def _accelerate_chose_one_thread() -> bool:
+    """`accelerate launch` sets OMP_NUM_THREADS=1 unless told otherwise, even when the CPU does all the work."""
+    if "ACCELERATE_USE_CPU" not in os.environ or os.environ.get("OMP_NUM_THREADS") != "1":
+        return False
+    try:
+        launcher = psutil.Process(os.getppid())
+        command = " ".join(launcher.cmdline()).replace("-", "_")
+        asked = "num_cpu_threads_per_process" in command or "OMP_NUM_THREADS" in launcher.environ()
+    except psutil.Error:
+        return False
+    return "accelerate" in command and not asked
 
 
 def release_memory() -> None:

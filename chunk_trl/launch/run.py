@@ -21,14 +21,14 @@ from chunk_trl.launch.adapter import adapter_config
 from chunk_trl.launch.adjust import adjust_trainer
 from chunk_trl.launch.choices import Choices
 from chunk_trl.launch.device import claim_device, device_warnings, free_optimizer, limit_fragmentation, release_memory
-from chunk_trl.launch.failures import explain, resume_hint
 from chunk_trl.launch.flags import Flags
-from chunk_trl.launch.folder import OutputFolder
+from chunk_trl.launch.output.folder import OutputFolder
 from chunk_trl.launch.sizing import settle
 from chunk_trl.models.widening import fp32_products
 from chunk_trl.planner.job import gib
 from chunk_trl.planner.plan import Plan
 from chunk_trl.planner.trace import TraceError
+from chunk_trl.reporting.failures import explain, resume_hint
 from chunk_trl.reporting.meter import Meter
 from chunk_trl.reporting.progress import Progress, banner, summary
 from chunk_trl.reporting.report import write_report

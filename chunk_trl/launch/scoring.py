@@ -12,9 +12,9 @@ from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import method_name
 from chunk_trl.launch.adjust import adjust_loss
 from chunk_trl.launch.device import claim_device
-from chunk_trl.launch.failures import explain
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.run import Run
+from chunk_trl.reporting.failures import explain
 
 FORMAT_VERSION = 1
 SCORES = "scores.json"

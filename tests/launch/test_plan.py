@@ -148,7 +148,7 @@ def test_a_model_that_cannot_be_traced_still_trains(job, monkeypatch, capsys):
 
 
 def test_too_little_disk_is_warned_of_at_the_start(job, monkeypatch):
-    monkeypatch.setattr("chunk_trl.launch.folder.OutputFolder.free_bytes", lambda _: 1000)
+    monkeypatch.setattr("chunk_trl.launch.output.folder.OutputFolder.free_bytes", lambda _: 1000)
     assert job.run() == 0 and "The run may write" in job.report["warnings"][0]
 
 

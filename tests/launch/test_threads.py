@@ -1,10 +1,10 @@
 import os
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
-from chunk_trl.launch import threads
 from chunk_trl.launch.device import claim_device
 from chunk_trl.planner import host
 
@@ -32,8 +32,8 @@ def test_accelerates_single_thread_is_undone_unless_asked_for(cgroups, monkeypat
     launcher, calls = SimpleNamespace(cmdline=command.split, environ=lambda: variables), []
     monkeypatch.setenv("ACCELERATE_USE_CPU", "False")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setattr(threads.psutil, "Process", lambda pid: launcher)
-    monkeypatch.setattr(threads.psutil, "cpu_count", lambda logical: 6)
+    monkeypatch.setattr(psutil, "Process", lambda pid: launcher)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 6)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(12), raising=False)
     monkeypatch.setattr(torch, "set_num_threads", calls.append)
     claim_device(ALONE)
