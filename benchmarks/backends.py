@@ -1,6 +1,6 @@
 """Does a real model learn on every back end? SmolLM2-135M on the first 125 GSM8K rows, as text in blocks of 512.
 
-    python benchmarks/backends.py [--steps N]   # one epoch by default; exits 1 if a check fails
+    python benchmarks/backends.py --data DIR [--steps N]   # one epoch by default; exits 1 if a check fails
 
 llama.cpp's fine-tuning once learned on CUDA and not on the CPU, and no test noticed. Here the loss on a block that no
 run trains on must fall, `chunk_num=1` must follow TRL's dense curve, and a GPU's fp32 curves must follow the CPU's.
@@ -82,7 +82,7 @@ def check(texts: tuple[str, str], steps: int = -1, block: int = 512, chunks: int
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
+    parser.add_argument("--data", type=Path, required=True, help="the folder that benchmarks/README.md describes")
     parser.add_argument("--steps", type=int, default=-1)
     options = parser.parse_args()
     checks = check(gsm8k_text(options.data), options.steps)

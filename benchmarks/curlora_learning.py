@@ -1,8 +1,8 @@
 """Does CURLoRA learn at its defaults? GSM8K answers, steps of 2 rows, loss on the first 32 test rows.
 
-python benchmarks/curlora_learning.py --ranks 16 64 128
-python benchmarks/curlora_learning.py --model distilbert/distilgpt2 --steps 24
-python benchmarks/curlora_learning.py --bases float nf4 --steps 12
+python benchmarks/curlora_learning.py --data DIR --ranks 16 64 128
+python benchmarks/curlora_learning.py --data DIR --model distilbert/distilgpt2 --steps 24
+python benchmarks/curlora_learning.py --data DIR --bases float nf4 --steps 12
 """
 
 import argparse

@@ -1,10 +1,11 @@
 """DPO on SmolLM2-135M-Instruct and pref_alpaca: does it learn, and what does it cost beside TRL's full DPO?
 
-    python benchmarks/dpo.py accuracy          # the recipe: 8 chunks, 48 steps of 4 pairs, the default rate
-    python benchmarks/dpo.py cost [--pairs N]  # one epoch over N pairs, each trainer in a process of its own
+    python benchmarks/dpo.py accuracy --data DIR  # the recipe: 8 chunks, 48 steps of 4 pairs, the default rate
+    python benchmarks/dpo.py cost --data DIR      # one epoch over --pairs, each trainer in a process of its own
 
-Both trainers get the same text and batches, and TRL's defaults in fp32. The time runs from before the model loads to
-the last step, so it counts the reference. On a CPU it is the process's CPU time. Exits 1 if a target is missed.
+Both trainers get the same text and batches, and TRL's defaults in fp32, but that TRL precomputes its reference's
+scores, as ours does. The time runs from before the model loads to the last step, so it counts the reference. On a CPU
+it is the process's CPU time. Exits 1 if a target is missed.
 """
 
 import argparse
@@ -51,7 +52,8 @@ def one_epoch(ours: bool, file: Path, count: int, checkpointing: bool) -> tuple[
     clock = time.perf_counter if torch.cuda.is_available() else time.process_time
     with tempfile.TemporaryDirectory() as folder:
         start = clock()
-        args = ChunkDPOConfig(folder, chunk_num=8, **settings) if ours else DPOConfig(folder, **settings)
+        config, own = (ChunkDPOConfig, {"chunk_num": 8}) if ours else (DPOConfig, {"precompute_ref_log_probs": True})
+        args = config(folder, **own, **settings)
         trainer = (ChunkDPOTrainer if ours else DPOTrainer)(MODEL, args=args, train_dataset=Dataset.from_list(rows))
         trainer.train()
         return clock() - start, peak_memory_bytes(args.device)
@@ -74,7 +76,7 @@ def cost(file: Path, count: int, checkpointing: bool) -> dict[str, bool]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=["accuracy", "cost"])
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
+    parser.add_argument("--data", type=Path, required=True, help="the folder that benchmarks/README.md describes")
     parser.add_argument("--pairs", type=int, default=64)
     parser.add_argument("--no_checkpointing", action="store_true", help="for both trainers; TRL's default is on")
     options, recipe_flags = parser.parse_known_args()

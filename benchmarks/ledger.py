@@ -5,8 +5,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from trial import Trial
-
 
 class Ledger:
     def __init__(self, path: Path, data: Path) -> None:
@@ -14,7 +12,8 @@ class Ledger:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
 
-    def result(self, trial: Trial) -> dict[str, Any]:
+    def result(self, trial: Any) -> dict[str, Any]:
+        """`trial` is a dataclass with a `run(data)`."""
         key = json.loads(json.dumps(asdict(trial)))
         for entry in map(json.loads, self.path.read_text().splitlines()):
             if entry["trial"] == key:

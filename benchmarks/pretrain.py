@@ -1,7 +1,7 @@
 """Pretraining: does held-out loss fall on WikiText-2, and does memory stay flat from 10 MB of text to 100 MB?
 
-    python benchmarks/pretrain.py wikitext   # the recipe: SmolLM2-135M, 8 chunks, 32 blocks of 512, the default rate
-    python benchmarks/pretrain.py memory     # one document, packed to disk and streamed; Linux only
+    python benchmarks/pretrain.py wikitext --data DIR  # the recipe: SmolLM2-135M, 8 chunks, 32 blocks of 512
+    python benchmarks/pretrain.py memory --data DIR    # one document, packed to disk and streamed; Linux only
 
 The memory part takes every block as a trainer would, with no model. Exits 1 if a target is missed.
 """
@@ -64,7 +64,7 @@ def memory(source: Path) -> dict[str, bool]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=["wikitext", "memory"])
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
+    parser.add_argument("--data", type=Path, required=True, help="the folder that benchmarks/README.md describes")
     options, recipe_flags = parser.parse_known_args()
     source = options.data / "wikitext2"
     checks = wikitext(source, recipe_flags) if options.part == "wikitext" else memory(source)

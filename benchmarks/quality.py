@@ -1,7 +1,7 @@
 """Held-out loss of chunk updates at their defaults, beside dense training, LoRA and BAdam on the same batches.
 
-    python benchmarks/quality.py                  # every job, about two hours on one core; exits 1 on a missed target
-    python benchmarks/quality.py --jobs wikitext  # one job
+    python benchmarks/quality.py --data DIR                  # about three hours on one core; exits 1 on a missed target
+    python benchmarks/quality.py --data DIR --jobs wikitext  # one job
 
 A peer runs at each of its rates with the first seed, and at the best of them with the others. Finished runs are kept
 in --ledger and not repeated; delete that file after changing the code.
@@ -27,7 +27,7 @@ RATES = {
     "scratch": {"dense": (5e-4, 1e-3, 2e-3), "lora": (1e-3, 3e-3, 1e-2), "lora+ends": (1e-3, 3e-3, 1e-2)},
 }
 # Job -> chunks -> the least share of dense training's fall in loss.
-SHARES = {"gsm8k": {8: 0.98, 32: 0.96}, "wikitext": {8: 0.95}, "alpaca": {8: 0.95}, "scratch": {8: 0.0}}
+SHARES = {"gsm8k": {8: 0.98, 32: 0.96}, "wikitext": {8: 0.95}, "alpaca": {8: 0.95}, "scratch": {8: 0.97}}
 PLOTTED_STEPS = (8, 24)  # scored on the way with the first seed, and a peer's middle rate
 
 
@@ -96,7 +96,6 @@ def run_job(ledger: Ledger, job: str) -> tuple[dict[str, Outcome], dict[str, boo
     checks = {
         f"{chunks} chunks reach {least:.0%} of dense's fall": share(found[f"{chunks} chunks"]) >= least
         for chunks, least in SHARES[job].items()
-        if least
     }
     if lora and job == "gsm8k":
         timed = ours
@@ -137,7 +136,7 @@ def plot(found: dict[str, Outcome], file: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
+    parser.add_argument("--data", type=Path, required=True, help="the folder that benchmarks/README.md describes")
     parser.add_argument("--jobs", nargs="+", choices=RATES, default=list(RATES))
     parser.add_argument("--ledger", type=Path, default=Path("outputs/quality.jsonl"))
     parser.add_argument("--plot", type=Path, default=Path("outputs/quality.png"))

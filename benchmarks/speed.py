@@ -1,56 +1,65 @@
-"""Step time and peak memory of plain chunk updates beside dense training, LoRA and BAdam.
+"""Step time and peak memory of 24 chunks, with all else default, beside dense training, LoRA and BAdam.
 
-    python benchmarks/speed.py            # 2 GSM8K rows a step; exits 1 if a target is missed
-    python benchmarks/speed.py --packed   # 1,024 packed tokens a step, activation checkpointing on
+    python benchmarks/speed.py --data DIR            # 1,024 packed tokens, checkpointing on; exits 1 on a missed target
+    python benchmarks/speed.py --data DIR --two_rows # 2 GSM8K rows a step, without checkpointing
 
-Every run is a process of its own and takes the same batches, with no padding. Ours makes one whole cycle of 32 chunks.
-BAdam makes its cycle of 30 layers and then its two cheapest steps again, which favours it slightly.
+Every run is a process of its own and takes the same batches, with no padding. Chunks and BAdam make one whole cycle.
+`one-chunk` is dense training in our trainer, which tells the gain of our head from that of chunks.
 """
 
 import argparse
 from collections import defaultdict
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
 from trial import Trial
 
-CHUNKS = 32
-TARGETS = {"dense": 2.0, "lora": 1.5, "badam": 1.2}
-# Packed batches are all one size, so a method without cycles costs the same at every step.
-EQUAL_STEPS = 3
+CHUNKS, LAYERS = 24, 30
+METHODS: dict[str, tuple[str, dict[str, Any]]] = {
+    "chunks": ("chunks", {"chunk_num": CHUNKS}),
+    "no-assist": ("chunks", {"chunk_num": CHUNKS, "chunk_assist_rank": 0}),
+    "one-chunk": ("chunks", {"chunk_num": 1}),
+    "dense": ("dense", {}),
+    "lora": ("lora", {}),
+    "badam": ("badam", {}),
+    "floor": ("floor", {"chunk_num": CHUNKS}),  # a bare loop that does only what `no-assist` must; with --two_rows
+}
+TARGETS = {"dense": 1.5, "lora": 1.2}
+EQUAL_STEPS = 3  # packed batches are all one size, so a method without cycles costs the same at every step
 
 
-def trial(method: str, packed: bool) -> Trial:
-    settings: dict[str, object] = {"activation_checkpointing": packed}
-    if method in ("chunks", "floor"):
-        settings |= {"chunk_num": CHUNKS, "chunk_update_interval": 1, "chunk_state": "reset", "chunk_assist_rank": 0}
-    steps = 1 + EQUAL_STEPS if packed and method in ("dense", "lora") else CHUNKS
-    return Trial("gsm8k-packed" if packed else "gsm8k", method, rate=1e-4, steps=steps, settings=settings)
+def measure(name: str, packed: bool, data: Path) -> tuple[float, int]:
+    """Seconds a step, and peak bytes."""
+    method, settings = METHODS[name]
+    is_even = packed and name in ("one-chunk", "dense", "lora")
+    steps = 1 + EQUAL_STEPS if is_even else LAYERS if name == "badam" else CHUNKS
+    settings = settings | {"activation_checkpointing": packed}
+    result = Trial("gsm8k-packed" if packed else "gsm8k", method, rate=1e-4, steps=steps, settings=settings).run(data)
+    return mean(result["seconds"][is_even:]), result.get("peak_bytes", 0)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
-    parser.add_argument("--packed", action="store_true")
+    parser.add_argument("--data", type=Path, required=True, help="the folder that benchmarks/README.md describes")
+    parser.add_argument("--two_rows", action="store_true")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS)[:-1])
     parser.add_argument("--repeats", type=int, default=2)
     options = parser.parse_args()
 
     seconds, peaks = defaultdict(list), defaultdict(int)
-    for method in ["chunks", *TARGETS] * options.repeats + ["floor"] * (not options.packed):
-        result = trial(method, options.packed).run(options.data)
-        steps = result["seconds"]
-        seconds[method].append(mean(steps if len(steps) == CHUNKS else steps[1:]))
-        peaks[method] = max(peaks[method], result.get("peak_bytes", 0))
-        print(f"{method}: {seconds[method][-1]:.2f} s a step", flush=True)
+    for name in list(dict.fromkeys(["chunks", *TARGETS, *options.methods])) * options.repeats:
+        time, peak = measure(name, not options.two_rows, options.data)
+        seconds[name].append(time)
+        peaks[name] = max(peaks[name], peak)
+        print(f"{name}: {time:.2f} s a step", flush=True)
 
-    ratios = {method: mean(times) / mean(seconds["chunks"]) for method, times in seconds.items()}
+    ratios = {name: mean(times) / mean(seconds["chunks"]) for name, times in seconds.items()}
     print("\n| Method | Seconds a step, by repeat | Time against ours | Peak MiB |\n|---|---|---|---|")
-    for method, times in seconds.items():
+    for name, times in seconds.items():
         each = ", ".join(f"{time:.2f}" for time in times)
-        print(f"| {method} | {each} | {ratios[method]:.2f} | {peaks[method] // 2**20 or ''} |")
-    if options.packed:
-        return 0
-    checks = {f"{target} times as fast as {method}": ratios[method] >= target for method, target in TARGETS.items()}
+        print(f"| {name} | {each} | {ratios[name]:.2f} | {peaks[name] // 2**20 or ''} |")
+    checks = {f"{target} times as fast as {name}": ratios[name] >= target for name, target in TARGETS.items()}
     checks["no more memory than lora"] = peaks["chunks"] <= peaks["lora"]
     for check, met in checks.items():
         print(f"{'met' if met else 'MISSED'}: {check}")

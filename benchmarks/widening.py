@@ -1,6 +1,6 @@
 """Step time of bf16 weights computed in fp32, as on a CPU without native bf16, beside fp32 weights.
 
-    python benchmarks/widening.py   # SmolLM2-135M, 1,024 tokens, one cycle of 4 chunks; exits 1 above 1.5 times
+    python benchmarks/widening.py --data DIR  # SmolLM2-135M, 1,024 tokens, 4 chunks; exits 1 above 1.5 times
 
 On a CPU that has bf16 instructions, oneDNN is kept from using them.
 """
@@ -16,7 +16,7 @@ TARGET = 1.5
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
+    parser.add_argument("--data", type=Path, required=True, help="the folder that benchmarks/README.md describes")
     data = parser.parse_args().data
     os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE"
     seconds = {}
