@@ -24,7 +24,14 @@ def parts(**values):
 CALLS, RESULT = {"tool_calls": [CALL]}, '{"phase": "full"}'
 ANSWER = {"reasoning_content": "It says so.", "content": "Full."}
 TWICE = json.dumps(json.dumps(CALL["arguments"]))
+USUAL = with_tools(CALLS, RESULT, ANSWER)
+CHANNELS = [{"role": "assistant", "channel": "analysis", "content": "It says so."}, chat("", "Full.")[1]]
+NESTED = [{"type": "thinking", "thinking": [{"type": "text", "text": "It says so."}]}, {"text": "Full."}]
+KEYS = ("role", "content", "tool_calls", "reasoning_content")
 DIALECTS = {
+    "reasoning in a channel": USUAL | {"messages": USUAL["messages"][:-1] + CHANNELS},
+    "reasoning of parts": with_tools(CALLS, RESULT, {"content": NESTED}),
+    "a list for each key": USUAL | {"messages": {key: [turn.get(key) for turn in USUAL["messages"]] for key in KEYS}},
     "reasoning as a value": with_tools(CALLS, RESULT, {"content": parts(reasoning="It says so.", text="Full.")}),
     "a result as a value": with_tools(CALLS, parts(text=RESULT), ANSWER),
     "a call as a value": with_tools({"content": parts(tool_call=json.dumps(CALL))}, RESULT, ANSWER),
@@ -72,6 +79,7 @@ def test_a_call_that_joins_the_words_before_it_keeps_its_reasoning(tmp_path):
     ("row", "message"),
     [
         ({"messages": chat("<image>\nWhat bird?", "A wren."), "images": ["a.jpg"]}, "images=unused"),
+        ({"messages": chat("<image>What bird?", "A wren."), "image_path": "a.jpg"}, "image_path=unused"),
         ({"question": "Who sings? <audio>", "answer": "A wren.", "audio": "a.wav"}, "audio=unused"),
         ({"messages": [chat("q")[0] | {"images": ["aGk="]}, chat("q", "a")[1]]}, "only text"),
         ({"contents": chat([{"inlineData": {"data": "aGk="}}], "a")}, "only text"),

@@ -16,9 +16,9 @@ def corrected(first):
 @pytest.mark.parametrize(
     ("key", "no", "yes"),
     [
-        *((key, False, True) for key in ("loss", "train", "training", "trainable")),
+        *((key, False, True) for key in ("loss", "train", "training", "trainable", "label", "has_loss")),
         *((key, 0.0, 1) for key in ("weight", "loss_weight", "loss_scale", "step_loss_mask")),
-        *((key, True, False) for key in ("masked", "mask", "skip")),
+        *((key, True, False) for key in ("masked", "mask", "skip", "is_masked", "ignore_loss")),
         ("Weight", "0.0", "1"),
         ("loss", "False", None),
     ],
@@ -67,7 +67,10 @@ def test_a_call_never_takes_the_weight_of_the_words_before_it(words, call, tmp_p
             prepare(path)
 
 
-@pytest.mark.parametrize(("column", "no", "yes"), [("label", False, True), ("kto_tag", "0", "true"), ("weight", 0, 1)])
+@pytest.mark.parametrize(
+    ("column", "no", "yes"),
+    [("label", False, True), ("kto_tag", "0", "true"), ("weight", 0, 1), ("train", False, True)],
+)
 @pytest.mark.parametrize(
     "row", [lambda a: {"messages": chat("q", a)}, lambda a: {"prompt": "q", "completion": a}], ids=["chat", "raw"]
 )
@@ -77,6 +80,21 @@ def test_a_row_with_a_bad_verdict_is_dropped_and_counted(row, column, no, yes, t
     assert answers(data.train) == ["good"]
     assert data.inspection.to_json()["dropped"] == {"marked as not to be learned": 1}
     assert answers(prepare(path, column_map=f"{column}=unused").train) == ["bad", "good"]
+
+
+def test_a_mask_beside_the_messages_has_an_entry_for_each(tmp_path):
+    data = prepare(write_jsonl(tmp_path / "a.jsonl", [corrected({}) | {"loss_mask": [1, 0, 0, 1]}]))
+    assert answers(data.train) == ["eight"] and "not used" not in said(data)
+    with pytest.raises(InputError, match=r"for each message.*loss_mask=unused"):
+        prepare(write_jsonl(tmp_path / "a.jsonl", [corrected({}) | {"loss_mask": [0, 1]}]))
+
+
+def test_a_column_that_may_judge_the_answer_gets_a_warning_until_the_user_decides(tmp_path):
+    rows = [{"problem": "q", "solution": str(verdict), "is_correct": verdict} for verdict in (True, False)]
+    (warning,) = prepare(path := write_jsonl(tmp_path / "a.jsonl", rows)).inspection.warnings
+    assert "line 2" in warning and "--column_map is_correct=kto_tag" in warning
+    assert answers(prepare(path, column_map="is_correct=kto_tag").train) == ["True"]
+    assert not prepare(path, column_map="is_correct=unused").inspection.warnings
 
 
 def test_labels_of_zero_and_one_may_be_classes_so_the_user_is_asked(tmp_path):

@@ -37,15 +37,16 @@ _OF_A_CHAT: _Parts = {
     "system": ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction"),
     "tools": ("tools", "functions"),
     "options": ("chat_template_kwargs",),
-    "verdict": ("kto_tag", "label"),
+    "verdict": ("kto_tag", "label", "desirable", "train", "trainable"),
     "weight": ("weight", "loss_weight", "sample_weight"),
 }
+_OF_MESSAGES: _Parts = _OF_A_CHAT | {"mask": ("loss_mask",)}
 _OF_A_QUESTION: _Parts = _OF_A_CHAT | {"input": ("input",), "context": ("context",), "history": ("history",)}
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _OF_TOKENS: _Parts = {name: (name,) for name in ("labels", "attention_mask", *LOSS_MASKS)}
 _EXTRAS: dict[str, _Parts] = {
-    "messages": _OF_A_CHAT,
-    "sharegpt": _OF_A_CHAT,
+    "messages": _OF_MESSAGES,
+    "sharegpt": _OF_MESSAGES,
     "prompt_completion": _OF_A_CHAT,
     "gemini": _OF_A_CHAT,
     "tokens": _OF_TOKENS,

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from typing import Any
 
 from chunk_trl.data.readers.json_values import Number, embedded, refuse_repeats
@@ -9,11 +10,9 @@ from chunk_trl.data.readers.records import BadRow, fold, quoted
 
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 # The ways in which other trainers' data says whether a message is learned.
-_LEARN_KEYS = (
-    *("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "compute_loss"),
-    *("train", "training", "trainable", "learn"),
-)
-_SKIP_KEYS = ("masked", "mask", "ignore", "skip", "no_loss")
+_VERB = "(?:(?:is|has|do|should|use|with|compute|calculate)_)?"
+_LEARN = rf"weight|loss_(weight|scale)|(step_)?loss_mask|{_VERB}(loss|train(ing|able)?|learn(able)?)"
+_MARK = re.compile(rf"{_LEARN}|(?P<skip>{_VERB}(mask(ed)?|ignored?|skip(ped)?)|(no|skip|ignore|mask)_loss)")
 
 
 def is_empty(value: Any) -> bool:
@@ -80,11 +79,15 @@ class Members(dict[str, Any]):
         if detail := next((key for key in ("train_detail", "training_detail") if self.get(key)), None):
             raise BadRow(f'{self.what} has "{detail}", but a message is learned whole or not at all; split it')
         said = set()
-        for key in [key for key in self if key in _LEARN_KEYS + _SKIP_KEYS and not is_empty(self[key])]:
+        if isinstance(self.get("label"), bool):  # any other label is a class
+            said.add(self.pop("label"))
+        for key in [key for key in self if not is_empty(self[key])]:
+            if not (mark := _MARK.fullmatch(key)):
+                continue
             weight = as_weight(self[key])
             if weight is None or weight < 0 or (key == "mask" and not isinstance(self[key], bool)):
                 raise BadRow(f'"{key}": {quoted(self[key])} in {self.what} is unclear; write "weight": 0 or 1')
-            said.add(bool(weight) != (key in _SKIP_KEYS))
+            said.add(bool(weight) != bool(mark["skip"]))
             if weight in (0, 1):
                 del self[key]
         return said

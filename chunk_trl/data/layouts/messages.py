@@ -1,11 +1,13 @@
 """Bring every dialect of chat message (OpenAI, ShareGPT, Anthropic, Gemini) to the one that chat templates read."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
-from chunk_trl.data.layouts.members import Members, as_text, is_empty
+from chunk_trl.data.layouts.members import Members, as_text, as_weight, is_empty
 from chunk_trl.data.layouts.tools import read_call
 from chunk_trl.data.readers.json_values import embedded
 from chunk_trl.data.readers.records import MAX_MESSAGES, BadRow, as_list, fold, quoted
@@ -15,15 +17,16 @@ Message = dict[str, Any]
 _ROLE_NAMES = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai"),
     "function_call": ("function_call", "tool_call"),
     "tool": ("tool", "observation", "function", "function_response", "tool_response", "tool_result", "ipython"),
 }
 ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
-MEDIA = frozenset(("image", "images", "video", "videos", "audio", "audios"))
-_ROLE_KEYS = ("role", "from", "speaker")
-_CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
+MEDIA = re.compile(r"(image|img|video|audio)s?(_?(path|url|file|file_?name|base64|bytes|list)s?|_?\d+)?")
+_ROLE_KEYS = ("role", "from", "speaker", "author")
+_CONTENT_KEYS = ("content", "value", "text", "parts", "refusal", "message")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_CHANNELS = ("analysis", "commentary", "final")  # of gpt-oss's Harmony format; the first holds the reasoning
 _PART_NAMES = {
     "text": ("text", "input_text", "output_text", "refusal"),
     "reasoning": ("thinking", "reasoning", "reasoning_text"),
@@ -57,19 +60,31 @@ class MessageReader:
     unused: dict[str, None]
     tools: Any = None  # OpenAI's preference layout keeps them beside the messages
 
-    def read(self, value: Any, what: str) -> list[Message]:
-        """Messages with `role`, a string `content`, and where given `tool_calls`, `reasoning_content` and `weight`."""
+    def read(self, value: Any, what: str, mask: Any = None) -> list[Message]:
+        """Messages with `role`, a string `content`, and where given `tool_calls`, `reasoning_content` and `weight`.
+
+        `mask` has a weight for each message.
+        """
         value = embedded(value, what) if value else []
         if isinstance(value, dict) and "messages" in map(fold, value):
             with Members(value, what, self.unused) as wrapper:
                 value, self.tools = wrapper.take("messages"), wrapper.take("tools") or self.tools
         if not isinstance(value, list | dict):
             raise BadRow(f"{what} should be a list of messages, but is {quoted(value)}")
+        if isinstance(value, dict) and value and all(isinstance(column, list) for column in value.values()):
+            value = [dict(zip(value, row, strict=True)) for row in zip_longest(*value.values())]  # a `Sequence` feature
         if len(value) > MAX_MESSAGES:
             raise BadRow(f"{what} has {len(value):,} messages, over the limit of {MAX_MESSAGES:,}; split it")
+        if mask and not (isinstance(mask, list) and len(mask) == len(as_list(value))):
+            raise BadRow(
+                f'"loss_mask" should have a 0 or 1 for each message of {what}, but is {quoted(mask)}; if it means '
+                "something else, add --column_map loss_mask=unused"
+            )
         messages: list[Message] = []
         for number, item in enumerate(as_list(value), 1):
             with Members(item, f"message {number} of {what}", self.unused) as members:
+                if mask and not as_weight(mask[number - 1]):
+                    members["no_loss"] = True
                 for message in self._message(members):
                     if messages and _continues(messages[-1], message):
                         _join(messages[-1], message, members.what)
@@ -77,7 +92,7 @@ class MessageReader:
                         messages.append(message)
         return messages
 
-    def system(self, value: Any, what: str) -> str:
+    def text(self, value: Any, what: str) -> str:
         """A string, Anthropic's list of parts, or Gemini's object that holds one."""
         if isinstance(value, dict) and value.keys() & {"parts", "content"}:
             with Members(value, what, self.unused) as members:
@@ -95,7 +110,7 @@ class MessageReader:
         if (role := ROLES.get(self.roles.get(fold(typed_role), fold(typed_role)))) is None:
             fix = f"--role_map {quoted(fold(typed_role))[1:-1]}=user"
             raise BadRow(f"role {quoted(typed_role)} is unknown; map it with {fix}")
-        if media := [key for key in members if key in MEDIA and members[key]]:
+        if media := [key for key in members if MEDIA.fullmatch(key) and members[key]]:
             raise BadRow(f"{where} has {quoted(media[0])}, and only text can be trained on")
         answers = role in ("assistant", "function_call")
         marks, reasoning = members.marks(), members.take(*_REASONING_KEYS) if answers else ""
@@ -113,6 +128,8 @@ class MessageReader:
             value, calls = (value, calls) if calls else (None, value)
 
         content = self._content(value, where)
+        if answers and members.get("channel") in _CHANNELS and members.pop("channel") == "analysis":
+            content.reasoning, content.text = content.reasoning + content.text, ""
         if content.reasoning and not answers:
             raise BadRow(f"{where} has reasoning, which only the assistant can have")
         listed = []
@@ -165,7 +182,7 @@ class MessageReader:
         elif part.keys().isdisjoint(keys := (*_REASONING_KEYS * (kind == "reasoning"), *_CONTENT_KEYS)) and part:
             raise BadRow(f'{part.what} has no "text" or "value"; it has {quoted(", ".join(part))}')
         elif kind == "reasoning" or part.take("thought"):
-            content.reasoning += as_text(part.take(*keys), part.what)
+            content.reasoning += self.text(part.take(*keys), part.what)  # Mistral's is a list of parts again
         else:
             content.text += as_text(part.take(*keys), part.what)
 
@@ -196,16 +213,20 @@ def _is_part(item: Any) -> bool:
 
 
 def _continues(last: Message, message: Message) -> bool:
-    """ShareGPT spreads over several messages what is one turn: some words, then one or more calls."""
-    return last["role"] == "assistant" and "tool_calls" in message and not message["content"]
+    """One turn may be spread over several messages: words and then calls, or reasoning and then the answer."""
+    only_reasons = "reasoning_content" in last and not (last["content"] or "tool_calls" in last)
+    only_calls = "tool_calls" in message and not message["content"]
+    return last["role"] == message["role"] == "assistant" and (only_reasons or only_calls)
 
 
 def _join(last: Message, message: Message, where: str) -> None:
     if last.get("weight") != message.get("weight"):
         raise BadRow(
-            f"{where} is a tool call in the same turn as the message before it, and only one of the two is marked to "
+            f"{where} is in the same turn as the message before it, and only one of the two is marked to "
             "be learned. A turn is learned whole or not at all: give both the same weight, or remove one"
         )
-    last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
+    last["content"] += message["content"]
+    if "tool_calls" in message:
+        last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
     if "reasoning_content" in message:
         last["reasoning_content"] = "\n\n".join(filter(None, (m.get("reasoning_content") for m in (last, message))))

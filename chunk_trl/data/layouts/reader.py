@@ -1,5 +1,6 @@
 """Read a file or data set into samples: rename its columns, settle its layout, and say what became of each row."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,9 +22,11 @@ if TYPE_CHECKING:
 
 _ROWS_THAT_VOTE = 20
 _MARKED = (
-    'A row with "label" or "kto_tag" false, or with a weight of 0, is not trained on. If that column means something '
-    "else, add --column_map COLUMN=unused."
+    'A row with a column such as "label" or "kto_tag" false, or with a weight of 0, is not trained on. If that column '
+    "means something else, add --column_map COLUMN=unused."
 )
+# These may judge the answer, or be what the answer is to say, as in a verifier's data.
+_MAY_JUDGE = re.compile(r"(is_|answer_)?(correct(ness)?|valid|good|accepted|approved|verified|passed|success)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +56,7 @@ class SampleReader:
         wanted = COLUMNS.union(self.columns.renames)
         self.reading = Reading(wanted, args.dataset_encoding, text_column, corpus=task == "pretrain")
         self.formats: dict[str, None] = {}
+        self.judged: dict[str, str] = {}  # a column that is false in a row that trains -> the first such row
         self.unused_keys: dict[str, None] = {}
         try:
             self.options = read_options(args.chat_template_kwargs, "--chat_template_kwargs")
@@ -89,7 +93,12 @@ class SampleReader:
         return self.reading.notes + unused + [pairs] * chosen_only
 
     def warnings(self) -> list[str]:
-        return [f"No row has the column {quoted(name)}, which a flag names." for name in sorted(self.columns.unseen)]
+        unseen = [f"No row has the column {quoted(name)}, which a flag names." for name in sorted(self.columns.unseen)]
+        return unseen + [
+            f'Rows in which "{name}" is false are trained on (first: {place}). If it marks wrong answers, add '
+            f"--column_map {name}=kto_tag to leave them out; if not, add --column_map {name}=unused."
+            for name, place in self.judged.items()
+        ]
 
     def _detect(self, record: Record) -> Layout | None:
         columns, mapped = map(self.columns.name, record.fields), self.columns.mapped(record.fields)
@@ -138,6 +147,9 @@ class SampleReader:
         self.columns.leave(row, builder.columns.values())
         sample = builder.build(self.task)
         self.columns.leave(row, builder.used)  # A layout has columns that not each of its forms can use.
+        for name in filter(_MAY_JUDGE.fullmatch, () if layout.format in ("preference", "tokens", "text") else row):
+            if as_weight(row[name]) == 0:
+                self.judged.setdefault(name, record.place)
         self.unused_keys.update(keys if len(self.unused_keys) < 100 else {})
         if isinstance(chat := sample.chosen if isinstance(sample, Pair) else sample, Chat):
             self.option_names.update(dict.fromkeys(chat.options if len(self.option_names) < 100 else ()))

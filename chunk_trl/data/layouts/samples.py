@@ -79,7 +79,7 @@ class Builder:
         self.heed_marks()
         sample = self.sample(self.format, task)
         # A column of images may not have been decoded, and then holds None.
-        media = [column for column in self.row if column in MEDIA and self.row[column] not in ([], "")]
+        media = [column for column in self.row if MEDIA.fullmatch(column) and self.row[column] not in ([], "")]
         if media and task != "pretrain" and (found := _PLACEHOLDER.search(json.dumps(sample, default=vars))):
             raise BadRow(
                 f'{found[0]} stands for something in the column "{media[0]}", and only text can be trained on. '
@@ -91,7 +91,7 @@ class Builder:
         """KTO's data has a verdict on each answer. A number under `label` is a class, and other weights are unused."""
         for part in ("verdict", "weight") if self.format != "preference" else ("weight",):
             column, value = self.columns.get(part), self.peek(part)
-            is_class = column == "label" and str(value).strip().lower() not in ("true", "false")
+            is_class = part == "verdict" and column != "kto_tag" and str(value).strip().lower() not in ("true", "false")
             if not is_class and as_weight(value) in (0, 1) and not as_weight(self.value(part)):
                 raise Drop(NOT_TO_BE_LEARNED)
 
@@ -105,7 +105,7 @@ class Builder:
         if format == "preference":
             return self.pair(task)
         if "chat" in self.columns:
-            return self.chat([], self.messages("chat"))
+            return self.chat([], self.messages("chat", embedded(self.value("mask") or [], '"loss_mask"')))
         if format == "prompt_completion" and not self.holds_chat("prompt") and not self.holds_chat("answer"):
             return _raw(self.text("prompt"), self.text("answer"))
         if self.holds_chat("prompt"):
@@ -123,8 +123,8 @@ class Builder:
     def text(self, part: str) -> str:
         return as_text(self.value(part), f'"{self.columns.get(part)}"')
 
-    def messages(self, part: str) -> list[Message]:
-        return self.reader.read(self.value(part), f'"{self.columns[part]}"')
+    def messages(self, part: str, mask: Any = None) -> list[Message]:
+        return self.reader.read(self.value(part), f'"{self.columns[part]}"', mask)
 
     def holds_chat(self, part: str) -> bool:
         value = self.peek(part)
@@ -155,7 +155,7 @@ class Builder:
 
     def chat(self, prompt: list[Message], rest: list[Message]) -> Chat:
         """A conversation in which the assistant's messages in `rest` are learned."""
-        system = self.reader.system(self.peek("system"), f'"{self.columns.get("system")}"')
+        system = self.reader.text(self.peek("system"), f'"{self.columns.get("system")}"')
         own = [message["content"] for message in prompt + rest if message["role"] == "system"]
         if system in own or not any(map(str.strip, own)):
             self.value("system")
