@@ -1,8 +1,10 @@
 """The two ways of marking entities: IOB2 opens each with B-, and IOB1 only one that touches another of its type."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 OUTSIDE = "O"
+_SPELLINGS = (r"(?P<letter>[BIESLU])[-_](?P<kind>.+)", r"(?P<kind>.+)[-_](?P<letter>[BIESLU])")
 
 
 def is_iob(tags: Iterable[str]) -> bool:
@@ -31,6 +33,16 @@ def convert(tags: Sequence[str], iob2: bool) -> list[str]:
         touches = before != OUTSIDE and kind_of(before) == kind_of(tag)
         converted.append(tag if tag == OUTSIDE or touches else f"{'B' if iob2 else 'I'}-{kind_of(tag)}")
     return converted
+
+
+def usual_spelling(tags: Iterable[str]) -> dict[str, str]:
+    """B-PER for B_PER, PER-B or PER_B, if every tag is spelled in that way."""
+    tags = set(tags) - {OUTSIDE}
+    for spelling in _SPELLINGS:
+        matches = {tag: match for tag in tags if (match := re.fullmatch(spelling, tag))}
+        if len(matches) == len(tags):
+            return {tag: f"{match['letter']}-{match['kind']}" for tag, match in matches.items()}
+    return {}
 
 
 def for_seqeval(tags: Sequence[str]) -> list[str]:

@@ -151,9 +151,11 @@ class Tagging(Task):
         from seqeval.metrics import accuracy_score
         from seqeval.metrics.sequence_labeling import precision_recall_fscore_support
 
+        sides = [list(map(self._tags, examples)), predictions]
+        usual = schemes.usual_spelling(tag for sentences in sides for tags in sentences for tag in tags)
         truth, found = (
-            [[tag.upper() for tag in schemes.for_seqeval(tags)] for tags in sentences]
-            for sentences in (map(self._tags, examples), predictions)
+            [[tag.upper() for tag in schemes.for_seqeval([usual.get(tag, tag) for tag in tags])] for tags in sentences]
+            for sentences in sides
         )
         precision, recall, f1, _ = precision_recall_fscore_support(truth, found, average="micro", zero_division=0)
         return dict(zip(self.metrics, map(float, (f1, precision, recall, accuracy_score(truth, found))), strict=True))

@@ -87,6 +87,15 @@ def test_spellings_of_one_entity_type_are_refused_by_name(tmp_path):
     assert all(f'"{spelling}"' in str(error.value) for spelling in ("LOC", "Loc", "loc"))
 
 
+@pytest.mark.parametrize("spelling", ["{0}_{1}", "{1}-{0}", "{1}_{0}"])
+def test_an_entity_is_scored_whole_however_its_tags_are_spelled(spelling, tmp_path):
+    opens, inside = (spelling.format(letter, "PER") for letter in "BI")
+    task, data = prepared(Tagging, write(tmp_path / "a.conll", f"ada {opens} NN\nbo {inside} NN\nlives O VB\n"))
+    assert task.labels == ["O", opens, inside]
+    scores = [task.score(data.train.examples, [[opens, second, "O"]])["f1"] for second in (inside, "O")]
+    assert scores == [1, 0]
+
+
 def test_two_label_columns_are_refused_until_one_is_chosen(tmp_path):
     path = write(tmp_path / "a.csv", "review,class,rating\na,x,1\nb,y,2\n")
     with pytest.raises(InputError, match=r'"class" or "rating".*--column_map rating=label'):

@@ -12,7 +12,7 @@ from chunk_trl.data.readers.records import TOO_LONG, Broken, Reading, Record, fo
 
 WORDS = ("tokens", "words", "token", "word", "form", "sentence", "text")
 TAGS = ("tags", "ner_tags", "labels", "ner", "label", "ner_tag", "tag", "entity")
-_TAG = re.compile(r"O|[BIESLUM]-.+", re.IGNORECASE)
+_TAG = re.compile(r"O|[BIESLUM][-_].+|.+[-_][BI]", re.IGNORECASE)
 _PHRASE = re.compile(r"O|[BIES]-(NP|VP|PP|ADJP|ADVP|SBAR|PRT|CONJP|INTJ|LST|UCP|NC|VC|PC)")
 _Sentence = list[tuple[int, list[str]]]
 
