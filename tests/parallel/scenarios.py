@@ -86,6 +86,14 @@ def everything(engine, folder):
     return chunked_sft(engine, folder, tied, untied) | other_trainers(engine, folder, tied)
 
 
+def full_rank(engine, folder):
+    settings = dict(RUN, chunk_assist_rank="full", learning_rate=1e-3, save_strategy="steps", save_steps=11)
+    settings["router_aux_loss_coef"] = 0.0  # each process would balance its own rows, as in the stock trainer
+    runs = {name: train(tiny_model(name), folder / name, engine, **settings) for name in ("llama_tied", "mixtral")}
+    checkpoint = folder / "llama_tied" / "checkpoint-11"
+    return runs | {"resumed": train(tiny_model("llama_tied"), folder / "resumed", engine, checkpoint, **settings)}
+
+
 def recipe(engine, argv):
     flags = [f"--{name}={value}".removesuffix("=True") for name, value in engine_settings(engine).items()]
     return cli.main([*argv, *flags])

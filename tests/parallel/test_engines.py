@@ -63,6 +63,14 @@ def test_two_processes_end_where_one_does(launch, alone):
             assert runs[name]["losses"][0] == pytest.approx(math.log(2), abs=1e-4)
 
 
+def test_two_processes_end_where_one_does_with_the_full_rank_assist_and_resume_to_the_bit(tmp_path):
+    one = scenarios.full_rank(None, tmp_path / "one")
+    two = in_two_processes(scenarios.full_rank, "ddp", tmp_path / "two")[0]
+    for family in ("llama_tied", "mixtral"):
+        torch.testing.assert_close(saved(two[family]), saved(one[family]), atol=5e-5, rtol=0)
+    assert_same_bits(saved(two["resumed"]), saved(two["llama_tied"]))
+
+
 def test_a_resume_mid_chunk_is_bit_exact_with_the_resting_state_stored_once(launch):
     engine, folder, (runs, _) = launch
     assert_same_bits(saved(runs["resumed"]), saved(runs["unbroken"]))
