@@ -29,13 +29,15 @@ from chunk_trl.trainers.checkpoints.validation import find_flaw
 
 SETTINGS = {
     "reset, bf16": "--chunk_state reset --dtype bfloat16",
-    "cpu, fp32": "--chunk_state cpu",
+    "cpu, fp32, low-rank assist": "--chunk_state cpu --chunk_assist_rank 2",
     "disk, bf16": "--chunk_state disk --dtype bfloat16",
+    "disk, bf16, low-rank assist": "--chunk_state disk --dtype bfloat16 --chunk_assist_rank 2",
     "disk, fp32, no assist": "--chunk_state disk --chunk_assist_rank 0",
 }
 _RUN = (
-    "--use_cpu --max_steps 10 --per_device_train_batch_size 2 --learning_rate 1e-2 --chunk_num 2 --chunk_assist_rank 2 "
-    "--chunk_update_interval 2 --save_steps 1 --save_total_limit 2 --resume_from_checkpoint auto"
+    "--use_cpu --max_steps 10 --per_device_train_batch_size 2 --learning_rate 1e-2 --chunk_num 2 "
+    "--chunk_assist_rank full --chunk_update_interval 2 --save_steps 1 --save_total_limit 2 "
+    "--resume_from_checkpoint auto"
 )
 
 
@@ -124,8 +126,8 @@ def main(kills: int) -> int:
             kill_after(process, draw.uniform(0, lengths[kind]), (out / ".run.json").exists)
             if process.exitcode == 0:  # it ended first
                 continue
-            places = {STAGING: "a checkpoint", ".saving": "the final save"}
-            during = next((text for place, text in places.items() if (out / place).exists()), "other work")
+            signs = {STAGING: "a checkpoint", ".saving": "the final save"}
+            during = next((text for sign, text in signs.items() if (out / sign).exists()), "other work")
             newest = next((path.name for path in list_checkpoints(out)), "none")
             same = not job.flaws(out.name) and job.finish(out.name, SETTINGS[kind]) == unbroken[kind]
             failures, done = failures + (not same), done + 1

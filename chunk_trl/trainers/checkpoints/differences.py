@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from chunk_trl.trainers.checkpoints.record import RunRecord
+from chunk_trl.trainers.checkpoints.record import DEAL_OUT_ROWS, STREAM_WORKERS, RunRecord
 
 # These decide which rows come when, what a row becomes, or what is learned from it. Any other setting may change.
 _DEFINE_A_RUN = (
     *("seed", "data_seed", "train_sampling_strategy", "shuffle_dataset", "sortish_sampler", "dataloader_drop_last"),
+    *(*DEAL_OUT_ROWS, STREAM_WORKERS),
     *("max_length", "truncation_mode", "packing", "packing_strategy", "document_unit", "eos_token"),
     *("chat_template_kwargs", "completion_only_loss", "assistant_only_loss", "label_smoothing_factor"),
     *("loss_type", "loss_weights", "beta", "label_smoothing", "ld_alpha", "use_weighting", "discopop_tau"),

@@ -47,8 +47,8 @@ def digest_rows(rows: Any, first: int | None = None) -> str | None:
         if isinstance(rows, IterableDataset):
             return digest_value(list(islice(rows, STREAM_ROWS)))
         if isinstance(rows, Sized) and not isinstance(rows, torch.utils.data.IterableDataset | str):
-            places = range(0, len(rows), 1 + len(rows) // _SAMPLED_ROWS)
-            return digest_value([len(rows), *(digest_value(rows[place]) for place in places)])  # type: ignore[index]
+            sampled = range(0, len(rows), 1 + len(rows) // _SAMPLED_ROWS)
+            return digest_value([len(rows), *(digest_value(rows[index]) for index in sampled)])  # type: ignore[index]
     return None
 
 

@@ -10,6 +10,8 @@ from chunk_trl.models.adapted import active_config, tuner_prefix, unwrapped
 from chunk_trl.trainers.checkpoints.digests import digest_rows, digest_value, digest_weights
 from chunk_trl.trainers.distributed.parallel import engine_name, splits_weights
 
+DEAL_OUT_ROWS = ("split_batches", "dispatch_batches", "use_seedable_sampler")  # of `accelerator_config`
+STREAM_WORKERS = "the number of loader workers that read the stream"
 # Arguments that begin so leave the weights as they would have been, or are compared in another form.
 _NO_PART_OF_A_RUN = (
     *("output_dir", "run_name", "project", "trackio_", "report_to", "log_", "logging_", "disable_tqdm", "debug"),
@@ -54,6 +56,11 @@ def record_run(trainer: Any, base: str | None = None) -> RunRecord:
     args, model, rows = trainer.args, trainer.model, trainer.train_dataset
     settings = {each.name: getattr(args, each.name) for each in fields(args)}
     settings = {name: value for name, value in settings.items() if not name.startswith(_NO_PART_OF_A_RUN)}
+    settings |= {name: getattr(args.accelerator_config, name) for name in DEAL_OUT_ROWS}
+    settings["eval_strategy"] = args.eval_strategy  # each evaluation draws from the numbers that dropout uses
+    if not isinstance(rows, Sized):  # workers take turns, each with shards of its own
+        workers = max(1, args.dataloader_num_workers)
+        settings[STREAM_WORKERS] = min(workers, getattr(rows, "num_shards", workers))
     dtype = str(getattr(model, "dtype", "")).removeprefix("torch.")
     config, adapter = getattr(unwrapped(model), "config", None), active_config(model)
     described = config.to_dict() if config is not None and hasattr(config, "to_dict") else {}

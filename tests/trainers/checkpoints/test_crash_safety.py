@@ -45,7 +45,7 @@ def job(tmp_path_factory):
 
 
 @forks
-@pytest.mark.parametrize("kind", list(SETTINGS)[:3])
+@pytest.mark.parametrize("kind", list(SETTINGS)[:4])
 def test_kills_at_seeded_moments_resume_to_the_same_bits(job, kind):
     """A moment is the nth change to the output folder, so it is the same on every machine."""
     flags, draw = f"{SETTINGS[kind]} --max_steps 6", random.Random(kind)

@@ -5,6 +5,7 @@ import random
 import shutil
 import signal
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from chunk_trl.errors import InputError
 from tests.chunk_runs import TOKENIZER, assert_same_bits, make_rows, make_trainer, weights_of
 from tests.tiny import save_tiny, tiny_model
 
-RUN = dict(chunk_num=2, chunk_update_interval=1, chunk_state="cpu", chunk_assist_rank=2, max_steps=4)
+RUN = dict(chunk_num=2, chunk_update_interval=1, chunk_state="cpu", chunk_assist_rank="full", max_steps=4)
 RUN |= dict(weight_decay=0.1, train_sampling_strategy="random", logging_steps=1)
 SAVING = dict(save_strategy="steps", save_steps=1)
 ROWS = make_rows(12)
@@ -81,10 +82,13 @@ def test_the_same_run_resumes_without_a_word(killed, unbroken):
     assert_same_bits(weights_of(resumed.model), unbroken)
 
 
-def test_one_changed_byte_gives_the_unbroken_run_or_is_named(killed, unbroken):
-    checkpoint, draw = killed / "checkpoint-2", random.Random(0)
+@pytest.mark.parametrize("rank", ["full", 2])
+def test_one_changed_byte_gives_the_unbroken_run_or_is_named(tmp_path, rank):
+    unbroken = weights_of(train(tmp_path, chunk_assist_rank=rank, **SAVING).model)
+    checkpoint, draw = tmp_path / "checkpoint-2", random.Random(0)
     files = sorted(path for path in checkpoint.rglob("*") if path.is_file())
-    trainer = make_trainer(small(), killed, rows=ROWS, **RUN)
+    assert (checkpoint / "chunk_state" / "assist.safetensors" in files) == (rank == "full")
+    trainer = make_trainer(small(), tmp_path, rows=ROWS, **RUN | {"chunk_assist_rank": rank})
     for file in files:
         # Text is easily broken, so it gets more tries, and with changes that keep a digit a digit.
         for _ in range(12 if file.name in ("checkpoint.json", "trainer_state.json", "engine.json") else 2):
@@ -96,7 +100,7 @@ def test_one_changed_byte_gives_the_unbroken_run_or_is_named(killed, unbroken):
                 assert file.name in str(error)
             else:
                 assert_same_bits(weights_of(trainer.model), unbroken)
-                trainer = make_trainer(small(), killed, rows=ROWS, **RUN)
+                trainer = make_trainer(small(), tmp_path, rows=ROWS, **RUN | {"chunk_assist_rank": rank})
             change_byte(file, place, bits)
 
 
@@ -119,6 +123,7 @@ CHANGES = {
     "train_sampling_strategy": lambda draw: "sequential",
     "ignore_data_skip": lambda draw: True,
     "chunk_order": lambda draw: "ascending",
+    "chunk_assist_rank": lambda draw: draw.choice([0, 2]),
     "logging_steps": lambda draw: draw.randint(2, 5),
 }
 
@@ -147,6 +152,26 @@ def test_other_rows_another_template_or_config_are_refused_by_name_and_nothing_c
     monkeypatch.setattr(TOKENIZER, "chat_template", "{{ messages[0].content }}")
     with pytest.raises(InputError, match="the chat template differs"):
         train(killed, True)
+
+
+def test_what_deals_out_rows_or_draws_numbers_is_part_of_a_run(killed):
+    with pytest.raises(InputError, match="use_seedable_sampler was true and is now false"):
+        train(killed, True, accelerator_config={"use_seedable_sampler": False})
+    held_out = {"eval_dataset": Dataset.from_list(ROWS[:2])}
+    assert "eval_strategy was no and is now steps" in train(killed, True, eval_strategy="steps", parts=held_out).said
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_other_loader_workers_are_refused_where_they_reorder_a_stream(tmp_path, shards):
+    def run(workers, resume=None):
+        trainer = make_trainer(small(), tmp_path, **RUN | SAVING, dataloader_num_workers=workers)
+        trainer.train_dataset = Dataset.from_list(ROWS).to_iterable_dataset(shards)
+        trainer.train(resume)
+        return weights_of(trainer.model)
+
+    unbroken = run(0)
+    with pytest.raises(InputError, match="read the stream was 1 and is now 2") if shards > 1 else nullcontext():
+        assert_same_bits(run(2, str(tmp_path / "checkpoint-2")), unbroken)
 
 
 def test_resume_anyway_goes_on_and_names_each_difference(killed):
@@ -247,9 +272,11 @@ def test_a_trainer_that_has_trained_resumes_at_the_rate_that_it_is_given(tmp_pat
     assert rates(trainer)[2:] == pytest.approx([5e-4, 2.5e-4])
 
 
-def test_a_lower_rate_slows_the_assist_too(killed):
-    before = AutoModelForCausalLM.from_pretrained(killed / "checkpoint-2").state_dict()
-    after = weights_of(train(killed, True, learning_rate=1e-6).model)
+@pytest.mark.parametrize("rank", ["full", 2])
+def test_a_lower_rate_slows_the_assist_too(tmp_path, rank):
+    train(tmp_path, chunk_assist_rank=rank, **SAVING)
+    before = AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-2").state_dict()
+    after = weights_of(train(tmp_path, tmp_path / "checkpoint-2", chunk_assist_rank=rank, learning_rate=1e-6).model)
     assert max((after[name] - before[name]).abs().max() for name in after) < 1e-4
 
 
@@ -278,6 +305,7 @@ def test_a_finished_run_takes_no_step_more_and_claims_no_new_rate(saved, unbroke
     "name, recorded",
     [
         ("model.safetensors", True),
+        ("chunk_state/assist.safetensors", True),
         *((name, kind) for name in ("optimizer.pt", "rng_state.pth") for kind in (True, False)),
     ],
 )
