@@ -25,8 +25,8 @@ class Choices:
     @classmethod
     def of_plan(cls, flags: Flags, choice: Choice) -> Self:
         chosen: dict[str, Any] = {"activation_checkpointing": choice.checkpointing}
-        if flags.model.dtype != "auto":
-            chosen["weights_dtype"] = str(choice.job.dtype).removeprefix("torch.")
+        if flags.model.dtype not in ("auto", dtype := str(choice.job.dtype).removeprefix("torch.")):
+            chosen["weights_dtype"] = dtype
         if choice.job.accumulation != flags.training.gradient_accumulation_steps:
             sizes = (1, choice.job.accumulation, flags.given.get("per_device_eval_batch_size", 1))
             chosen.update(zip(BATCH_FLAGS, sizes, strict=True))
@@ -40,7 +40,7 @@ class Choices:
         """What the first start's plan chose. The chunks' settings come with the engine's own state."""
         saved, given = saved_settings(checkpoint), flags.given.keys()
         chosen: dict[str, Any] = {}
-        if "dtype" not in given and saved.get("dtype") in ("float32", "bfloat16", "float16"):
+        if "dtype" not in given and saved.get("dtype") in {"float32", "bfloat16", "float16"} - {flags.model.dtype}:
             chosen["weights_dtype"] = saved["dtype"]
         if not given & CHECKPOINTING_FLAGS:
             chosen["activation_checkpointing"] = saved.get("activation_checkpointing")

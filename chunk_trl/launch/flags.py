@@ -1,10 +1,10 @@
 """The flags that every recipe takes, their defaults, and the checks that need no model or data."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import FrozenInstanceError, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 from transformers import TrainingArguments
@@ -22,7 +22,10 @@ def _flag(text: str, default: Any = None, **metadata: Any) -> Any:
 
 
 class _Frozen:
-    """`frozen=True` for a dataclass whose base, TRL's, is not frozen and writes to itself while it is built."""
+    """Flags once they are built. A recipe copied from 0.1.0 may write to them, so a write warns and takes effect.
+
+    The tests make that warning an error within the package.
+    """
 
     __slots__ = ("_built",)
 
@@ -32,7 +35,8 @@ class _Frozen:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if hasattr(self, "_built"):
-            raise FrozenInstanceError(f"{name} is a flag, and flags are frozen. Make a copy with dataclasses.replace.")
+            text = f"{name} is a flag, which holds what the user said. Make a copy with dataclasses.replace."
+            warnings.warn(text, DeprecationWarning, stacklevel=2)
         super().__setattr__(name, value)
 
 
@@ -70,8 +74,8 @@ class ModelArguments(_Frozen, ModelConfig):
     )
 
 
-@dataclass(frozen=True)
-class RunArguments:
+@dataclass
+class RunArguments(_Frozen):
     overwrite_output_dir: bool = _flag("Replace the run that output_dir already holds.", False)
     gpu_memory: str | None = _flag("Plan for this much memory on each GPU, such as 24GiB. Unset: the card's own.")
     host_memory: str | None = _flag("Plan for this much RAM, such as 32GiB. Unset: this machine's.")
@@ -105,7 +109,7 @@ class Flags:
 
     @property
     def dtype(self) -> str:
-        """The type to load the weights in: the plan's choice, once there is one."""
+        """The type to load the weights in: the flag's, unless the plan or a checkpoint chose another."""
         return getattr(self.training, "weights_dtype", None) or str(self.model.dtype)
 
 
@@ -154,7 +158,7 @@ def parse_flags(
         run=build(RunArguments),
         hub=_hub_target(values, token) if push else None,
         extra=build(extra) if extra else None,
-        given=MappingProxyType(given),
+        given=given,
     )
 
 

@@ -1,7 +1,7 @@
 import copy
 import os
 import shlex
-from dataclasses import FrozenInstanceError, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 
 import pytest
 
@@ -144,12 +144,13 @@ def test_help_shows_a_copied_recipes_own_flag_and_help_all_shows_the_rest(capsys
     assert ["--adam_epsilon" in page for page in pages] == [False, True]
 
 
-def test_flags_are_frozen_but_for_the_trainers_arguments():
+@pytest.mark.parametrize("name", ["model.dtype", "data.dataset_name", "mixture.streaming", "run.gpu_memory"])
+def test_a_write_to_a_flag_warns_a_recipe_and_fails_the_package(name):
     flags = parse()
-    for part, name in ((flags.model, "dtype"), (flags.data, "dataset_name"), (flags.mixture, "streaming")):
-        with pytest.raises(FrozenInstanceError):
-            setattr(part, name, None)
-        assert copy.deepcopy(part) == part == replace(part)
-    with pytest.raises(TypeError):
-        flags.given["seed"] = 1
-    flags.training.seed = 1
+    part, field_name = getattr(flags, name.split(".")[0]), name.split(".")[1]
+    assert copy.deepcopy(part) == part == replace(part)
+    with pytest.raises(DeprecationWarning, match=f"{field_name} is a flag"):
+        exec(f"flags.{name} = 'new'", {"__name__": "chunk_trl.launch.run", "flags": flags})
+    with pytest.warns(DeprecationWarning, match=f"{field_name} is a flag"):
+        setattr(part, field_name, "new")
+    assert getattr(part, field_name) == "new"

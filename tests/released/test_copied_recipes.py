@@ -11,10 +11,10 @@ from tests.released.inputs import RECIPES, write_inputs
 from tests.released.runs import HERE
 
 
-def run_script(monkeypatch, name, *words):
+def run_script(monkeypatch, name, *words, folder=HERE / "recipes"):
     monkeypatch.setattr(sys, "argv", [f"{name}.py", *map(str, words)])
     with pytest.raises(SystemExit) as stop:
-        runpy.run_path(str(HERE / "recipes" / f"{name}.py"), run_name="__main__")
+        runpy.run_path(str(folder / f"{name}.py"), run_name="__main__")
     return stop.value.code
 
 
@@ -29,6 +29,27 @@ def test_a_copied_recipe_trains_and_saves(name, tmp_path, monkeypatch):
     assert report["eval_loss_after"] != report["eval_loss_before"]
     assert name == "sft" or report["metrics"]
     assert load_file(out / ("adapter_model.safetensors" if "curlora" in more else "model.safetensors"))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("late", [False, True], ids=["before the run", "after the plan"])
+def test_a_copied_recipe_may_write_to_its_flags(late, tmp_path, monkeypatch):
+    paths, out = write_inputs("sft", tmp_path), tmp_path / "out"
+    early = [f"flags.data.dataset_name = {paths[3]!r}", "flags.run.overwrite_output_dir = True"]
+    early += ["flags.model.peft_type, flags.model.lora_r = 'lora', 3", "flags.given['logging_steps'] = 1"]
+    either = ["flags.model.dtype = 'bfloat16'", "flags.training.learning_rate = 0.02", "flags.training.max_steps = 3"]
+    text = (HERE / "recipes/sft.py").read_text()
+    for line, edits in (("with open_run(", early + either * (not late)), ("model = load_model(", either * late)):
+        text = text.replace(line, "\n    ".join([*edits, line]))
+    (tmp_path / "sft.py").write_text(text)
+    out.mkdir()
+    (out / "README.md").write_text("Of an earlier run.")
+
+    argv = [*paths, "--dataset_name", "missing.jsonl", "--output_dir", out, "--use_cpu", "--eval_strategy", "no"]
+    assert run_script(monkeypatch, "sft", *argv, folder=tmp_path) == 0
+    report = json.loads((out / "report.json").read_text())
+    assert (report["steps"], report["dtype"], report["settings"]["learning_rate"]) == (3, "bfloat16", 0.02)
+    assert {min(weight.shape) for weight in load_file(out / "adapter_model.safetensors").values()} == {3}
 
 
 @pytest.mark.parametrize("name", ["merge", "check", "push"])
