@@ -14,6 +14,7 @@ from chunk_trl.hub.merge.merge_adapter import parse_dtype
 from chunk_trl.hub.mergeable import require_mergeable
 from chunk_trl.hub.push.access import check_access, validate_id
 from chunk_trl.hub.push.publish import PublishResult, publish
+from chunk_trl.hub.saving import mend_generation_config, require_base_survives
 from chunk_trl.model_folder.source import loaded_base
 from chunk_trl.models.adapted import active_config
 from chunk_trl.models.carry_over import cache_restored, carry_over
@@ -65,6 +66,8 @@ class MergeAndPushCallback(TrainerCallback):
         if self._dtype and not hasattr(model, "peft_config"):
             raise InputError("MergeAndPushCallback's dtype is for merging an adapter, and there is none; leave it out.")
         require_mergeable(model)
+        require_base_survives(model, Path(args.output_dir))
+        mend_generation_config(model)
         if state.is_world_process_zero and self._baseline is None:
             check_access(**self._destination(args))
             revision = (getattr(args, "model_init_kwargs", None) or {}).get("revision")

@@ -22,7 +22,7 @@ import chunk_trl
 from chunk_trl import MergeAndPushCallback, cli, publish
 from chunk_trl.errors import InputError
 from chunk_trl.launch import run as launch
-from tests.hub.runs import IDS, load_whole, logits, save_base
+from tests.hub.runs import IDS, contents, edit_json, load_whole, logits, save_base
 from tests.loopback_hub import READ_TOKEN
 
 REPO = "tester/model"
@@ -48,11 +48,11 @@ save_file({{"logits": model(torch.tensor({IDS.tolist()})).logits}}, sys.argv[1])
 """
 
 
-def trainer_for(tmp_path, callback, *, classes=(SFTTrainer, SFTConfig), peft_config=None, **settings):
+def trainer_for(tmp_path, callback, *, classes=(SFTTrainer, SFTConfig), model=None, peft_config=None, **settings):
     trainer_class, config_class = classes
     usual = dict(max_steps=2, learning_rate=1e-2, use_cpu=True, bf16=False, disable_tqdm=True, report_to=[])
     return trainer_class(
-        model=save_base(tmp_path / "base"),
+        model=model or save_base(tmp_path / "base"),
         args=config_class(str(tmp_path / "run"), **{**usual, **settings}),
         train_dataset=Dataset.from_list(ROWS),
         peft_config=peft_config,
@@ -83,6 +83,26 @@ def test_the_callback_pushes_a_stock_trainers_model_with_its_cache_on_and_all_th
     (tmp_path / "base/LICENSE").write_text("Use it well.")
     trainer.train()
     assert load_whole(REPO).config.use_cache and hub.repos[REPO].files["LICENSE"] == b"Use it well."
+
+
+@pytest.mark.parametrize("config", [None, LoraConfig(), LoraConfig(use_dora=True)], ids=["dense", "lora", "dora"])
+def test_the_callback_loses_no_run_to_a_generation_config_that_transformers_would_not_save(tmp_path, hub, config):
+    base, callback = save_base(tmp_path / "base"), MergeAndPushCallback(REPO, max_new_tokens=1)
+    edit_json(tmp_path / "base/generation_config.json", temperature=0.6, do_sample=False, _from_model_config=False)
+    with pytest.warns(UserWarning, match="temperature=0.6"):
+        trainer = trainer_for(tmp_path, callback, model=base, peft_config=config)
+    trainer.train()
+    assert {finding.status for finding in callback.result.check.findings} == {"pass"}, callback.result.check
+    load_whole(REPO).save_pretrained(tmp_path / "saved again")
+
+
+@pytest.mark.parametrize("config", [None, LoraConfig()], ids=["dense", "lora"])
+def test_the_callback_never_saves_over_the_base(tmp_path, config):
+    before = contents(base := save_base(tmp_path / "base"))
+    (tmp_path / "run").symlink_to(base)
+    with pytest.raises(InputError, match="holds the model that this run starts from"):
+        trainer_for(tmp_path, MergeAndPushCallback(REPO), model=base, peft_config=config)
+    assert contents(base) == before
 
 
 def test_the_callback_refuses_a_bad_token_before_training(tmp_path):

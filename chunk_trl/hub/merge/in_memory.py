@@ -17,6 +17,7 @@ from chunk_trl.hub.merge.adapter import Adapter
 from chunk_trl.hub.merge.edits import DoesNotFit
 from chunk_trl.hub.merge.rounding import Rounding, cast, squared_norm
 from chunk_trl.hub.merge.skeleton import weight_name
+from chunk_trl.hub.saving import mend_generation_config
 from chunk_trl.model_folder.shards import SHARD_BYTES
 from chunk_trl.models.own_class import dequantizing
 
@@ -83,5 +84,7 @@ def merge_in_memory(model: Any, adapter: Adapter, dtype: torch.dtype, folder: Pa
             rounding.count_error(merged, merged.to(dtype))
         if weight.is_floating_point():
             weight.data = cast(name, weight.data, dtype)
+    with warnings.catch_warnings(action="ignore"):  # the adapter's generation config, or the base's, replaces this one
+        mend_generation_config(model)
     model.save_pretrained(folder, max_shard_size=SHARD_BYTES)
     return rounding

@@ -15,9 +15,11 @@ from typing import Any
 from transformers.trainer_utils import sort_checkpoints
 
 from chunk_trl.errors import InputError, RunError
+from chunk_trl.hub.saving import mend_generation_config, require_base_survives
+from chunk_trl.models.adapted import active_config
 from chunk_trl.trainers.checkpoints.files import STAGING, commit, discard, is_abandoned, list_checkpoints, sweep
 from chunk_trl.trainers.checkpoints.prompt_encoder import save_prompt_encoder
-from chunk_trl.trainers.checkpoints.rehearsal import mend_generation_config, rehearse_save, require_base_survives
+from chunk_trl.trainers.checkpoints.rehearsal import rehearse_save
 from chunk_trl.trainers.checkpoints.resuming import Resuming
 from chunk_trl.trainers.checkpoints.stop_signals import StopSignals
 
@@ -48,7 +50,10 @@ class CrashSafety(Resuming):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         checkpoint = self._choose_checkpoint(resume_from_checkpoint)
-        require_base_survives(self.model, Path(self.args.output_dir), resuming=checkpoint is not None)
+        folder = Path(self.args.output_dir)
+        # A whole model may be loaded from the checkpoint that it resumes, which then is no longer needed.
+        base_is_spent = checkpoint and not active_config(self.model)
+        require_base_survives(self.model, folder, [] if base_is_spent else list_checkpoints(folder))
         self._begin_record(checkpoint)
         self._prove_saving()
         self._saved_step = None
