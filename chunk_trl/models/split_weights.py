@@ -18,7 +18,9 @@ def full_shape(weight: Tensor) -> torch.Size:
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """The values that this process holds, without a copy."""
+    """The values that this process holds, without a copy. Those of a streamed weight are on the host."""
+    if hasattr(tensor, "on_host"):
+        return tensor.on_host()
     values = getattr(tensor, "ds_tensor", tensor).data
     return values.to_local() if isinstance(values, DTensor) else values
 

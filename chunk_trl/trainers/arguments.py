@@ -9,11 +9,17 @@ import torch
 from chunk_trl.chunking.assist.choice import AUTO, FULL
 from chunk_trl.chunking.offload.stores import STORES
 from chunk_trl.chunking.schedule import ORDERS, STRATEGIES
+from chunk_trl.chunking.streaming.units import PLACES
 from chunk_trl.errors import InputError
 from chunk_trl.models.precision import card_has_bf16
 from chunk_trl.trainers.distributed.deepspeed_config import join_processes, require_deepspeed
 
-_CHOICES = {"chunk_strategy": STRATEGIES, "chunk_order": ORDERS, "chunk_state": (AUTO, *STORES)}
+_CHOICES = {
+    "chunk_strategy": STRATEGIES,
+    "chunk_order": ORDERS,
+    "chunk_state": (AUTO, *STORES),
+    "chunk_weights": (AUTO, *PLACES),
+}
 _COUNTS = {"chunk_num": (1, AUTO), "chunk_update_interval": (1, AUTO), "chunk_assist_rank": (0, AUTO, FULL)}
 
 
@@ -44,7 +50,9 @@ class ChunkArguments:
     )
     enable_chunk_prefetch: bool = flag(True, "Move a kept state while the device computes, not while it waits.")
     resume_anyway: bool = flag(False, "Resume although the data or a setting differs from the checkpoint's.")
+    chunk_weights: str = flag(AUTO, "Where weights wait while their layer is not running: `device`, `cpu` or `disk`.")
 
+    kept_weight_bytes = 0  # of streamed weights, what a plan has found room for on the device
     learning_rate_is_derived = False  # true while the rate is unset, or is one that `use_derived_rate` has set
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -28,17 +28,17 @@ from chunk_trl.trainers.arguments import ChunkArguments
 from chunk_trl.trainers.callbacks.engine_steps import EngineSteps
 from chunk_trl.trainers.callbacks.loss_watch import LossWatch
 from chunk_trl.trainers.callbacks.weight_watch import WeightWatch
-from chunk_trl.trainers.checkpoints.crash_safety import CrashSafety
 from chunk_trl.trainers.distributed import deepspeed_config, parallel
 from chunk_trl.trainers.fingerprinting import Fingerprinting
 from chunk_trl.trainers.model_setup import ModelSetup
 from chunk_trl.trainers.rates import choose_learning_rate, is_ours
 from chunk_trl.trainers.stock_hooks import StockHooks, freeze_unsaved
+from chunk_trl.trainers.weight_streaming import WeightStreaming
 
 _Trainer: Any = object  # stands for the trainer that follows the mixin
 
 
-class ChunkUpdateMixin(Fingerprinting, ModelSetup, CrashSafety, StockHooks, _Trainer):
+class ChunkUpdateMixin(Fingerprinting, ModelSetup, WeightStreaming, StockHooks, _Trainer):
     """Gives a `Trainer` chunk updates. List it first, and pass arguments that extend `ChunkArguments`.
 
     ```python

@@ -32,6 +32,9 @@ class StockHooks(_Trainer):
     control: Any
     _staging: Path | None = None
 
+    def _before_placing(self, model: Any) -> None:
+        """The model is loaded, has its adapter, and is about to go to the device."""
+
     def _load_weights(self, checkpoint: Path) -> bool:
         """A chance to load a checkpoint into a model that is not wrapped. False leaves that to the stock trainer."""
         return False
@@ -64,6 +67,10 @@ class StockHooks(_Trainer):
 
     def _after_last_step(self) -> None:
         """Comes before the best model is loaded, and before callbacks hear that training has ended."""
+
+    def _move_model_to_device(self, model: Any, device: Any) -> None:
+        self._before_placing(model)
+        super()._move_model_to_device(model, device)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if model is not None or not self._load_weights(Path(resume_from_checkpoint)):

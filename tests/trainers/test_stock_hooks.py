@@ -15,6 +15,7 @@ from chunk_trl.trainers.stock_hooks import StockHooks
 from tests.tiny import tiny_model
 
 EXTENDED = {
+    "_move_model_to_device": "model device",
     "_load_from_checkpoint": "resume_from_checkpoint model",
     "_load_best_model": "",
     "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",

@@ -18,6 +18,7 @@ from chunk_trl.chunking.assist.reduction import Reduction
 from chunk_trl.chunking.gradients.routing import GradientRouter
 from chunk_trl.chunking.gradients.sites import Site
 from chunk_trl.chunking.partition import Chunk, matrix_shape
+from chunk_trl.chunking.streaming.tensor import fetched
 
 BLOCK = 2**26  # a larger weight is stepped as several matrices of whole rows
 HEAD_GAIN = 4.0  # the head's steps, in learning rates
@@ -113,7 +114,8 @@ class FullRankAssist:
                 gradient = self._reduction.average(gradient)
                 if name in self._turned:
                     values, gradient = values.T, gradient.T
-                self._sizes.append(take_step(values, gradient, block.state, rate, decay, self._generator))
+                with fetched(values, write=True) as present:
+                    self._sizes.append(take_step(present, gradient, block.state, rate, decay, self._generator))
         site.terms.clear()
 
 

@@ -40,6 +40,11 @@ def embeddings_are_equal(model: Any) -> bool | None:
     return first is second or (first.device == second.device and torch.equal(first, second))
 
 
+def is_ordinary(weight: torch.Tensor) -> bool:
+    """Not a quantizer's or a sharding engine's kind of parameter. A streamed one gives its values like any other."""
+    return type(weight) is nn.Parameter or hasattr(weight, "on_host")
+
+
 @contextmanager
 def _float32(model: nn.Module) -> Iterator[None]:
     """Compute in fp32, holding one module's weights in fp32 at a time.
@@ -47,17 +52,23 @@ def _float32(model: nn.Module) -> Iterator[None]:
     The noise of bf16 arithmetic is larger than a short run's whole update, and would hide its loss.
     """
     saved: dict[nn.Parameter, torch.Tensor] = {}
+    streamed: dict[nn.Module, dict[str, nn.Parameter]] = {}  # these keep their type, so others stand in for them
 
     def widen(module: nn.Module, *_: Any) -> None:
-        for weight in module.parameters(recurse=False):
+        for name, weight in list(module.named_parameters(recurse=False)):
             if type(weight) is nn.Parameter and weight.dtype in HALF:
                 saved[weight] = weight.data
                 weight.data = weight.data.float()
+            elif is_ordinary(weight) and weight.dtype in HALF:
+                streamed.setdefault(module, {})[name] = weight
+                setattr(module, name, nn.Parameter(weight.data.float(), requires_grad=False))
 
     def restore(module: nn.Module, *_: Any) -> None:
         for weight in module.parameters(recurse=False):
             if weight in saved:
                 weight.data = saved.pop(weight)
+        for name, weight in streamed.pop(module, {}).items():
+            setattr(module, name, weight)
 
     with ExitStack() as hooks:
         for module in model.modules():

@@ -24,6 +24,7 @@ from chunk_trl.hub.fingerprint.probe import (
     digest,
     dtype_name,
     embeddings_are_equal,
+    is_ordinary,
     main_dtype,
     pick,
     positions,
@@ -145,7 +146,7 @@ def _marks(model: nn.Module, adapter_config: Any) -> dict[str, str]:
     return {
         plain_name(name): mark(weight)
         for name, weight in model.named_parameters()
-        if type(weight) is nn.Parameter and weight.is_floating_point() and not weight.requires_grad
+        if is_ordinary(weight) and weight.is_floating_point() and not weight.requires_grad
         if not is_partitioned(weight)
         if not (rewritten and ".base_layer." in name) and not (weight in resizable and weight.numel() < 2 * SAMPLE)
         if ".original_module." not in name and not {"default", "ref"} & set(name.split("."))

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .probe import is_ordinary
+
 _BLOCK = 2**19
 _BLANK = 2**-25  # what float16 rounds to zero
 _ROUNDING = 2**-7  # of a tensor's norm: twice what bfloat16 can do to it, and seven deviations of a projection's error
@@ -24,7 +26,7 @@ def _directions(length: int) -> torch.Tensor:
 def is_plain(weight: torch.Tensor) -> bool:
     """Whether its values are at hand as floats: not quantized, sharded or offloaded."""
     floats = weight.is_floating_point() and weight.dtype.itemsize > 1
-    return type(weight) is nn.Parameter and floats and weight.numel() > 0 and not weight.is_meta
+    return is_ordinary(weight) and floats and weight.numel() > 0 and not weight.is_meta
 
 
 @torch.no_grad()

@@ -1,0 +1,1 @@
+"""Weights that rest in host memory or on disk, and are on the device only while their layer runs."""

@@ -1,0 +1,64 @@
+"""Weights that live in files of their own, so that they can change while the model's files are only ever read.
+
+The check's fresh process uses this file, hence the relative imports.
+"""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import RunError
+from . import mapped_pages
+
+_BLOCK = 2**24
+_ALIGNMENT = 64  # a CPU's matrix products can round differently at another alignment
+
+
+def working_copy(values: Tensor, folder: Path, limit: mapped_pages.PageLimit) -> Tensor:
+    """A copy in a file that has no name, so that its space is free again however the process ends."""
+    if values.is_cpu and mapped_pages.is_shared(values):
+        return values
+    lead = values.data_ptr() % _ALIGNMENT if values.is_cpu else 0
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            # Written, not mapped and filled: a full disk is then an error, where a page fault would be a crash.
+            file.write(bytes(lead))
+            for block in values.reshape(-1).view(torch.uint8).split(_BLOCK):
+                file.write(block.cpu().numpy().data)
+                limit.keep()
+            file.flush()
+            storage = torch.UntypedStorage.from_file(f"/dev/fd/{file.fileno()}", True, lead + values.nbytes)
+    except OSError as error:
+        raise RunError(
+            f"chunk_weights=disk keeps a working copy of the weights in {folder}, and could not write it "
+            f"({error.strerror}). Free as much space there as the model takes, or name another output_dir."
+        ) from error
+    mapped_pages.add_shared(storage)
+    return torch.empty(0, dtype=torch.uint8).set_(storage)[lead:].view(values.dtype).view(values.shape)
+
+
+@contextmanager
+def loading_to_disk(folder: Path) -> Iterator[mapped_pages.PageLimit]:
+    """Build or load a model on the CPU inside this, and it is never whole in memory. Attach the limit to keep it so.
+
+    transformers maps a tensor that it can use as it is stored. One that it casts, fuses or draws at random goes to a
+    working copy as soon as its module gets it.
+    """
+    limit = mapped_pages.PageLimit()
+
+    def spill(_: Any, __: str, weight: nn.Parameter | None) -> None:
+        matrix = type(weight) is nn.Parameter and weight.ndim > 1 and weight.numel() and weight.is_cpu
+        if weight is not None and matrix and not mapped_pages.is_in(mapped_pages.private_files(), weight):
+            weight.data = working_copy(weight.data, folder, limit)
+
+    one_by_one = patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")  # its threads would read every tensor ahead
+    with one_by_one, nn.modules.module.register_module_parameter_registration_hook(spill):
+        yield limit
