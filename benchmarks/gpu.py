@@ -6,7 +6,8 @@
 The weights and tokens are random. Each method runs in a process of its own, with activation checkpointing on. A first
 cycle warms up and counts the arithmetic, and a second is timed. Chunks take the planner's count for the card. Dense
 training keeps Adam's state in bf16, its cheapest form, and runs without the cap where the real card is large enough.
-The card's peak is what it reaches here on one large bf16 matrix product.
+The card's peak is what it reaches here on one large bf16 matrix product. `streamed` takes 8,192 tokens a step
+on a card held to 8 GiB, as the planner sets it up, beside the same chunks with all the weights on the whole card.
 """
 
 import argparse
@@ -18,6 +19,8 @@ from typing import Any
 
 import torch
 from jobs import JOBS
+from memory import Case
+from streaming import compare
 from trial import Trial
 
 # Name -> the method, and the flags that ask the planner about it.
@@ -33,6 +36,7 @@ METHODS: dict[str, tuple[str, dict[str, Any] | None]] = {
 TIMES_LORAS_SPEED = {"chunks": 1.0, "no-assist": 1.3}
 DENSE_BYTES = 66 * 2**30
 EQUAL_STEPS = 4  # timed, of a method without cycles
+STREAMED, SMALL_CARD, STREAMED_STEPS, SHARE_OF_RESIDENT = "streamed", 8 * 2**30, 12, 0.8
 
 
 def plan(job: str, flags: dict[str, Any]) -> tuple[int, int]:
@@ -72,12 +76,33 @@ def measure(job: str, name: str, chunk_num: int) -> tuple[float, float, int]:
     return JOBS[job].length * cycle / seconds, result["operations"] / seconds, result["peak_bytes"]
 
 
+def measure_streamed(job: str) -> bool:
+    """Prints its plan and its table, and returns whether it has met its target."""
+    shape, on_gpu = JOBS[job], torch.cuda.is_available()
+    flags = "--dtype bfloat16" + " --chunk_weights cpu --chunk_num 4" * (job != "llama3-8b")
+    config = {name: value for name, value in shape.config.to_dict().items() if not name.endswith("_token_id")}
+    try:
+        runs = compare(Case(config, 4, shape.length, flags), STREAMED_STEPS, SMALL_CARD if on_gpu else None)
+    except RuntimeError as failure:  # such as a lack of memory
+        print(f"\nMISSED: {STREAMED} failed: {failure}")
+        return False
+    print(f"\n{runs[0].plan}\n\n| Weights | Tokens a second | Waiting for them | Peak GiB | Planner's error |")
+    print("|---" * 5 + "|")
+    for name, run in zip((STREAMED, "resident"), runs, strict=True):
+        memory = f"{run.peak_bytes / 2**30:.2f} | {run.planned_bytes / run.peak_bytes - 1:+.1%}"
+        print(f"| {name} | {4 * shape.length / run.seconds:,.0f} | {run.waiting or 0:.0%} | {memory} |")
+    met = (share := runs[1].seconds / runs[0].seconds) >= SHARE_OF_RESIDENT
+    print(f"{'met' if met else 'MISSED'}: {STREAMED} at {SHARE_OF_RESIDENT} of the resident speed; it has {share:.2f}")
+    return met
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rehearse", action="store_true")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--methods", nargs="+", choices=[*METHODS, STREAMED], default=[*METHODS, STREAMED])
     options, began = parser.parse_args(), time.perf_counter()
-    job, names = "small-shape" if options.rehearse else "llama3-8b", options.methods
+    job = "small-shape" if options.rehearse else "llama3-8b"
+    names = [name for name in options.methods if name in METHODS]
     if not (options.rehearse or torch.cuda.is_available()):
         print("Skipped: torch sees no CUDA device.")
         return 0
@@ -110,6 +135,8 @@ def main() -> int:
     met = {name: speeds[name] >= times * speeds["lora"] for name, times in TIMES_LORAS_SPEED.items() if name in names}
     for name, reached in met.items():
         print(f"{'met' if reached else 'MISSED'}: {name} at {TIMES_LORAS_SPEED[name]} times LoRA's speed")
+    if STREAMED in options.methods:
+        met[STREAMED] = measure_streamed(job)
     print(f"The benchmark took {time.perf_counter() - began:.0f} s.")
     return int(not all(met.values()))
 

@@ -115,7 +115,7 @@ def live_tensor_bytes() -> int:
     return sum(storages.values())
 
 
-def _random_model(config: Any, flags: Flags) -> Any:
+def random_model(config: Any, flags: Flags) -> Any:
     """One block of random numbers is repeated, since drawing seven billion takes longer than a step."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=flags.dtype)
@@ -132,7 +132,7 @@ def _random_model(config: Any, flags: Flags) -> Any:
     return load_model(flags, tokenizer())
 
 
-def _data(case: Case, count: int, vocabulary: int) -> Dataset:
+def random_rows(case: Case, count: int, vocabulary: int) -> Dataset:
     def tokens(length: int) -> list[int]:
         return torch.randint(3, vocabulary, (length,)).tolist()
 
@@ -169,14 +169,14 @@ def measure(case: Case) -> Result:
             "--train_sampling_strategy sequential"
         )
         flags = parse_flags(getattr(chunk_trl, f"Chunk{case.task}Config"), f"{fixed} {case.flags}".split())
-        train = _data(case, case.rows * flags.training.max_steps, config.vocab_size)
-        held_out = _data(case, case.rows, config.vocab_size) if case.evaluates else None
+        train = random_rows(case, case.rows * flags.training.max_steps, config.vocab_size)
+        held_out = random_rows(case, case.rows, config.vocab_size) if case.evaluates else None
         choice, _ = settle(flags, train, held_out, None, config)
         Choices.of_plan(flags, choice).apply_to(flags.training)
 
         gc.collect()
         before = live_tensor_bytes()
-        model = _random_model(config, flags)
+        model = random_model(config, flags)
         parts = {"train_dataset": train, "eval_dataset": held_out, "peft_config": adapter_config(flags)}
         kind = getattr(chunk_trl, f"Chunk{case.task}Trainer")
         trainer = kind(model, args=flags.training, processing_class=tokenizer(), callbacks=[_MarkSteps()], **parts)

@@ -14,6 +14,8 @@ import psutil
 import torch
 from transformers import enable_full_determinism
 
+from chunk_trl.chunking.streaming.stream import stream_of
+from chunk_trl.model_folder.mapped_pages import LARGE_BYTES
 from chunk_trl.models.widening import cpu_has_bf16
 from chunk_trl.planner.host import cgroup_limits, host_memory
 
@@ -97,7 +99,8 @@ def limit_fragmentation(model: torch.nn.Module, device: torch.device) -> None:
     """
     if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or "MALLOC_MMAP_THRESHOLD_" in os.environ:
         return
-    if sum(weight.numel() * weight.itemsize for weight in model.parameters()) > _LARGE_SHARE * host_memory():
+    size = sum(weight.numel() * weight.itemsize for weight in model.parameters())
+    if size > _LARGE_SHARE * host_memory() or (size > LARGE_BYTES and stream_of(model)):
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 

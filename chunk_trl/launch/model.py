@@ -11,6 +11,7 @@ from peft import PeftModel, load_peft_weights
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
 from trl import get_quantization_config
 
+from chunk_trl.chunking.streaming.units import CPU, DISK
 from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import method_name
 from chunk_trl.launch.flags import Flags
@@ -21,6 +22,7 @@ from chunk_trl.models.hub_kernels import without_hub_kernels
 from chunk_trl.models.precision import autocast_dtype
 from chunk_trl.models.towers import freeze_towers, towers
 from chunk_trl.trainers.checkpoints.trained_parts import is_of_text_class
+from chunk_trl.trainers.weight_streaming import building_for
 
 
 def load_model(
@@ -61,7 +63,9 @@ def load_model(
     options |= {"dtype": flags.dtype, **_quantization(flags, bool(adapter or method_name(flags)), unquantized)}
     if flags.model.attn_implementation:
         options["attn_implementation"] = flags.model.attn_implementation
-    if flags.training.device.type == "cuda" and not (flags.training.deepspeed_plugin or flags.training.fsdp):
+    place = flags.training.chunk_weights
+    sharded = flags.training.deepspeed_plugin or flags.training.fsdp
+    if flags.training.device.type == "cuda" and not sharded and place not in (CPU, DISK):
         options["device_map"] = {"": flags.training.device}  # straight to the card, never whole in host memory
     options |= getattr(flags.training, "model_init_kwargs", None) or {}
     options |= {"config": config} if config else {}
@@ -76,7 +80,9 @@ def load_model(
         if "quantization_config" in options:
             _spare_towers(options, config, auto_class)
         options = own_class.dequantizing(config) | options
-        model, report = auto_class.from_pretrained(base, output_loading_info=True, **options)
+        with building_for(place, flags.training) as built:
+            model, report = auto_class.from_pretrained(base, output_loading_info=True, **options)
+            built(model)
     model.loaded_revision = options["revision"]  # transformers keeps only the name
     freeze_towers(model)
     prevent_repacking(model)

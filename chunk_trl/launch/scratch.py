@@ -8,6 +8,7 @@ from chunk_trl.launch.adapter import method_name
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.source import hub_options, loading, locate
 from chunk_trl.models.random_init import random_model, require_context, scratch_config
+from chunk_trl.trainers.weight_streaming import building_for
 
 
 def load_config(flags: Flags, tokenizer: Any) -> Any:
@@ -29,4 +30,6 @@ def new_model(flags: Flags, config: Any) -> Any:
     options = {"dtype": "float32" if flags.dtype == "auto" else flags.dtype}
     if flags.model.attn_implementation:
         options["attn_implementation"] = flags.model.attn_implementation
-    return random_model(config, flags.training, **options)
+    with building_for(flags.training.chunk_weights, flags.training) as built:
+        built(model := random_model(config, flags.training, **options))
+    return model

@@ -10,6 +10,7 @@ import torch
 from peft import PeftConfig
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from chunk_trl.chunking.streaming.units import DEVICE
 from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import adapter_config
 from chunk_trl.launch.flags import Flags
@@ -19,7 +20,10 @@ from chunk_trl.planner.advice import NF4_BITS
 from chunk_trl.planner.choice import Choice, choose
 from chunk_trl.planner.job import Job, Machine
 from chunk_trl.planner.needs import GPU_RESERVE
+from chunk_trl.planner.placement import choose_streamed, outweighs_device, weights_fit
 from chunk_trl.planner.plan import Plan
+from chunk_trl.trainers.arguments import AUTO
+from chunk_trl.trainers.weight_streaming import obstacle, require_streamable, unsuited_method
 from chunk_trl.trainers.workload import describe_job, describe_machine
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -93,23 +97,36 @@ def job_of(
 
 
 def choose_for(flags: Flags, job: Job, machine: Machine) -> Choice:
-    """If the defaults do not fit, a step's rows go through one at a time, and then a CPU takes bf16 weights."""
-    first = choice = choose(job, machine)
-    if choice.fits:
-        return choice
-    jobs = [job]
+    """If the defaults do not fit, a step's rows go through one at a time, a CPU takes bf16, and weights stream."""
+    args = flags.training
     # A sharding engine has read the batch size by now.
-    if job.batch.rows > 1 and not flags.given.keys() & BATCH_FLAGS[:2] and machine.engine in ("single", "ddp"):
-        held_out = job.held_out and (job.held_out if BATCH_FLAGS[2] in flags.given else replace(job.held_out, rows=1))
-        rows = flags.training.per_device_train_batch_size
-        jobs.append(replace(job.one_row_at_a_time(rows), held_out=held_out))
+    splits = job.batch.rows > 1 and not flags.given.keys() & BATCH_FLAGS[:2] and machine.engine in ("single", "ddp")
+    splits_held_out = BATCH_FLAGS[2] not in flags.given
     # Dense training has no fp32 master to make bf16 weights safe.
-    if machine.gpu_bytes is None and "dtype" not in flags.given and (job.chunked or job.adapter is not None):
-        jobs += [replace(other, dtype=torch.bfloat16) for other in jobs]
-    for other in jobs[1:]:
-        if (choice := choose(other, machine)).fits:
+    narrows = not machine.on_gpu and "dtype" not in flags.given and (job.chunked or job.adapter is not None)
+    narrow = replace(job, dtype=torch.bfloat16) if narrows else job
+    stream = partial(choose_streamed, machine=machine, splits_batch=splits, splits_held_out=splits_held_out)
+    if job.weights != DEVICE:
+        unsuited = unsuited_method(quantized=bool(job.bits), chunked=job.chunked, adapter=job.adapter is not None)
+        require_streamable(args, machine.engine, unsuited)
+        return stream(narrow if job.config.dtype == torch.bfloat16 else job)
+    may_stream = args.chunk_weights == AUTO and job.can_stream and not obstacle(args, machine.engine)
+    if may_stream and outweighs_device(narrow, machine):
+        return stream(narrow)
+    jobs = [job]
+    if splits:
+        held_out = job.held_out and (replace(job.held_out, rows=1) if splits_held_out else job.held_out)
+        jobs.append(replace(job.one_row_at_a_time(args.per_device_train_batch_size), held_out=held_out))
+    jobs += [replace(other, dtype=torch.bfloat16) for other in jobs if narrows]
+    tried = []
+    for other in jobs:
+        tried.append(choice := choose(other, machine))
+        if choice.fits:
             return choice
-    return first if first.fits_device and first.fits_host else choice
+    has_room = any(each.fits_device and each.fits_host for each in tried)
+    if may_stream and not has_room and not weights_fit(narrow, machine):
+        return stream(narrow)
+    return tried[0] if tried[0].fits_device and tried[0].fits_host else choice
 
 
 def _read_config(flags: Flags) -> tuple[Any, PeftConfig | None]:

@@ -18,7 +18,8 @@ import torch
 from torch import Tensor, nn
 
 WINDOW_BYTES = 2**28  # pages are given back between modules once there are so many
-_SWEEP_BYTES = 3 * WINDOW_BYTES  # and at so many while code reads the weights without running a module
+MOST_BYTES = 3 * WINDOW_BYTES  # and at so many while code reads the weights without running a module
+LARGE_BYTES = 2**31  # of weights: a smaller model is not worth the page faults, unless the user says so
 _POLL_SECONDS = 0.01
 _WILLNEED, _DONTNEED, _PAGEOUT = 3, 4, 21
 _READ_AHEAD = 2**20  # the kernel cuts a longer request short
@@ -60,18 +61,19 @@ class PageLimit:
     """In force for as long as this object lives."""
 
     def __init__(self) -> None:
-        self._floor = 0
+        self._floor, self._read_only = 0, False
         self._weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         if _LINUX:
             self._release(in_step=False)
             threading.Thread(target=_watch, args=[weakref.ref(self)], name="mapped-pages", daemon=True).start()
 
-    def attach(self, model: nn.Module) -> None:
-        """The model keeps this object alive."""
+    def attach(self, model: nn.Module, *, read_only: bool = False) -> None:
+        """The model keeps this object alive. `read_only` promises that its weights will not be written to."""
         self._weights.update(weight.untyped_storage() for weight in model.parameters() if type(weight) is nn.Parameter)
         for module in model.modules():
             if any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
                 module.register_forward_pre_hook(lambda *_: self.keep())
+        self._read_only = read_only
 
     def keep(self) -> None:
         """Call it from the thread that uses the weights."""
@@ -89,7 +91,7 @@ class PageLimit:
         # Dropping a private mapping's pages leaves them in the file cache, but would undo what was written to them.
         # Paging them out loses nothing, whatever another thread does meanwhile, but they must then be read again.
         # So only a mapping is dropped that this thread holds, by a weight in it, and that has not been written to.
-        held = list(self._weights) if in_step else []
+        held = list(self._weights) if in_step or self._read_only else []
         unwritten = set(_unwritten()) if held else set()
         for pages in private_files():
             ours = pages.start in unwritten and any(storage.data_ptr() in pages for storage in held)
@@ -99,7 +101,7 @@ class PageLimit:
 
 def _watch(reference: "weakref.ref[PageLimit]") -> None:
     while limit := reference():
-        if limit._beyond(_SWEEP_BYTES):
+        if limit._beyond(MOST_BYTES):
             limit._release(in_step=False)
         del limit
         time.sleep(_POLL_SECONDS)

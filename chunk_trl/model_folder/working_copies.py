@@ -45,6 +45,13 @@ def working_copy(values: Tensor, folder: Path, limit: mapped_pages.PageLimit) ->
     return torch.empty(0, dtype=torch.uint8).set_(storage)[lead:].view(values.dtype).view(values.shape)
 
 
+def in_memory(values: Tensor) -> Tensor:
+    """A copy that no file is behind."""
+    lead = values.data_ptr() % _ALIGNMENT
+    memory = torch.empty(lead + values.nbytes, dtype=torch.uint8)
+    return memory[lead:].view(values.dtype).view(values.shape).copy_(values)
+
+
 @contextmanager
 def loading_to_disk(folder: Path) -> Iterator[mapped_pages.PageLimit]:
     """Build or load a model on the CPU inside this, and it is never whole in memory. Attach the limit to keep it so.

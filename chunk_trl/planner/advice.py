@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from peft import LoraConfig
 
+from chunk_trl.chunking.streaming.units import CPU, DEVICE, DISK
 from chunk_trl.curlora import CURLoRAConfig
 from chunk_trl.errors import InputError
 from chunk_trl.planner.choice import MOST_CHUNKS, Choice, choose
@@ -38,8 +39,9 @@ def changes_that_fit(choice: Choice) -> list[Change]:
     job, machine, can_checkpoint = choice.job, choice.machine, choice.sizes.can_checkpoint
     if choice.fits_device and choice.fits_host:
         return [Change(f"--max_steps {choice.chunk_num} or more", "a longer run", job)]
-    if found := [change for change in _cheap_changes(job, can_checkpoint) if _fits(change.job, machine)]:
-        return found
+    single = (*_cheap_changes(job, can_checkpoint), *_streamed(job, machine))
+    if found := [change for change in single if _fits(change.job, machine)]:
+        return sorted(found, key=lambda change: not change.cost.startswith(_FREE))
     lean, count = Change("", _FREE, job), 0
     while change := next(_cheap_changes(lean.job, can_checkpoint), None):
         lean, count = _joined(lean, change), count + 1
@@ -80,11 +82,17 @@ def _cheap_changes(job: Job, can_checkpoint: bool) -> Iterator[Change]:
         yield Change("--chunk_tuning true", "chunks learn a little less a step", chunked)
 
 
+def _streamed(job: Job, machine: Machine) -> Iterator[Change]:
+    place = CPU if machine.on_gpu and job.weights == DEVICE else DISK
+    if job.weights != place and machine.engine == "single" and job.can_stream:
+        yield Change(f"--chunk_weights {place}", f"{_FREE}, more slowly", replace(job, weights=place, kept_bytes=0))
+
+
 def _adapters(job: Job) -> Iterator[Change]:
     """LoRA first. CURLoRA learns less, so it is advised only where it fits and QLoRA does not."""
     less, rounded = "an adapter learns less of what is new", "an adapter, on weights rounded to 4 bits"
     four_bits = " --load_in_4bit" * (not job.bits)
-    quantized = replace(job, bits=job.bits or NF4_BITS)
+    quantized = replace(job, bits=job.bits or NF4_BITS, weights=DEVICE)
     if job.adapter is None:
         yield Change("--peft_type lora", less, replace(job, adapter=_lora(job)))
     if job.adapter is None or isinstance(job.adapter, CURLoRAConfig):
@@ -119,6 +127,7 @@ def _fits(job: Job, machine: Machine) -> bool:
 def alternatives(job: Job, machine: Machine) -> list[Alternative]:
     """Each method at its defaults, with the job's batch and precision. One that this model cannot take is left out."""
     job = replace(job, adapter=None, bits=None, reference_model=False, chunked=True, chunk_num=None, state=None)
+    job = replace(job, weights=DEVICE)
     methods = {
         "dense": replace(job, chunked=False),
         "lora": replace(job, adapter=_lora(job)),

@@ -1,15 +1,17 @@
 """What `auto` means: the fewest chunks that fit, checkpointing only where it pays, and the state store."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 from chunk_trl.chunking.assist.choice import AssistRank
 from chunk_trl.errors import InputError
 from chunk_trl.planner import needs, visits
 from chunk_trl.planner.job import Job, Machine
 from chunk_trl.planner.simulation.optimizers import fewest_chunks
-from chunk_trl.planner.trace import trace
+from chunk_trl.planner.streaming import Streaming
+from chunk_trl.planner.trace import Peak, trace
 
 MOST_CHUNKS = 1024
 AUTO_STATE = "reset"  # it takes no memory, and with the assist it learns as well as kept moments
@@ -32,13 +34,22 @@ class Choice:
     state: str
     checkpointing: bool
     parts: dict[str, int]
-    moment: str
+    peak: Peak
     host_bytes: int
     disk_bytes: int
 
     @property
     def assist_rank(self) -> AssistRank:
         return self.job.assist_rank_with(self.chunk_num, self.machine.sharded)
+
+    @property
+    def streaming(self) -> Streaming:
+        return needs.streaming(self.job, self.machine, self.sizes)
+
+    @property
+    def written_bytes(self) -> int:
+        """Of streamed weights, in an average step."""
+        return self.streaming.written(self.job, self.chunk_num, self.assist_rank)
 
     @property
     def device_bytes(self) -> int:
@@ -60,6 +71,11 @@ class Choice:
     @property
     def fits(self) -> bool:
         return self.fits_device and self.fits_host and self.has_enough_steps
+
+    def changed(self, **fields: Any) -> "Choice":
+        """With other values for fields of the job that the trace does not depend on, such as where weights rest."""
+        job = replace(self.job, **fields)
+        return _settled(job, self.machine, self.sizes, self.peak, self.chunk_num, self.checkpointing)
 
 
 def choose(job: Job, machine: Machine) -> Choice:
@@ -86,7 +102,7 @@ class _Search:
 
     def best(self) -> Choice:
         choice = self._within(SHARE_OF_HOST)
-        if not self.machine.on_gpu and not (choice.has_enough_steps and self._spare(choice, SHARE_OF_HOST) >= 0):
+        if not self.machine.on_gpu and not (choice.has_enough_steps and spare_bytes(choice, SHARE_OF_HOST) >= 0):
             return self._within(1.0)
         return choice
 
@@ -94,13 +110,13 @@ class _Search:
         if self.job.checkpointing is not None or not self.sizes.can_checkpoint:
             return self._fewest(bool(self.job.checkpointing) and self.sizes.can_checkpoint, share)
         least = self.given or self._lower_bound(share)
-        if (self.given or least == self.least) and self._spare(plain := self.settle(least, False), share) >= 0:
+        if (self.given or least == self.least) and spare_bytes(plain := self.settle(least, False), share) >= 0:
             return plain
         checkpointed = self._fewest(True, share)
-        if self.given or self._spare(checkpointed, share) < 0:
+        if self.given or spare_bytes(checkpointed, share) < 0:
             return checkpointed
         worth = min(CHUNKS_WORTH_CHECKPOINTING * checkpointed.chunk_num, self.job.steps, self.most)
-        if worth >= checkpointed.chunk_num and self._spare(self.settle(worth, False), share) >= 0:
+        if worth >= checkpointed.chunk_num and spare_bytes(self.settle(worth, False), share) >= 0:
             return self._fewest(False, share)
         return checkpointed
 
@@ -111,7 +127,7 @@ class _Search:
         too_few, enough, probes = probe - 1, self.most + 1, 0
         while enough - too_few > 1:
             choice = self.settle(probe, checkpointing)
-            spare, probes = self._spare(choice, share), probes + 1
+            spare, probes = spare_bytes(choice, share), probes + 1
             too_few, enough = (too_few, probe) if spare >= 0 else (probe, enough)
             # Little but the chunk itself depends on the count, so one trace nearly tells the answer.
             guess = self._count_within(self._chunk_bytes(probe) + spare)
@@ -119,7 +135,9 @@ class _Search:
         return self.settle(min(enough, self.most), checkpointing)
 
     def _lower_bound(self, share: float) -> int:
-        return self._count_within(needs.room_beside_weights(self.machine, self.sizes, share))
+        streamed = needs.streaming(self.job, self.machine, self.sizes)
+        room = needs.room_beside_weights(self.machine, self.sizes, share)
+        return self._count_within(room + streamed.resting - streamed.window)
 
     def _chunk_bytes(self, chunk_num: int) -> float:
         return needs.active_bytes(self.job, self.machine) * self.sizes.trainable / chunk_num
@@ -127,31 +145,32 @@ class _Search:
     def _count_within(self, room: float) -> int:
         return max(self.least, min(self.most, math.ceil(self._chunk_bytes(1) / max(room, 1))))
 
-    def _spare(self, choice: Choice, share: float) -> float:
-        """Bytes left on one device."""
-        if self.machine.gpu_bytes is not None:
-            return self.machine.gpu_bytes - needs.GPU_RESERVE - choice.device_bytes
-        return (share * self.machine.host_bytes - choice.host_bytes) / self.machine.devices_per_host
-
     def _settle(self, chunk_num: int, checkpointing: bool) -> Choice:
-        job, machine, sizes = self.job, self.machine, self.sizes
-        peak = trace(job, chunk_num, checkpointing, self.machine.on_gpu, machine.sharded)
-        parts = needs.device_parts(job, machine, sizes, peak)
-        state = job.state or AUTO_STATE
-        return Choice(
-            job=job,
-            machine=machine,
-            sizes=sizes,
-            chunk_num=chunk_num,
-            interval=job.interval or visits.visit_length(job.steps, chunk_num, self._paying(chunk_num, state)),
-            state=state,
-            checkpointing=checkpointing,
-            parts=parts,
-            moment=peak.moment,
-            host_bytes=needs.host_bytes(job, machine, sizes, sum(parts.values()), chunk_num, state),
-            disk_bytes=needs.disk_bytes(job, sizes, peak, chunk_num, state),
-        )
+        peak = trace(self.job, chunk_num, checkpointing, self.machine.on_gpu, self.machine.sharded)
+        return _settled(self.job, self.machine, self.sizes, peak, chunk_num, checkpointing)
 
-    def _paying(self, chunk_num: int, state: str) -> int:
-        resting = needs.resting_bytes(self.job, self.sizes)
-        return visits.paying_visit(chunk_num, state, resting, self.job.tokens_per_step, self.machine.on_gpu)
+
+def spare_bytes(choice: Choice, share: float) -> float:
+    """What is left on one device. Of a host that is the device, only a `share` counts."""
+    machine = choice.machine
+    if machine.gpu_bytes is not None:
+        return machine.gpu_bytes - needs.GPU_RESERVE - choice.device_bytes
+    return (share * machine.host_bytes - choice.host_bytes) / machine.devices_per_host
+
+
+def _settled(job: Job, machine: Machine, sizes: needs.Sizes, peak: Peak, chunk_num: int, checkpointing: bool) -> Choice:
+    parts, state = needs.device_parts(job, machine, sizes, peak, checkpointing), job.state or AUTO_STATE
+    paying = visits.paying_visit(chunk_num, state, needs.resting_bytes(job, sizes), job.tokens_per_step, machine.on_gpu)
+    return Choice(
+        job=job,
+        machine=machine,
+        sizes=sizes,
+        chunk_num=chunk_num,
+        interval=job.interval or visits.visit_length(job.steps, chunk_num, paying),
+        state=state,
+        checkpointing=checkpointing,
+        parts=parts,
+        peak=peak,
+        host_bytes=needs.host_bytes(job, machine, sizes, sum(parts.values()), chunk_num, state),
+        disk_bytes=needs.disk_bytes(job, sizes, peak, chunk_num, state),
+    )

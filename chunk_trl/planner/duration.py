@@ -5,15 +5,18 @@ from dataclasses import dataclass
 
 import torch
 
+from chunk_trl.chunking.streaming.units import CPU, DEVICE
 from chunk_trl.models.widening import cpu_has_bf16
 from chunk_trl.planner import needs, visits
 from chunk_trl.planner.choice import Choice
 from chunk_trl.planner.simulation.work import Work
 from chunk_trl.planner.speed import MeasuredDevice, Speed, StatedCard
+from chunk_trl.planner.streaming import offloaded_activations
 from chunk_trl.planner.trace import Effort, trace_effort
 
 _TRAINER_CALLS = 500  # what collating, metrics and callbacks add to a batch, as a number of calls
 _USUAL_WIDTH = 1024
+_SSD_READS, _SSD_WRITES, _CACHED_READS = 2e9, 1e9, 8e9  # bytes a second
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Duration:
     scoring: float  # evaluations, and a reference pass
     total: float
     basis: str
+    waiting: float = 0.0  # of a step, for streamed weights
 
 
 def estimate(choice: Choice) -> Duration:
@@ -55,5 +59,22 @@ def _duration(choice: Choice, effort: Effort, speed: Speed, *, overlaps: bool) -
     switch = visits.switch_seconds(choice.chunk_num, choice.state, resting, choice.machine.on_gpu)
     step = sum(share * seconds(work) for share, work in effort.step) + switch / choice.interval
     step += job.accumulation * _TRAINER_CALLS * launch
-    scoring = job.scored_batches * (seconds(effort.scoring) + _TRAINER_CALLS * launch)
-    return Duration(step, scoring, job.steps * step + scoring, speed.basis)
+    forward, waiting = seconds(effort.scoring), 0.0
+    if job.weights != DEVICE:
+        reads, writes = _rates(choice, speed)
+        fetching = choice.streaming.forward / reads
+        returning = max(job.accumulation * choice.streaming.backward / reads, choice.written_bytes / writes)
+        waiting = job.accumulation * max(0, fetching - forward) + max(0, returning - step + job.accumulation * forward)
+        forward = max(forward, fetching)
+    if choice.machine.on_gpu and choice.checkpointing and (offloaded := offloaded_activations(job)[0]):
+        step += 2 * job.accumulation * offloaded / speed.link_rate()
+    step, scoring = step + waiting, job.scored_batches * (forward + _TRAINER_CALLS * launch)
+    return Duration(step, scoring, job.steps * step + scoring, speed.basis, waiting)
+
+
+def _rates(choice: Choice, speed: Speed) -> tuple[float, float]:
+    """Bytes a second, from and to where the weights rest."""
+    if choice.job.weights == CPU:
+        return (speed.link_rate(),) * 2
+    is_cached = choice.host_bytes + choice.streaming.resting <= choice.machine.host_bytes
+    return _CACHED_READS if is_cached else _SSD_READS, _SSD_WRITES

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from chunk_trl.chunking.assist.choice import AssistRank, assist_rank
+from chunk_trl.chunking.streaming.units import DEVICE
 from chunk_trl.models.own_class import AutoLanguageModel
 from chunk_trl.planner.objective import SFT, Objective
 
@@ -61,12 +62,18 @@ class Job:
     suits_full_assist: bool = False
     checkpointing: bool | None = None
     checkpointing_options: dict[str, Any] = field(default_factory=dict)
+    weights: str = DEVICE  # where they rest
+    kept_bytes: int = 0  # if they stream: those at the top that stay on the device
 
     @property
     def method(self) -> str:
         if self.adapter is not None:
             return self.adapter.peft_type.value.lower()
         return "chunks" if self.chunked else "dense"
+
+    @property
+    def can_stream(self) -> bool:
+        return not (self.bits or self.reference_model) and (self.chunked or self.adapter is not None)
 
     def one_row_at_a_time(self, rows_per_step: int) -> "Job":
         return replace(
@@ -76,6 +83,13 @@ class Job:
             accumulation=rows_per_step,
             scored_batches=self.scored_batches * self.batch.rows,
         )
+
+    def in_batches_of(self, rows: int, accumulation: int) -> "Job":
+        single = self.one_row_at_a_time(accumulation)
+        usual = single.usual and self.usual and replace(self.usual, rows=rows)
+        scored = single.scored_batches / rows
+        larger = replace(single, batch=replace(self.batch, rows=rows), usual=usual, scored_batches=scored)
+        return single if rows == 1 else larger
 
     def _mean_length(self) -> int:
         return max(2, self.tokens_per_step // (self.batch.rows * self.accumulation * self.objective.sequences))

@@ -6,12 +6,16 @@ from typing import Any
 
 from torch import nn
 
+from chunk_trl.chunking.streaming.stream import stream_of
+from chunk_trl.chunking.streaming.units import CPU, DISK, find_units
+from chunk_trl.model_folder.mapped_pages import MOST_BYTES
 from chunk_trl.models.adapted import tuner_prefix
 from chunk_trl.models.split_weights import full_shape
 from chunk_trl.planner.job import GIB, Job, Machine
 from chunk_trl.planner.simulation.optimizers import state_bytes
 from chunk_trl.planner.simulation.skeleton import build_on_meta
-from chunk_trl.planner.simulation.training import CHUNK, WEIGHTS
+from chunk_trl.planner.simulation.training import ACTIVATIONS, CHUNK, WEIGHTS
+from chunk_trl.planner.streaming import Streaming, UnitSizes, offloaded_activations
 from chunk_trl.planner.trace import Peak, tracing
 
 GPU_RESERVE = 2 * GIB  # the CUDA context and fragmentation
@@ -24,10 +28,11 @@ SHARDS_WEIGHTS = ("zero3", "fsdp2")
 class Sizes:
     trainable: int
     saved_bytes: int  # of the model or the adapter, as a file
-    model_bytes: int
+    model_bytes: int  # less those that are streaming already
     gathered_bytes: int  # what an engine that shards the weights has whole at one time
     narrow: bool
     can_checkpoint: bool
+    units: UnitSizes = ()
 
 
 def measure(job: Job) -> Sizes:
@@ -45,10 +50,11 @@ def sizes_of(model: Any) -> Sizes:
     return Sizes(
         trainable=sum(full_shape(weight).numel() for weight in trainable),
         saved_bytes=_bytes(trainable if prefix is None else saved),
-        model_bytes=_bytes(weights.values()),
+        model_bytes=_bytes(weights.values()) - (stream.streamed_bytes if (stream := stream_of(model)) else 0),
         gathered_bytes=max(0, _bytes(weights.values()) - sum(layers)) + 2 * max(layers, default=0),
         narrow=any(weight.itemsize < 4 for weight in trainable),
         can_checkpoint=bool(getattr(model, "supports_gradient_checkpointing", False)),
+        units=tuple((unit.size, unit.table) for unit in find_units(model)),
     )
 
 
@@ -61,6 +67,10 @@ def room_beside_weights(machine: Machine, sizes: Sizes, share_of_host: float = 1
     whole = share_of_host * machine.host_bytes / machine.devices_per_host
     shards = machine.devices if machine.engine in SHARDS_WEIGHTS else 1
     return (whole if machine.gpu_bytes is None else machine.gpu_bytes - GPU_RESERVE) - sizes.model_bytes / shards
+
+
+def streaming(job: Job, machine: Machine, sizes: Sizes) -> Streaming:
+    return Streaming.of(job, sizes.units, machine.on_gpu)
 
 
 def active_bytes(job: Job, machine: Machine, has_master: bool = True) -> float:
@@ -79,12 +89,16 @@ def active_bytes(job: Job, machine: Machine, has_master: bool = True) -> float:
     )
 
 
-def device_parts(job: Job, machine: Machine, sizes: Sizes, peak: Peak) -> dict[str, int]:
+def device_parts(job: Job, machine: Machine, sizes: Sizes, peak: Peak, checkpointing: bool) -> dict[str, int]:
     alone = active_bytes(job, Machine(machine.host_bytes), peak.has_master)
     parts = dict(peak.parts)
     parts[CHUNK] = max(0, parts[CHUNK] + int((active_bytes(job, machine, peak.has_master) - alone) * peak.active))
     if machine.engine in SHARDS_WEIGHTS:
         parts[WEIGHTS] = parts[WEIGHTS] // machine.devices + sizes.gathered_bytes
+    streamed = streaming(job, machine, sizes)
+    parts[WEIGHTS] += streamed.window - streamed.resting
+    if machine.on_gpu and checkpointing:
+        parts[ACTIVATIONS] = max(0, parts[ACTIVATIONS] - offloaded_activations(job)[0])
     return parts
 
 
@@ -96,16 +110,20 @@ def resting_bytes(job: Job, sizes: Sizes) -> int:
 def host_bytes(job: Job, machine: Machine, sizes: Sizes, device_bytes: int, chunk_num: int, state: str) -> int:
     chunk = -(-sizes.trainable // chunk_num)
     held = {"reset": 0, "cpu": sizes.trainable + chunk, "disk": 2 * chunk}[state] if chunk_num > 1 else 0
-    store = held * resting_bytes(job, sizes)
+    streamed = streaming(job, machine, sizes).resting
+    store = held * resting_bytes(job, sizes) + streamed * (job.weights == CPU)
     if machine.gpu_bytes is None:
         return machine.devices_per_host * (CPU_PROCESS_BYTES + device_bytes) + store
     # A checkpoint passes through the host: first all the weights, then the chunk's master and state.
-    saving = max(sizes.saved_bytes, chunk * (4 + state_bytes(job.optimizer)))
-    return machine.devices_per_host * GPU_PROCESS_BYTES + store + saving
+    saving = max(sizes.saved_bytes - streamed * (job.adapter is None), chunk * (4 + state_bytes(job.optimizer)))
+    store += min(streamed, MOST_BYTES) * (job.weights == DISK)
+    return machine.devices_per_host * (GPU_PROCESS_BYTES + offloaded_activations(job)[1]) + store + saving
 
 
 def disk_bytes(job: Job, sizes: Sizes, peak: Peak, chunk_num: int, state: str) -> int:
     """In the output folder. The starting model's download comes on top."""
     store = sizes.trainable * resting_bytes(job, sizes) if chunk_num > 1 and state != "reset" else 0
     checkpoint = sizes.saved_bytes + peak.active * (4 * peak.has_master + state_bytes(job.optimizer)) + store
-    return job.checkpoints * checkpoint + sizes.saved_bytes + (store if state == "disk" else 0)
+    is_copied = job.weights == DISK and (job.adapter is None or job.config.dtype != job.dtype)
+    working = Streaming.of(job, sizes.units, on_gpu=False).resting * is_copied + (store if state == "disk" else 0)
+    return job.checkpoints * checkpoint + sizes.saved_bytes + working

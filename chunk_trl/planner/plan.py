@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from chunk_trl.chunking.assist.choice import AssistRank, describe_assist
+from chunk_trl.chunking.assist.choice import FULL, LOW_RANK, AssistRank, describe_assist
+from chunk_trl.chunking.streaming.units import DEVICE, DISK
 from chunk_trl.planner.advice import Alternative, alternatives, changes_that_fit
 from chunk_trl.planner.choice import Choice
 from chunk_trl.planner.duration import Duration, estimate
@@ -51,6 +52,9 @@ class Plan:
     seconds_estimate: float | None = None
     step_seconds_estimate: float | None = None
     change_costs: list[str] = field(default_factory=list)  # what each of `changes` costs in quality
+    chunk_weights: str = DEVICE
+    streamed_bytes: int = 0
+    disk_written_bytes: int = 0  # of streamed weights, in the whole run
 
     @classmethod
     def of(cls, choice: Choice, compare: bool = False) -> "Plan":
@@ -64,6 +68,9 @@ class Plan:
             chunk_update_interval=choice.interval,
             chunk_state=choice.state,
             chunk_assist_rank=choice.assist_rank,
+            chunk_weights=choice.job.weights,
+            streamed_bytes=choice.streaming.resting,
+            disk_written_bytes=choice.job.steps * choice.written_bytes * (choice.job.weights == DISK),
             activation_checkpointing=choice.checkpointing,
             dtype=str(choice.job.dtype).removeprefix("torch."),
             per_device_train_batch_size=choice.job.batch.rows,
@@ -142,16 +149,19 @@ def _table(choice: Choice, duration: Duration | None) -> str:
         visit = f"{_count(choice.interval, 'step')} a visit, {_count(_visits(choice), 'visit')} per weight"
         turns = f"in {choice.chunk_num} chunks; {visit}; state {choice.state}; {describe_assist(choice.assist_rank)}"
     where = "in RAM" if machine.gpu_bytes is None else f"of {gib(machine.gpu_bytes - GPU_RESERVE)} usable on the GPU"
+    offloads = choice.checkpointing and bool(job.checkpointing_options.get("offload"))
     lines = {
         "plan": f"{job.method}, {dtype}{', quantized base' * bool(job.bits)}, "
-        f"activation checkpointing {'on' if choice.checkpointing else 'off'}",
+        f"activation checkpointing {'on' if choice.checkpointing else 'off'}{', offloaded' * offloads}",
         "trains": f"{choice.sizes.trainable:,} weights, {turns}",
         "steps": f"{job.steps:,} of {_count(rows, unit)}; the largest batch is {largest}",
-        "tensors": f"{gib(choice.device_bytes)} {where}, at the peak: {choice.moment}",
+        "tensors": f"{gib(choice.device_bytes)} {where}, at the peak: {choice.peak.moment}",
         "": ", ".join(f"{part} {gib(size)}" for part, size in choice.parts.items()),
         "host": gib(choice.host_bytes) + (f" of {gib(machine.host_bytes)}" if machine.host_bytes < math.inf else ""),
         "disk": f"{gib(choice.disk_bytes)}, for the result and {_count(job.checkpoints, 'checkpoint')}",
     }
+    if job.weights != DEVICE:
+        lines |= _streaming(choice, duration)
     if duration:
         scoring = f", and {_time(duration.scoring)} of scoring" * (duration.scoring > 0)
         lines["time"] = f"about {_time(duration.total)}: {_time(duration.step)} a step{scoring}"
@@ -159,6 +169,20 @@ def _table(choice: Choice, duration: Duration | None) -> str:
     if machine.engine != "single":
         lines["engine"] = f"{machine.engine} on {_count(machine.devices, 'device')}: estimated from a trace of one"
     return "\n".join(f"{name:<11}{text}" for name, text in lines.items())
+
+
+def _streaming(choice: Choice, duration: Duration | None) -> dict[str, str]:
+    job, streaming = choice.job, choice.streaming
+    source = "disk" if job.weights == DISK else "host memory"
+    lines = {"streams": f"{gib(streaming.resting)} of {gib(choice.sizes.model_bytes)} of weights, from {source}"}
+    if duration and (share := duration.waiting / duration.step) >= 0.01:
+        lines["streams"] += f"; about {share:.0%} of a step waits for them"
+    if job.weights == DISK and choice.written_bytes:
+        lines["writes"] = f"up to {gib(job.steps * choice.written_bytes)} of weights to disk, which wears an SSD"
+        if choice.assist_rank == FULL:
+            less = job.steps * streaming.written(job, choice.chunk_num, LOW_RANK)
+            lines["writes"] += f"; {gib(less)} with --chunk_assist_rank {LOW_RANK}"
+    return lines
 
 
 def _comparison(others: list[Alternative]) -> str:

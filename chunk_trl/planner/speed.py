@@ -29,6 +29,9 @@ class Speed(Protocol):
 
     def kernel_seconds(self, call: Call) -> float: ...
 
+    def link_rate(self) -> float:
+        """Bytes a second between pinned host memory and the device."""
+
 
 class StatedCard:
     """About what an RTX 4090 reaches: four fifths of its data sheet."""
@@ -40,6 +43,9 @@ class StatedCard:
 
     def kernel_seconds(self, call: Call) -> float:
         return max(call.flops / (65e12 if call.dtype == torch.float32 else 130e12), call.moved / 800e9)
+
+    def link_rate(self) -> float:
+        return 24e9  # PCIe 4.0 x16
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,11 @@ class MeasuredDevice:
         if call.dtype:
             seconds += call.flops * _per_flop(self.device, call.dtype, min(self.tokens, rows), min(self.width, columns))
         return seconds + (call.draws and call.draws * _per_draw(self.device))
+
+    def link_rate(self) -> float:
+        source = torch.ones(2**26, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+        target = torch.empty_like(source, device=self.device)
+        return source.nbytes / _usual_seconds(lambda: target.copy_(source, non_blocking=True), self.device)
 
 
 @cache

@@ -15,6 +15,7 @@ from transformers.utils import logging
 
 from chunk_trl.chunking.assist.low_rank import FOLD_STEPS
 from chunk_trl.chunking.engine import ChunkEngine
+from chunk_trl.chunking.streaming.units import DEVICE
 from chunk_trl.errors import InputError
 from chunk_trl.planner.job import Job
 from chunk_trl.planner.simulation.training import PARTS, FakeTraining, fake_training
@@ -133,4 +134,5 @@ def _effort(training: FakeTraining, chunk_num: int, interval: int) -> Effort:
         step.append((job.accumulation / count, work_of(partial(training.passes, batch))))
         step.append((1 / count, work_of(training.update)))
     step += [(1 / FOLD_STEPS, work_of(training.fold)), (visits, work_of(training.end_visit))]
-    return Effort(step, work_of(partial(training.evaluate, batch)) if job.scored_batches else Work())
+    scores = job.scored_batches or job.weights != DEVICE  # a forward pass's time hides its transfers
+    return Effort(step, work_of(partial(training.evaluate, batch)) if scores else Work())

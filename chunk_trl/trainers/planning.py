@@ -130,6 +130,7 @@ def _traced_choice(trainer: Any) -> Choice | None:
         attention=model.config._attn_implementation,
         frozen=frozenset(name for name, weight in model.named_parameters() if not weight.requires_grad),
         reference_model=getattr(trainer, "ref_model", None) is not None,
+        weights=trainer.chunk_weights,
     )
     asked: tuple[Job, Machine] = job, _machine(trainer)
     if getattr(trainer, "_traced", (None,))[0] != asked:

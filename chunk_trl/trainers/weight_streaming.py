@@ -39,7 +39,7 @@ class WeightStreaming(CrashSafety):
         if self._place == AUTO:
             self._place = _auto_place(config, model, kwargs)
         elif self._place != DEVICE:
-            require_streamable(config, config.world_size, _unsuited(config, model, kwargs))
+            require_streamable(config, _engine(config), _unsuited(config, model, kwargs))
         with ExitStack() as self._loading:
             if self._place != DEVICE and isinstance(model, str):
                 config.model_init_kwargs = {**(config.model_init_kwargs or {}), "device_map": None}
@@ -65,15 +65,16 @@ class WeightStreaming(CrashSafety):
     def _streamed(self, model: Any) -> Stream | None:
         if self._place != DEVICE and stream_of(model) is None:
             args = self.args
-            require_streamable(args, args.world_size, _unsuited(args, model, {}))
+            require_streamable(args, _engine(args), _unsuited(args, model, {}))
             settings = OffloadSettings.read(args.enable_chunk_prefetch)
             stream_weights(model, self._place, args.device, Path(args.output_dir), settings, args.kept_weight_bytes)
         return stream_of(model)
 
     def _settings_to_keep(self) -> dict[str, Any]:
+        settings = CrashSafety._settings_to_keep(self)
         if self.chunk_weights == DEVICE:
-            return super()._settings_to_keep()
-        return super()._settings_to_keep() | {
+            return settings
+        return settings | {
             "chunk_weights": self.chunk_weights,
             "kept_weight_bytes": self.args.kept_weight_bytes,
             "offloads_activations": bool((self.args.activation_checkpointing_kwargs or {}).get("offload")),
@@ -90,9 +91,9 @@ def building_for(place: str, args: Any) -> Iterator[Any]:
         yield limit.attach
 
 
-def obstacle(args: Any, devices: int) -> str | None:
+def obstacle(args: Any, engine: str) -> str | None:
     """Why no model can stream with these arguments."""
-    if (engine := asked_engine(args, devices)) != "single":
+    if engine != "single":
         return f"under {_ENGINES.get(engine, 'DeepSpeed')}. Run one process"
     if args.device.type not in ("cpu", "cuda"):
         return f"on {args.device.type}. Use CUDA or a CPU"
@@ -101,8 +102,8 @@ def obstacle(args: Any, devices: int) -> str | None:
     return "with torch_compile. Turn it off" if args.torch_compile else None
 
 
-def require_streamable(args: Any, devices: int, unsuited: str | None = None) -> None:
-    if problem := obstacle(args, devices) or unsuited:
+def require_streamable(args: Any, engine: str, unsuited: str | None = None) -> None:
+    if problem := obstacle(args, engine) or unsuited:
         raise InputError(f"chunk_weights={args.chunk_weights} does not work {problem}, or set chunk_weights=device.")
 
 
@@ -110,6 +111,10 @@ def unsuited_method(*, quantized: bool, chunked: bool, adapter: bool) -> str | N
     if quantized:
         return "on a quantized model. Load it in bfloat16"
     return None if chunked or adapter else "with chunk_tuning=false. Turn that on, or train an adapter"
+
+
+def _engine(args: Any) -> str:
+    return asked_engine(args, args.world_size)
 
 
 def _unsuited(args: Any, model: Any, given: dict[str, Any]) -> str | None:
@@ -129,7 +134,7 @@ def _unsuited(args: Any, model: Any, given: dict[str, Any]) -> str | None:
 
 def _auto_place(args: Any, model: Any, given: dict[str, Any]) -> str:
     """For a model that no plan has placed: it streams only if its weights alone are more than the device has."""
-    if not isinstance(model, str | nn.Module) or obstacle(args, args.world_size) or _unsuited(args, model, given):
+    if not isinstance(model, str | nn.Module) or obstacle(args, _engine(args)) or _unsuited(args, model, given):
         return DEVICE
     size, machine = _bytes_to_place(args, model), describe_machine(args)
     if machine.gpu_bytes is None:

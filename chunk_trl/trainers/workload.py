@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from chunk_trl.chunking.streaming.tensor import Streamed
+from chunk_trl.chunking.streaming.units import DEVICE
 from chunk_trl.errors import InputError
 from chunk_trl.models.precision import autocast_dtype
 from chunk_trl.planner.host import card_memory, host_memory
@@ -24,7 +26,7 @@ def describe_machine(args: Any, *loaded: Any) -> Machine:
     `loaded` are the run's models, where they may be on the card already.
     """
     weights = (weight for model in loaded if model is not None for weight in model.parameters())
-    on_card = sum(weight.nbytes for weight in weights if weight.is_cuda)
+    on_card = sum(weight.nbytes for weight in weights if weight.is_cuda and not isinstance(weight, Streamed))
     card = card_memory(args.device, on_card) if args.device.type == "cuda" else 0
     sizes = torch.tensor([host_memory(), card])
     if args.world_size > 1 and torch.distributed.is_initialized():
@@ -89,6 +91,8 @@ def describe_job(
         suits_full_assist=suits_full_assist(args),
         checkpointing=bool(args.activation_checkpointing),
         checkpointing_options=args.activation_checkpointing_kwargs or {},
+        weights=DEVICE if args.chunk_weights == AUTO else args.chunk_weights,
+        kept_bytes=args.kept_weight_bytes,
     )
     return replace(job, scored_batches=float(_scored_batches(args, job, lengths, held_lengths, devices)))
 

@@ -23,6 +23,10 @@ JOBS = {
     "dpo": f"dpo {CHUNKS}",
     "pretrain": f"pretrain {CHUNKS} --max_length {6 * WORDS}",
     "curlora_4bit": "sft --peft_type curlora --lora_r 16 --load_in_4bit",
+    "sft_streamed": f"sft {CHUNKS} --chunk_weights cpu",
+    "dpo_streamed": f"dpo {CHUNKS} --chunk_weights cpu",
+    "pretrain_from_disk": f"pretrain {CHUNKS} --max_length {6 * WORDS} --chunk_weights disk",
+    "curlora_from_disk": "sft --peft_type curlora --lora_r 16 --chunk_weights disk",
 }
 
 

@@ -24,7 +24,7 @@ def peak(job):
 def test_what_costs_no_quality_is_listed_first():
     job = replace(JOB, batch=Batch(8, 1024), chunk_num=2, dtype=torch.float32)
     first_flags = [flags.split()[0] for flags in advice(job, peak(job) - 1)]
-    assert first_flags == ["--per_device_train_batch_size", "--dtype", "--chunk_num"]
+    assert first_flags == ["--per_device_train_batch_size", "--chunk_weights", "--dtype", "--chunk_num"]
 
 
 def test_qlora_is_advised_where_it_is_smaller_than_four_bit_curlora():

@@ -15,7 +15,7 @@ from chunk_trl.chunking.streaming.tensor import Streamed
 from chunk_trl.chunking.streaming.units import DISK, Unit, beyond, find_units
 from chunk_trl.chunking.streaming.window import Home, Traffic, Window
 from chunk_trl.model_folder import mapped_pages
-from chunk_trl.model_folder.working_copies import working_copy
+from chunk_trl.model_folder.working_copies import in_memory, working_copy
 
 _ATTRIBUTE = "weight_stream"
 
@@ -35,7 +35,7 @@ def stream_of(model: nn.Module) -> Stream | None:
 def stream_weights(
     model: nn.Module, place: str, device: torch.device, folder: Path, settings: OffloadSettings, kept_bytes: int = 0
 ) -> None:
-    """`place` is `cpu` or `disk`. The top `kept_bytes` of the model, and its small weights, are left as they are.
+    """`place` is `cpu` or `disk`. The top `kept_bytes` of the model, and its small weights, stay on the device.
 
     With `disk`, a frozen weight stays in the file that it was mapped from. The others get a working copy in `folder`.
     """
@@ -48,6 +48,10 @@ def stream_weights(
         for weight in (weight for unit in units for weight in unit.weights):
             if weight.requires_grad or not (mapped_pages.is_in(files, weight) and weight.is_contiguous()):
                 weight.data = working_copy(weight.data, folder, limit)
+        streamed = {weight for unit in units for weight in unit.weights}
+        for weight in model.parameters() if device.type == "cpu" else ():
+            if weight not in streamed and (mapped_pages.is_in(files, weight) or mapped_pages.is_shared(weight)):
+                weight.data = in_memory(weight.data)  # or its pages would be given back with the others
     if place == DISK and computes_in_place(device):
         stream = Stream(place, size, _ReadAhead(model, units, limit, enabled=settings.enable_prefetch).waits, None)
     else:

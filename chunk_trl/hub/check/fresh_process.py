@@ -15,8 +15,8 @@ if __name__ == "__main__":
     sys.modules["chunk_trl"] = None  # type: ignore[assignment]  # Importing it now raises.
     # The observer's few files import each other by relative names, so they also load under another package's name.
     sys.modules["observer"] = package = ModuleType("observer")
-    package.__path__ = [str(Path(__file__).parents[1])]
+    package.__path__ = [str(Path(__file__).parents[2])]
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    seen = import_module("observer.check.observe").observe(json.loads(Path(sys.argv[1]).read_text()))
+    seen = import_module("observer.hub.check.observe").observe(json.loads(Path(sys.argv[1]).read_text()))
     Path(sys.argv[2]).write_text(json.dumps(seen))

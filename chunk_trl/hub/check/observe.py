@@ -4,14 +4,19 @@ This runs in a fresh process that cannot import chunk_trl, hence the relative im
 """
 
 import json
+import os
+import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from ...model_folder.mapped_pages import LARGE_BYTES, PageLimit
+from ...model_folder.working_copies import loading_to_disk
 from ..fingerprint import summary
 from ..fingerprint.probe import (
     EXCHANGE,
@@ -36,7 +41,14 @@ def _load(folder: Path) -> tuple[Any, dict[str, Any]]:
     # The process that trained may still hold most of the card.
     on_gpu = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > 1.3 * size + 2**32
     options = dict(dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True, use_kernels=False)
-    return loader.from_pretrained(folder, device_map="cuda:0" if on_gpu else None, **options)
+    if on_gpu or size < LARGE_BYTES or sys.platform != "linux":
+        return loader.from_pretrained(folder, device_map="cuda:0" if on_gpu else None, **options)
+    # It may be larger than the memory. What transformers has to convert, such as experts, goes to nameless files.
+    has_room = os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > 1.1 * size
+    with loading_to_disk(folder) if has_room else nullcontext(PageLimit()) as limit:
+        model, loading = loader.from_pretrained(folder, **options)
+        limit.attach(model, read_only=True)
+    return model, loading
 
 
 def _weights(folder: Path, model: Any, loading: dict[str, Any]) -> dict[str, Any]:

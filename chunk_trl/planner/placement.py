@@ -1,0 +1,71 @@
+"""What `auto` means once weights stream: where they rest, how large a batch is, and how many layers stay."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from chunk_trl.chunking.streaming.units import CPU, DEVICE, DISK
+from chunk_trl.planner import needs
+from chunk_trl.planner.choice import MOST_CHUNKS, SHARE_OF_HOST, Choice, choose, spare_bytes
+from chunk_trl.planner.job import Job, Machine
+from chunk_trl.planner.simulation.optimizers import fewest_chunks
+
+HIDING_TOKENS = 8192  # in a batch: from here on even a fast card computes for longer than its weights travel
+MOST_CHUNKS_FOR_SPEED = 64  # a larger batch is not worth more
+CHUNKS_BESIDE_KEPT_LAYERS = 32  # memory that would buy fewer goes to layers that stay
+OFFLOADED = {"offload": True}  # transformers' option
+
+
+def outweighs_device(job: Job, machine: Machine) -> bool:
+    """Whether the weights alone are too much, which takes no trace to tell."""
+    return needs.room_beside_weights(machine, needs.measure(job)) <= 0
+
+
+def weights_fit(job: Job, machine: Machine) -> bool:
+    """Whether any settings would let them all stay on the device."""
+    most = job.chunk_num if job.adapter is not None else MOST_CHUNKS
+    lean = replace(job.one_row_at_a_time(1), weights=DEVICE, chunk_num=most, checkpointing=True, state=None)
+    return _has_room(choose(replace(lean, held_out=job.held_out and replace(job.held_out, rows=1)), machine))
+
+
+def choose_streamed(job: Job, machine: Machine, *, splits_batch: bool, splits_held_out: bool) -> Choice:
+    """If `job.weights` names a place, every layer streams. If it is `device`, the planner decides which do."""
+    is_auto = job.weights == DEVICE
+    job = replace(job, weights=CPU if machine.on_gpu else DISK) if is_auto else job
+    for batched in _batchings(job, splits_batch, splits_held_out):
+        trial = choose(_in_chunks(batched, MOST_CHUNKS_FOR_SPEED), machine)
+        if machine.on_gpu and job.checkpointing is None and trial.checkpointing and not _has_room(trial):
+            batched = replace(batched, checkpointing=True, checkpointing_options=dict(OFFLOADED))
+            trial = trial.changed(checkpointing_options=batched.checkpointing_options)
+        if _has_room(trial):
+            break
+    if not is_auto:
+        return choose(batched, machine)
+    choice = choose(_in_chunks(batched, CHUNKS_BESIDE_KEPT_LAYERS), machine) if _has_room(trial) else trial
+    if spare_bytes(choice, SHARE_OF_HOST) < 0:
+        choice = choose(replace(batched, checkpointing=job.checkpointing is not False), machine)
+    choice = choice.changed(chunk_num=job.chunk_num, kept_bytes=max(0, int(spare_bytes(choice, SHARE_OF_HOST))))
+    return choice if choice.fits_host else choice.changed(weights=DISK)
+
+
+def _has_room(choice: Choice) -> bool:
+    return choice.fits_device if choice.machine.on_gpu else choice.fits_host
+
+
+def _in_chunks(job: Job, count: int) -> Job:
+    """With nothing left to search for, so that one trace settles it."""
+    count = max(min(count, job.steps), fewest_chunks(job.optimizer, needs.measure(job).trainable))
+    chunk_num = job.chunk_num or (count if job.adapter is None else None)
+    return replace(job, chunk_num=chunk_num, checkpointing=job.checkpointing is not False)
+
+
+def _batchings(job: Job, splits_batch: bool, splits_held_out: bool) -> Iterator[Job]:
+    """The fastest first. Weights travel once for each batch, so a step is cut into as few as will fit."""
+    rows = job.batch.rows
+    sizes = [size for size in range(rows, 0, -1) if rows % size == 0] if splits_batch else [rows]
+    tokens = job.tokens_per_step / (rows * job.accumulation)
+    largest = min((size for size in sizes if size * tokens >= HIDING_TOKENS), default=rows)
+    for size in (size for size in sizes if size <= largest):
+        batched = job if size == rows else job.in_batches_of(size, rows // size)
+        if job.held_out and splits_held_out and size < rows:
+            batched = replace(batched, held_out=replace(job.held_out, rows=size))
+        yield batched
