@@ -132,7 +132,8 @@ def _distinctness(head: torch.Tensor, token: int, stops: list[int]) -> float:
 
 
 def _stopping(model: Any, tokenizer: Any, taught: list[int]) -> dict[str, Any]:
-    stops, head = as_list(model.generation_config.eos_token_id), getattr(model.get_output_embeddings(), "weight", None)
+    stops = as_list(model.generation_config.eos_token_id)
+    head: Any = getattr(model.get_output_embeddings(), "weight", None)
     special = {*taught, *tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}
     known = head is not None and summary.is_plain(head)
     return {

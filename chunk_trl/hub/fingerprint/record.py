@@ -117,7 +117,7 @@ def _probes(model: Any, tokenizer: Any) -> list[list[int]]:
     if tokenizer.chat_template:
         with suppress(Exception):  # A template that rejects a plain chat is for the check to report.
             probes.append(chat_ids(tokenizer, _CHAT, prompt=False)[-longest:])
-    return [kept for ids in probes if (kept := [token for token in ids if token < rows])]
+    return [kept for ids in probes if (kept := [token for token in ids if 0 <= token < rows])]
 
 
 def _columns(scores: torch.Tensor, vocabulary: int, *, likeliest: bool) -> list[list[int]]:
