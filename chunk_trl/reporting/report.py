@@ -35,7 +35,8 @@ def write_report(
     coverage = trainer.chunk_coverage if plan else 1.0
     # With load_best_model_at_end the last evaluation is of an earlier step's model, and no part of the curve.
     curve = held_out[:-1] if args.load_best_model_at_end else held_out
-    verdict = judge(train, curve, args.learning_rate, coverage)
+    before = held_out[0][1] if held_out and held_out[0][0] == 0 else None  # unknown for data given to a resume
+    verdict = judge(train, curve[-1:] if before is None else curve, args.learning_rate, coverage)
     cycle_steps = plan.cycle_steps if plan and plan.chunk_num > 1 else None
     draw_losses(train, curve, cycle_steps, verdict.outcome.capitalize()).savefig(folder / "training_loss.png")
 
@@ -57,7 +58,7 @@ def write_report(
         "verdict_advice": verdict.advice,
         "verdict_figures": verdict.figures,
         "warnings": list(warnings),
-        "eval_loss_before": held_out[0][1] if held_out and held_out[0][0] == 0 else None,
+        "eval_loss_before": before,
         "eval_loss_after": held_out[-1][1] if held_out else None,
         "metrics": {key: value for key, value in scores.items() if key not in _NOT_METRICS} | metrics,
         "method": describe_method(trainer),

@@ -83,7 +83,7 @@ def _data(then: RunRecord, now: RunRecord, only_added_rows: bool) -> Iterator[Di
         consequence = "The new rows come after the old ones, so the run goes on into them" if only_added_rows else None
         yield Difference(f"the training data differs{count}", consequence)
     if then.held_out != now.held_out:
-        yield Difference("the held-out data differs", "Its scores from here on do not compare with the earlier ones")
+        yield Difference("the held-out data differs", "The earlier scores do not compare, and leave the log")
 
 
 def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

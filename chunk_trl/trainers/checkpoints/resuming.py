@@ -146,6 +146,10 @@ class Resuming(StockHooks):
             before["weight_decay"] = _largest_decay(self.optimizer.param_groups)
             if before["weight_decay"] != _largest_decay(self._fresh_groups):
                 self._note_new_value("weight_decay", before["weight_decay"], checkpoint)
+        elif self._record and stored["held_out"] != self._record.held_out:
+            # Or a report would set the last score beside a first one of other rows, and the push would go by that.
+            logged = self.state.log_history
+            self.state.log_history = [entry for entry in logged if not any(key.startswith("eval_") for key in entry)]
         if self.state.global_step < self.state.max_steps:
             reapply(self.optimizer, self.lr_scheduler, self._fresh_groups, self._changed)
             if "learning_rate" in self._changed:

@@ -127,6 +127,16 @@ def test_a_new_rate_is_used_reported_and_kept_when_the_run_went_back(done, capsy
     assert [entry["learning_rate"] for entry in history if "loss" in entry] == pytest.approx([1e-2, 5e-4, 1e-3 / 3])
 
 
+@pytest.mark.parametrize("steps", [4, 8])
+def test_a_score_on_new_held_out_data_is_never_set_beside_one_on_the_old(done, steps):
+    write_rows(Path(done.held_out), [chat("?", "%&" * 20)])
+    assert done.run(f"{AUTO} --max_steps {steps} --eval_steps 1") == 0
+    report = done.report
+    assert report["eval_loss_before"] is None and report["eval_loss_after"] > 5
+    assert "held-out loss went" not in report["verdict_reason"]
+    assert any("the held-out data differs" in warning for warning in report["warnings"])
+
+
 def test_a_finished_folder_without_checksums_is_done_with_a_note(done, capsys):
     record = json.loads((done.out / ".run.json").read_text())
     record.pop("inputs", None)
