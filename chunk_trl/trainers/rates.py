@@ -28,6 +28,7 @@ LONG_SHARE_TIMES_WIDTH = 1.6
 UNTRAINED_SHARE_TIMES_ROOT_WIDTH = 0.75
 FULL_RATE_TOKENS = 200  # in a step
 SHORT_RUN_TOKENS, LONG_RUN_TOKENS = 12_000, 200_000
+SHORT_ASSISTED_RUN_TOKENS = 2_000  # the full-rank assist holds back the main directions, which a short run lives on
 TASK_FACTOR_TIMES_LAYERS, MOST_TASK_FACTOR = 15, 2.5
 SAMPLED_ROWS = 64
 
@@ -95,8 +96,8 @@ def _ambition(work: Work) -> float:
         return 1.0
     if not (work.steps and work.supervised_tokens):
         return 0.0
-    beyond_short = math.log(work.steps * work.supervised_tokens / SHORT_RUN_TOKENS)
-    return min(1.0, max(0.0, beyond_short / math.log(LONG_RUN_TOKENS / SHORT_RUN_TOKENS)))
+    short = SHORT_ASSISTED_RUN_TOKENS if work.assist == FULL else SHORT_RUN_TOKENS
+    return min(1.0, max(0.0, math.log(work.steps * work.supervised_tokens / short, LONG_RUN_TOKENS / short)))
 
 
 def _small_batch_factor(tokens: float | None) -> float:

@@ -286,7 +286,7 @@ def test_without_chunk_tuning_it_is_trls_trainer_and_says_what_that_costs(tmp_pa
 
 
 def test_the_default_rate_is_a_tenth_of_sfts(tmp_path):
-    args = ChunkSFTConfig(str(tmp_path), **QUIET | {"learning_rate": None, "chunk_num": 2})
+    args = ChunkSFTConfig(str(tmp_path), **QUIET | {"learning_rate": None, "chunk_num": 2}, chunk_assist_rank=16)
     full_batch = Dataset.from_dict({"text": ["a" * 300]})
     ChunkSFTTrainer(tiny_model(), args, train_dataset=full_batch, processing_class=TOKENIZER)
     rate = make(tiny_model(), tmp_path, learning_rate=None, chunk_num=2).args.learning_rate
