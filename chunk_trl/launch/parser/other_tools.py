@@ -39,6 +39,8 @@ RENAMED = {
 
 _OFF = ("", "false", "no", "off", "null", "~", "none")
 _REMOVE = "Remove it"
+_NO_EQUIVALENT = "Remove it: there is no equivalent here"
+_NEW_TOKENS = "Add the tokens to the tokenizer and the model before the run"
 _LORA = "Write `peft_type: lora`"
 _FLASH = "Write `attn_implementation: flash_attention_2`"
 _SDPA = "Remove it: `attn_implementation` is sdpa by default"
@@ -63,6 +65,10 @@ ADVICE: dict[str, str | dict[str, str]] = {
         "*": "Write `peft_type: {value}`",
     },
     "freeze_trainable_layers": "Name the layers that do not train in `freeze_layers`, such as [embeddings, 0-27]",
+    **dict.fromkeys(
+        ("freeze_vision_tower", "freeze_multi_modal_projector", "image_max_pixels", "video_max_pixels"),
+        "Remove it: only text is trained on, and a multimodal model's towers stay as they are",
+    ),
     "lora_target": {"all": _ALL_LINEAR, "*": "Write `lora_target_modules: [{value}]`"},
     "additional_target": "Write `lora_modules_to_save: [{value}]`",
     "adapter_name_or_path": _ADAPTER,
@@ -95,6 +101,16 @@ ADVICE: dict[str, str | dict[str, str]] = {
         "Remove it: chunk updates take its place, and `chunk_num` sets how much trains at once",
     ),
     **dict.fromkeys(("export_dir", "export_size", "export_device"), "Remove it, and run `chunk-trl merge` afterwards"),
+    "default_system": 'Give each row a "system" column',
+    "tool_format": "Remove it: the chat template says how tools are written",
+    "pissa_init": "Write `peft_kwargs: {init_lora_weights: pissa}`",
+    "create_new_adapter": "Remove it: run `chunk-trl merge` on the old adapter, and start from the result",
+    "use_swanlab": "Write `report_to: swanlab`",
+    "rope_scaling": "Give the model's rope_parameters under `model_init_kwargs`",
+    **dict.fromkeys(("resize_vocab", "add_tokens", "add_special_tokens", "new_special_tokens"), _NEW_TOKENS),
+    **dict.fromkeys(
+        ("use_unsloth", "use_unsloth_gc", "shift_attn", "loraplus_lr_ratio", "upcast_layernorm"), _NO_EQUIVALENT
+    ),
     "plot_loss": "Remove it: training_loss.png is always drawn",
     **dict.fromkeys(
         ("overwrite_cache", "tokenized_path", "dataset_prepared_path"), "Remove it: the data is prepared by each run"
@@ -108,7 +124,16 @@ ADVICE: dict[str, str | dict[str, str]] = {
     "chat_template": _TEMPLATE,
     "chat_template_jinja": "Save the template as a .jinja file, and name that in `chat_template_path`",
     "special_tokens": "Give `eos_token` and `pad_token` as keys of their own; each must be in the vocabulary",
-    "tokens": "Add the tokens to the tokenizer and the model before the run",
+    "tokens": _NEW_TOKENS,
+    "eot_tokens": "Remove it: the token that ends a turn is read from the chat template",
+    **dict.fromkeys(("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "save_first_step"), _NO_EQUIVALENT),
+    **dict.fromkeys(
+        ("cut_cross_entropy", "liger_fused_linear_cross_entropy"), "Remove it: the loss never holds all the logits"
+    ),
+    **dict.fromkeys(
+        ("liger_rope", "liger_rms_norm", "liger_glu_activation", "liger_layer_norm"),
+        "Remove it: `use_liger_kernel` turns on Liger's kernels together",
+    ),
     "test_datasets": "Give the held-out file, folder or Hub id as `eval_dataset_name`",
     "pretraining_dataset": "Give it as `dataset_name`, to `chunk-trl pretrain`",
     "unfrozen_parameters": "Name the layers that do not train in `freeze_layers`",
@@ -121,7 +146,10 @@ ADVICE: dict[str, str | dict[str, str]] = {
     "auto_resume_from_checkpoints": "Write `resume_from_checkpoint: auto`",
     "early_stopping_patience": "Remove it: `load_best_model_at_end` keeps the best checkpoint",
     **dict.fromkeys(("wandb_project", "wandb_entity", "wandb_watch", "wandb_log_model", "wandb_mode"), _WANDB),
-    **dict.fromkeys(("model_type", "tokenizer_type"), "Remove it: the model's config names the class"),
+    **dict.fromkeys(
+        ("model_type", "tokenizer_type", "processor_type", "is_llama_derived_model", "is_mistral_derived_model"),
+        "Remove it: the model's config names the class",
+    ),
     **dict.fromkeys(("loss_watchdog_threshold", "loss_watchdog_patience"), "Remove it: the loss is always watched"),
     **dict.fromkeys(
         ("strict", "save_safetensors", "lora_fan_in_fan_out", "eval_table_size", "eval_max_new_tokens", "plugins"),
@@ -133,7 +161,9 @@ VALUES = {("bf16", "auto"): "Remove it: bf16 is on wherever the GPU has it"}
 # Keys of an entry under `datasets`.
 DATASET_ADVICE = {
     **dict.fromkeys(("type", "ds_type"), "Remove it: the layout and the format are detected"),
-    "chat_template": _TEMPLATE,
+    **dict.fromkeys(("chat_template", "conversation"), _TEMPLATE),
+    **dict.fromkeys(("message_field_role", "message_field_content"), "Remove it: the usual keys are detected"),
+    "shards": "Remove it, and take a part with a split such as train[:25%]",
     "roles": "Map the roles with `role_map`",
     "roles_to_train": "Remove it: the assistant's turns are learned",
     "train_on_eos": "Remove it: the token that ends an answer is learned",
