@@ -29,6 +29,10 @@ def aim_adapter(config: Any, model: Any, *, text_only: bool = True) -> Any:
     has_targets = config.target_modules is not None or getattr(config, "target_parameters", None)
     if not has_targets and model.config.model_type not in defaults:
         _target_language_model(config, model)
+    elif not has_targets and config.peft_type == PeftType.LORA:
+        # PEFT loses its own default for a mixture whose experts transformers has fused, such as Mixtral.
+        default = defaults[model.config.model_type]
+        config.target_modules = default if isinstance(default, str) else set(default)
     if hasattr(config, "exclude_modules"):
         left_out = towers(model) if text_only else []
         _require_target_outside(config, model, left_out)

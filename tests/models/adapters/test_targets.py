@@ -1,6 +1,7 @@
 import pytest
 from peft import LoraConfig, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
+from transformers import AutoModelForCausalLM, MixtralConfig
 
 from chunk_trl import CURLoRAConfig
 from chunk_trl.errors import InputError
@@ -32,6 +33,8 @@ def test_no_default_is_on_a_tower_the_head_or_a_router(kind):
 
 def test_a_default_of_pefts_is_kept_and_without_one_every_linear_layer_is_taken():
     assert leaves(aimed(tiny_model())) == {"q_proj", "v_proj"}
+    mixtral = AutoModelForCausalLM.from_config(MixtralConfig(**CURRENT["phi3"], num_local_experts=3))
+    assert leaves(aimed(mixtral)) == {"q_proj", "v_proj"}
     assert leaves(aimed(current_model("phi3"))) == {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}
     assert leaves(aimed(current_model("gpt_oss"))) == {"q_proj", "k_proj", "v_proj", "o_proj", "experts"}
 
