@@ -5,6 +5,7 @@ from typing import Any
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
 
 from chunk_trl.errors import InputError
+from chunk_trl.models.own_class import AutoLanguageModel, has_text_class
 
 
 def require_context(config: Any, max_length: int) -> None:
@@ -38,8 +39,10 @@ def scratch_config(name: str, tokenizer: Any, args: Any, **options: Any) -> Any:
 
 
 def random_model(config: Any, args: Any, **options: Any) -> Any:
+    """Text would leave a multimodal model's towers random, so they are left out if the family has a class for that."""
     set_seed(args.seed)
-    return AutoModelForCausalLM.from_config(config, trust_remote_code=args.trust_remote_code, **options)
+    loader = AutoModelForCausalLM if has_text_class(config) else AutoLanguageModel
+    return loader.from_config(config, trust_remote_code=args.trust_remote_code, **options)
 
 
 def model_for_trainer(model: Any, args: Any, others: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

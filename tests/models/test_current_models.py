@@ -10,13 +10,13 @@ from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
-from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer, check_model, merge_adapter
+from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer, check_model, cli, merge_adapter
 from chunk_trl.hub.check import check_model as check
 from chunk_trl.hub.check.observe import observe
 from chunk_trl.launch import model as loading
 from chunk_trl.trainers import model_setup
 from tests.current import CURRENT, TOWER_WORDS, assert_base_with_other_values, save_current
-from tests.launch.runs import Job
+from tests.launch.runs import Job, write_rows
 
 METHODS = ("", "--peft_type lora", "--peft_type curlora")
 # Each model with one method, and each method with a dense model, a tower and a mixture.
@@ -55,6 +55,29 @@ def test_a_model_comes_out_as_it_went_in(tmp_path, capsys, kind, method):
     printed = capsys.readouterr().out
     assert ("\ntowers " in printed) == ("vision_config" in CURRENT[kind])
     assert ("% of the language model's weights" in printed) == bool(method)
+
+
+def run_other(job, command, flags):
+    pair = command == "dpo"
+    rows = [{"question": f"{at}?", "chosen": "yes", "rejected": "no"} if pair else {"text": "so " * 9} for at in "abcd"]
+    job.train = job.held_out = write_rows(job.folder / "rows.jsonl", rows)
+    return cli.main([command, *job.argv(f"--max_steps 2 --max_length 32 {flags}")])
+
+
+@pytest.mark.parametrize(("command", "kind"), [("dpo", "qwen3_5"), ("pretrain", "mistral3")])
+def test_the_other_recipes_save_a_whole_model_too(tmp_path, command, kind):
+    job = job_on(tmp_path, kind)
+    assert run_other(job, command, "--chunk_num 2") == 0
+    assert_base_with_other_values(result_of(job), tmp_path / kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "saved"), [("qwen3_5", "Qwen3_5ForCausalLM"), ("mistral3", "Mistral3ForConditionalGeneration")]
+)
+def test_a_multimodal_config_trains_from_scratch_without_towers_if_it_can(tmp_path, kind, saved):
+    job = job_on(tmp_path, kind)
+    assert run_other(job, "pretrain", "--from_scratch") == 0
+    assert json.loads((result_of(job) / "config.json").read_text())["architectures"] == [saved]
 
 
 def test_a_trainer_given_a_path_aims_its_adapter_and_saves_a_whole_model(tmp_path):
@@ -137,7 +160,7 @@ def test_smolvlm_still_describes_an_image_after_training_on_text(tmp_path):
     image_module = pytest.importorskip("PIL.Image")
     job = Job(tmp_path)
     job.model = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    assert job.run("--max_steps 2 --chunk_num 2 --learning_rate 2e-5 --save_strategy no --do_eval false") == 0
+    assert job.run("--max_steps 2 --chunk_num 2 --learning_rate 2e-5 --save_strategy no") == 0
     processor = AutoProcessor.from_pretrained(job.out, do_image_splitting=False)
     content = [{"type": "image"}, {"type": "text", "text": "What colour is this image?"}]
     text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
