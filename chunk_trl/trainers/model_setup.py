@@ -17,7 +17,7 @@ from chunk_trl.models.adapters.targets import aim_adapter
 from chunk_trl.models.adapters.untrained_tokens import train_untrained
 from chunk_trl.models.carry_over import carry_over
 from chunk_trl.models.own_class import on_meta, read_config
-from chunk_trl.models.recurrent import require_rows_apart
+from chunk_trl.models.packed_rows import require_rows_apart
 from chunk_trl.models.towers import expose_backbone, freeze_towers
 from chunk_trl.trainers.checkpoints.trained_parts import train_same_parts
 from chunk_trl.trainers.distributed.parallel import splits_weights

@@ -1,4 +1,8 @@
-"""Whether a model with recurrent or convolutional layers keeps packed rows apart. No attention mask reaches those."""
+"""Whether a model keeps packed rows apart.
+
+No attention mask reaches a recurrent or convolutional layer. And a multimodal model may take the positions that mark
+where a row starts for those of an image, as Qwen2.5-VL does.
+"""
 
 from typing import Any
 
@@ -20,15 +24,18 @@ def require_rows_apart(model: Any, collator: Any) -> None:
     mixers = (module for module in modules if any(isinstance(child, nn.Conv1d) for child in module.children()))
     mixer = next(mixers, None)
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    if mixer is None and "linear_attention" not in kinds:
+    is_hybrid = mixer is not None or "linear_attention" in kinds
+    if not (is_hybrid or left_out):
         return
     try:
-        reason = "carry their state from one row into the next" if _leaks(model, collator) else None
+        mixing = "carry their state from one row into the next" if is_hybrid else "let one row see the row before it"
+        reason = mixing if _leaks(model, collator) else None
     except ValueError as error:
         reason = f"cannot take packed rows here ({' '.join(str(error).split()).rstrip('.')})"
     if reason:
+        layers = "recurrent" if is_hybrid else "attention"
         raise InputError(
-            f"--packing and --padding_free do not work with this {model.config.model_type}: its recurrent layers"
+            f"--packing and --padding_free do not work with this {model.config.model_type}: its {layers} layers"
             f"{f' ({type(mixer).__name__})' if mixer else ''} {reason}. Drop the flag, and rows are padded instead."
         )
 
