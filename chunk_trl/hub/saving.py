@@ -9,13 +9,14 @@ from typing import Any
 from transformers import GenerationConfig
 
 from chunk_trl.errors import InputError
+from chunk_trl.model_folder.files import CONFIG
 from chunk_trl.models.adapted import unwrapped
 
 
 def require_base_survives(model: Any, output_dir: Path, also_replaced: Sequence[Path] = ()) -> None:
     """The base is the folder that the model, or the one under its adapter, was loaded from."""
     name = getattr(unwrapped(model), "name_or_path", None)
-    base = Path(name).resolve() if name and Path(name, "config.json").is_file() else None
+    base = Path(name).resolve() if name and Path(name, CONFIG).is_file() else None
     if base in map(Path.resolve, [output_dir, *also_replaced]):
         raise InputError(
             f"output_dir {output_dir} holds the model that this run starts from ({base}), and saving would replace it. "

@@ -24,6 +24,7 @@ from chunk_trl.launch.device import claim_device, device_warnings, free_optimize
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.output.folder import OutputFolder
 from chunk_trl.launch.sizing import settle
+from chunk_trl.model_folder.files import REPORT
 from chunk_trl.models.widening import fp32_products
 from chunk_trl.planner.job import gib
 from chunk_trl.planner.plan import Plan
@@ -196,7 +197,7 @@ class Run:
         hub, folder = self.flags.hub, self._folder.path
         if hub is None or not self._main:
             return
-        if found := objections(read_json(folder / "report.json")):
+        if found := objections(read_json(folder / REPORT)):
             command = push_command(folder, hub.repo_id, private=hub.private, revision=hub.revision)
             raise RunError(
                 f"{', and '.join(found)}, so nothing was pushed. The model is in {folder}; see its report.json. To "

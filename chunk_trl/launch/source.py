@@ -13,6 +13,7 @@ from transformers.utils import cached_file
 
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags
+from chunk_trl.model_folder.files import ADAPTER_CONFIG, CONFIG
 
 
 def locate(name: str, flag: str = "--model_name_or_path") -> str:
@@ -38,15 +39,15 @@ def read_adapter_config(name: str, revision: str | None) -> dict[str, Any] | Non
     """The adapter's config if `name` holds an adapter, and None if it holds a whole model."""
     with loading(name):
         try:
-            cached_file(name, "config.json", revision=revision)
-            if not Path(name).is_dir() or not (Path(name) / "adapter_config.json").is_file():
+            cached_file(name, CONFIG, revision=revision)
+            if not Path(name).is_dir() or not (Path(name) / ADAPTER_CONFIG).is_file():
                 return None
         except OSError as no_model:
             try:
-                cached_file(name, "adapter_config.json", revision=revision)
+                cached_file(name, ADAPTER_CONFIG, revision=revision)
             except OSError:
                 raise no_model from no_model.__cause__
-        return json.loads(Path(str(cached_file(name, "adapter_config.json", revision=revision))).read_bytes())
+        return json.loads(Path(str(cached_file(name, ADAPTER_CONFIG, revision=revision))).read_bytes())
 
 
 @contextmanager
@@ -73,6 +74,6 @@ def _reason(name: str, error: BaseException) -> str:
         return f"a weights file is damaged ({text}). Copy or download it again."
     if "trust_remote_code" in text:
         return "it comes with its own Python code. If you trust that code, pass --trust_remote_code."
-    if Path(name).is_dir() and not any((Path(name) / f).is_file() for f in ("config.json", "adapter_config.json")):
+    if Path(name).is_dir() and not any((Path(name) / f).is_file() for f in (CONFIG, ADAPTER_CONFIG)):
         return "the folder has no config.json. Give the folder that save_pretrained or a recipe wrote."
     return text if len(text) < 500 else text[:500] + " ..."

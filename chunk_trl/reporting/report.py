@@ -10,6 +10,7 @@ from typing import Any
 
 from peft import PeftModel
 
+from chunk_trl.model_folder.files import PLOT, REPORT
 from chunk_trl.reporting.meter import Meter, peak_memory_bytes
 from chunk_trl.reporting.plot import draw_losses
 from chunk_trl.reporting.verdict import Curve, judge
@@ -38,7 +39,7 @@ def write_report(
     before = held_out[0][1] if held_out and held_out[0][0] == 0 else None  # unknown for data given to a resume
     verdict = judge(train, curve[-1:] if before is None else curve, args.learning_rate, coverage)
     cycle_steps = plan.cycle_steps if plan and plan.chunk_num > 1 else None
-    draw_losses(train, curve, cycle_steps, verdict.outcome.capitalize()).savefig(folder / "training_loss.png")
+    draw_losses(train, curve, cycle_steps, verdict.outcome.capitalize()).savefig(folder / PLOT)
 
     waiting = meter.waiting / meter.seconds if meter.seconds else None
     if waiting and waiting > _DATA_WAIT_LIMIT:
@@ -80,7 +81,7 @@ def write_report(
         "versions": {name: version(name) for name in ("torch", "transformers", "trl", "peft")},
     }
     report = _plain(report)
-    (folder / "report.json").write_text(json.dumps(report, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+    (folder / REPORT).write_text(json.dumps(report, indent=2, allow_nan=False) + "\n", encoding="utf-8")
     return report
 
 

@@ -4,7 +4,8 @@ import shutil
 import pytest
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM
+from tokenizers import Tokenizer, models
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer, check_model
 from tests.hub.conftest import confined  # noqa: F401
@@ -52,3 +53,12 @@ def test_a_model_that_cannot_be_probed_is_saved_all_the_same(tmp_path, monkeypat
     with pytest.warns(UserWarning, match="saved without a fingerprint.json"):
         trainer.save_model()
     assert (tmp_path / "run/model.safetensors").is_file() and not (tmp_path / "run/fingerprint.json").exists()
+
+
+def test_a_tokenizer_of_three_tokens_is_enough_for_a_fingerprint(tmp_path):
+    save_base(tmp_path / "base")
+    trainer = trainer_for(tmp_path)
+    words = Tokenizer(models.WordLevel({"a": 0, "b": 1, "c": 2}, "a"))
+    trainer.processing_class = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="c")
+    trainer.save_model()
+    assert json.loads((tmp_path / "run/fingerprint.json").read_text())["live"]["trained"]

@@ -126,7 +126,7 @@ def _columns(scores: torch.Tensor, vocabulary: int, *, likeliest: bool) -> list[
         return [list(range(classes))] * positions
     # One of the last tokens at each position, and one that strides through the vocabulary.
     size = min(classes, vocabulary)
-    fixed = [[size - 1 - position % 4, position * 7919 % size] for position in range(positions)]
+    fixed = [[size - 1 - position % min(4, size), position * 7919 % size] for position in range(positions)]
     if not likeliest:
         return fixed
     return [top + more for top, more in zip(scores.topk(_LIKELIEST).indices.tolist(), fixed, strict=True)]

@@ -17,7 +17,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 @torch.no_grad()
 def score(model: Any, inner: Any, probes: list[list[int]]) -> list[torch.Tensor]:
-    """As `standalone.score`, but through the engine's hooks, and so in the precision that the engine computes in."""
+    """As `probe.score`, but through the engine's hooks, and so in the precision that the engine computes in."""
     with ExitStack() as restore:
         for module in {model, inner}:
             # A trainer's wrappers, for autocast and for a loss without logits.

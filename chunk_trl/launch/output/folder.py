@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.output.inputs import BASE, DATA, MODEL, Input, checksums_of, find_inputs, require_inputs_survive
-from chunk_trl.model_folder.files import LICENCES, run_files
+from chunk_trl.model_folder.files import CARD, LICENCES, REPORT, run_files
 from chunk_trl.trainers.checkpoints.files import discard, list_checkpoints, sweep
 from chunk_trl.trainers.checkpoints.validation import find_flaw, find_weights_flaw, newest_whole, read_json
 
@@ -121,7 +121,7 @@ class OutputFolder:
         if main_process:
             for stale in run_files(self.path):
                 stale.unlink()
-            for new in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name == "report.json"):
+            for new in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name == REPORT):
                 target = self.path / new.relative_to(staging)
                 target.parent.mkdir(exist_ok=True)
                 if not (target.name in LICENCES and target.exists()):  # one that is still there is the user's
@@ -149,7 +149,7 @@ class OutputFolder:
         same_run = record.get("flags") == self._settings and not self._flags.training.save_only_model
         ours = same_run or all(map(self._is_remnant, self._contents()))
         # So may a model that this run was killed while moving into place, which its report.json would have followed.
-        half_moved = same_run and not record.get("finished") and (self.path / _STAGING / "report.json").is_file()
+        half_moved = same_run and not record.get("finished") and (self.path / _STAGING / REPORT).is_file()
         if not ours or (find_weights_flaw(self.path) is None and not half_moved):
             self._require_free(f"{changed}It has no whole checkpoint to resume from. ")
         return Start(notes=(*notes, f"{self.path} has no checkpoint to resume from, so the run starts afresh."))
@@ -196,11 +196,11 @@ class OutputFolder:
     def _is_remnant(self, path: Path) -> bool:
         if path.is_dir():
             return "global_step" not in read_json(path / "trainer_state.json")
-        return path.name == "README.md" and (self.path / _RECORD).exists()
+        return path.name == CARD and (self.path / _RECORD).exists()
 
     def _holds_result(self, record: dict[str, Any]) -> bool:
         same = record.get("finished") and record.get("flags") == self._settings
-        return bool(same) and (self.path / "report.json").is_file() and find_weights_flaw(self.path) is None
+        return bool(same) and (self.path / REPORT).is_file() and find_weights_flaw(self.path) is None
 
     def _owns(self, checkpoint: Path) -> bool:
         return self.path.resolve() in (checkpoint.parent.resolve(), checkpoint.resolve().parent)

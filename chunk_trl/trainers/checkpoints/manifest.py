@@ -9,13 +9,14 @@ from typing import Any
 
 from chunk_trl.errors import InputError
 from chunk_trl.model_folder.checksums import checksum, recent_checksum
+from chunk_trl.model_folder.files import CARD
 from chunk_trl.trainers.checkpoints.digests import digest_value
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 _STATE = "trainer_state.json"
 _WITHOUT_CHECKSUMS = {"format_version", "settings", "files"}  # all that the first release wrote
-_NOT_READ_BY_A_RESUME = ("training_args.bin", "README.md")
+_NOT_READ_BY_A_RESUME = ("training_args.bin", CARD)
 # `Trainer` takes these from the checkpoint whatever its arguments say, so people edit them there.
 _EDITABLE_STATE = ("save_steps", "eval_steps", "logging_steps", "best_model_checkpoint")
 

@@ -12,6 +12,8 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from chunk_trl.errors import InputError
+from chunk_trl.model_folder.files import ADAPTER_CONFIG
+from chunk_trl.model_folder.shards import weight_files
 from chunk_trl.trainers.checkpoints.differences import find_differences
 from chunk_trl.trainers.checkpoints.digests import digest_rows
 from chunk_trl.trainers.checkpoints.files import abandon_after, list_checkpoints
@@ -20,7 +22,7 @@ from chunk_trl.trainers.checkpoints.optimizer_settings import Groups, group_sett
 from chunk_trl.trainers.checkpoints.prompt_encoder import load_prompt_encoder
 from chunk_trl.trainers.checkpoints.record import RunRecord, record_run
 from chunk_trl.trainers.checkpoints.validation import newest_whole, read_json, require_same_model
-from chunk_trl.trainers.checkpoints.weight_loading import load_weights, require_same_weights, weight_files
+from chunk_trl.trainers.checkpoints.weight_loading import load_weights, require_same_weights
 from chunk_trl.trainers.distributed.deepspeed_config import fill_learning_rate
 from chunk_trl.trainers.distributed.parallel import from_first_process
 from chunk_trl.trainers.stock_hooks import StockHooks
@@ -87,7 +89,7 @@ class Resuming(StockHooks):
             return
         if files := self._whole_model_files(checkpoint):
             require_same_weights(self.model, files)
-        elif hasattr(self.model, "config") and (checkpoint / "adapter_config.json").is_file():
+        elif hasattr(self.model, "config") and (checkpoint / ADAPTER_CONFIG).is_file():
             require_same_model(checkpoint, self.model)
         if getattr(self.optimizer, "optimizer", None) is self._own_optimizer:
             self.optimizer = None  # that of an earlier `train()` has that run's rate
@@ -174,7 +176,8 @@ class Resuming(StockHooks):
         return bool(files)
 
     def _whole_model_files(self, checkpoint: Path) -> list[Path]:
-        return weight_files(checkpoint) if isinstance(self.model, PreTrainedModel) else []
+        names = weight_files(checkpoint) if isinstance(self.model, PreTrainedModel) else []
+        return [checkpoint / name for name in names]
 
     def _after_stock_loading(self, checkpoint: Path) -> None:
         load_prompt_encoder(self, checkpoint)

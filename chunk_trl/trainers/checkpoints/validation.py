@@ -9,6 +9,8 @@ from peft import PeftModel
 from safetensors import SafetensorError, safe_open
 
 from chunk_trl.errors import InputError
+from chunk_trl.model_folder.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX
+from chunk_trl.model_folder.shards import weight_files
 from chunk_trl.trainers.checkpoints.files import is_abandoned, list_checkpoints
 from chunk_trl.trainers.checkpoints.manifest import find_damage
 
@@ -39,9 +41,11 @@ def newest_whole(folder: Path, fault: Callable[[Path], str | None] = find_flaw) 
 
 
 def find_weights_flaw(folder: Path) -> str | None:
-    shards = set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
-    single = [name for name in ("model.safetensors", "adapter_model.safetensors") if (folder / name).is_file()]
-    if not shards and not single:
+    try:
+        shards = weight_files(folder)
+    except InputError:
+        return f"{INDEX} is cut short"
+    if not shards and not (folder / ADAPTER_WEIGHTS).is_file():
         return "it has no weights"
     for name in sorted({*shards, *(path.name for path in folder.glob("*.safetensors"))}):
         try:
@@ -54,12 +58,12 @@ def find_weights_flaw(folder: Path) -> str | None:
 
 def require_same_model(checkpoint: Path, model: Any) -> None:
     """Trainer loads a checkpoint with `strict=False`, so one of another model could load as nothing at all."""
-    adapter = read_json(checkpoint / "adapter_config.json")
+    adapter = read_json(checkpoint / ADAPTER_CONFIG)
     keys: tuple[str, ...]
     if isinstance(model, PeftModel):
         saved, live, keys = adapter, model.active_peft_config.to_dict(), ("peft_type", "r")
     else:
-        saved, live = read_json(checkpoint / "config.json"), model.config.to_dict()
+        saved, live = read_json(checkpoint / CONFIG), model.config.to_dict()
         keys = ("model_type", "hidden_size", "num_hidden_layers", "n_embd", "n_layer", "vocab_size")
     fix = "Resume with the model and adapter flags that it was started with."
     if bool(adapter) != isinstance(model, PeftModel):

@@ -1,6 +1,5 @@
 """Loads a checkpoint's weights one tensor at a time. The stock trainer holds a second copy of the whole model."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +8,6 @@ from safetensors import safe_open
 from torch import nn
 
 from chunk_trl.errors import InputError
-
-
-def weight_files(checkpoint: Path) -> list[Path]:
-    """The safetensors files of a whole model, or none if the checkpoint holds something else."""
-    if (single := checkpoint / "model.safetensors").is_file():
-        return [single]
-    if (index := checkpoint / "model.safetensors.index.json").is_file():
-        return [checkpoint / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    return []
 
 
 def require_same_weights(model: nn.Module, files: list[Path]) -> None:

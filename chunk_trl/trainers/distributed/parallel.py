@@ -101,7 +101,7 @@ def refuse_unsupported(trainer: Any) -> None:
     split = not sharded and (len(devices) > 1 or "meta" in devices)
     layout = trainer.accelerator.parallelism_config
     zero = trainer.accelerator.state.deepspeed_plugin.hf_ds_config if trainer.is_deepspeed_enabled else None
-    places = [zero.get_value(f"zero_optimization.offload_{part}.device") for part in ("optimizer", "param") if zero]
+    offload = [zero.get_value(f"zero_optimization.offload_{part}.device") for part in ("optimizer", "param") if zero]
     tensor_parallel = zero is not None and zero.get_value("tensor_parallel.autotp_size", 1) > 1
     if args.n_gpu > 1:
         raise InputError(
@@ -110,7 +110,7 @@ def refuse_unsupported(trainer: Any) -> None:
         )
     obstacles = {
         "DeepSpeed without ZeRO (stage 0 is what DDP does)": engine == "zero0",
-        "DeepSpeed's NVMe offload (chunk_state=disk does that job)": "nvme" in places,
+        "DeepSpeed's NVMe offload (chunk_state=disk does that job)": "nvme" in offload,
         "FSDP version 1 (version 2 works)": engine == "fsdp1",
         "tensor or context parallelism": tensor_parallel or getattr(layout, "non_data_parallel_size", 1) > 1,
         "a model that was sharded while loading": getattr(trainer, "is_distributed_loading_by_transformers", False),
