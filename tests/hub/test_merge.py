@@ -385,7 +385,7 @@ def _cut_short(path):
         (lambda run: _cut_short(run.parent / "base/model.safetensors"), "cut short"),
         (lambda run: edit_json(run / "adapter_config.json", peft_type="NOVEL"), "not a NOVEL config"),
         (lambda run: edit_json(run / "adapter_config.json", base_model_name_or_path=None), "names no base"),
-        (lambda run: edit_json(run / "fingerprint.json", format_version=2), "format version 2"),
+        (lambda run: edit_json(run / "fingerprint.json", format_version=99), "format version 99"),
         (lambda run: edit_tensors(run / "adapter_model.safetensors", lambda t: t[min(t)].fill_(torch.nan)), "diverged"),
         (lambda run: shutil.copytree(run, run.parent / "out"), "not an empty folder"),
         (lambda run: shutil.rmtree(run), "is not a folder"),
