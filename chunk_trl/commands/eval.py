@@ -19,7 +19,7 @@ from chunk_trl.hub.base import is_hub_id
 from chunk_trl.hub.saved import SavedModel, find_model
 
 _FILES = ("eval.json", "answers.jsonl", "eval.html")
-_TEXT_FLAGS = ("dataset_config", "dataset_test_split", "dataset_format", "dataset_encoding")
+_TEXT_FLAGS = ("dataset_config", "dataset_test_split", "dataset_format", "dataset_encoding", "chat_template_kwargs")
 
 
 def _parser() -> CommandParser:

@@ -2,9 +2,12 @@
 
 import gc
 import math
+import sys
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from tqdm import tqdm
@@ -19,6 +22,8 @@ from chunk_trl.hub.figures import FORMAT_VERSION
 from chunk_trl.tasks.answers import answer_scores
 
 _LONGEST_DEFAULT_ANSWER = 1024
+_SECONDS_BETWEEN_LINES = 30
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -98,18 +103,28 @@ def _text(speaker: Speaker, tokens: list[int]) -> str:
     return speaker.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
 
+def _progress(items: Iterable[_Item], total: int, title: str) -> Iterator[_Item]:
+    """A bar on a terminal. A log has no bars, so it gets a line now and then, and one at the end."""
+    bar, printed = tqdm(items, title, total, disable=not total), time.monotonic()
+    in_a_log = bar.disable
+    for done, item in enumerate(bar, 1):
+        yield item
+        if in_a_log and (done == total or time.monotonic() - printed > _SECONDS_BETWEEN_LINES):
+            print(f"{title}, {done:,} of {total:,}", file=sys.stderr, flush=True)
+            printed = time.monotonic()
+
+
 def _score(
     name: str, speaker: Speaker, cases: list[Case], blocks: list[list[int]], limit: int, batch_size: int
 ) -> _Scores:
     model = speaker.saved.load()
-    rows = [_likelihood(model, case) for case in tqdm(cases, f"{name}: loss", unit=" rows")]
-    progress = tqdm(blocks, f"{name}: general text", unit=" blocks", disable=not blocks)
-    general = [surprise(model, block, block) for block in progress]
+    rows = [_likelihood(model, case) for case in _progress(cases, len(cases), f"{name}: loss")]
+    general = [surprise(model, block, block) for block in _progress(blocks, len(blocks), f"{name}: general text")]
     if not all(map(math.isfinite, [*(row["loss"] for row in rows), *(loss for loss, _ in general)])):
         raise RunError(f"{speaker.saved.name} gives a loss that is not a number; `chunk-trl check` names the cause.")
     prompts = {at: case.prompt for at, case in enumerate(cases) if case.prompt}
     answers = generate_all(model, prompts, speaker.stops, limit, speaker.positions, batch_size)
-    for at, answer in tqdm(answers, f"{name}: answers", len(prompts), unit=" rows", disable=not prompts):
+    for at, answer in _progress(answers, len(prompts), f"{name}: answers"):
         text, reference = _text(speaker, answer.tokens), _text(speaker, cases[at].reference)
         rows[at] |= {
             "answer": text,

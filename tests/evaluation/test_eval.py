@@ -87,6 +87,14 @@ def test_pairs_get_preference_accuracy_and_the_loss_of_the_chosen(taught, evalua
     assert figures["tuned"]["loss"] == pytest.approx(total / count, rel=1e-5)
 
 
+def test_template_options_reach_the_prompt(taught, evaluate, tmp_path):
+    shutil.copytree(taught.folder, run := tmp_path / "run")
+    template = run / "chat_template.jinja"
+    template.write_text("{{ mood }}" + template.read_text())
+    evaluate(run, ROWS[:1], "--base", taught.base, "--chat_template_kwargs", '{"mood": "calm "}')
+    assert answers(tmp_path)[0]["prompt"].startswith("calm user: a?")
+
+
 def test_plain_text_has_a_loss_and_no_answers(taught, evaluate):
     figures = evaluate(taught.folder, [{"text": "one"}, {"text": "two"}], "--base", taught.base, "--max_rows", 1)
     assert figures["rows"] == 1 and figures["tuned"]["exact_match"] is None and figures["intervals"]["loss"] is None
@@ -113,7 +121,8 @@ def test_a_recipes_output_knows_its_local_base_and_gets_the_files(taught, write_
     flags = ["--model_name_or_path", taught.base, "--output_dir", str(run), "--max_steps", "1", "--chunk_num", "1"]
     assert cli.main(["sft", "--dataset_name", data, "--eval_dataset_name", data, *flags]) == 0
     assert cli.main(["eval", str(run), "--dataset_name", data]) == 0
-    assert "95% interval" in capsys.readouterr().out
+    said = capsys.readouterr()
+    assert "95% interval" in said.out and "base: answers, 4 of 4" in said.err
     assert {path.name for path in (run / "eval").iterdir()} == {"eval.json", "answers.jsonl", "eval.html"}
     figures, report = (json.loads((run / name).read_text()) for name in ("eval/eval.json", "report.json"))
     assert figures["base"]["loss"] == pytest.approx(report["eval_loss_before"], rel=1e-4)
@@ -136,6 +145,7 @@ def test_the_page_keeps_text_as_text_and_puts_regressions_first(taught, evaluate
     [
         (ROWS, [], "name that with --base"),
         (ROWS, ["--max_rows", "0"], "--max_rows"),
+        (ROWS, ["--base", "BASE", "--chat_template_kwargs", "{mood"], "--chat_template_kwargs"),
         ([*ROWS, {"question": "no answer?"}], ["--base", "BASE"], "line 5"),
         (ROWS, ["--base", "BASE", "--general_text", "absent.txt"], "absent.txt does not exist"),
         (ROWS, ["--base", "BASE", "--output_dir", __file__], "--output_dir"),
