@@ -102,6 +102,7 @@ def limit_fragmentation(model: torch.nn.Module, device: torch.device) -> None:
     size = sum(weight.numel() * weight.itemsize for weight in model.parameters())
     if size > _LARGE_SHARE * host_memory() or (size > LARGE_BYTES and stream_of(model)):
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
+        ctypes.CDLL(None).malloc_trim(0)  # what planning has left in the heap
 
 
 def device_warnings(args: Any, dtype: str | None) -> list[str]:

@@ -18,7 +18,8 @@ import torch
 from torch import Tensor, nn
 
 WINDOW_BYTES = 2**28  # pages are given back between modules once there are so many
-MOST_BYTES = 3 * WINDOW_BYTES  # and at so many while code reads the weights without running a module
+# And at any moment once there are so many: those of working copies, which costs little, and all.
+MOST_SHARED_BYTES, MOST_BYTES = 3 * WINDOW_BYTES // 2, 3 * WINDOW_BYTES
 LARGE_BYTES = 2**31  # of weights: a smaller model is not worth the page faults, unless the user says so
 _POLL_SECONDS = 0.01
 _WILLNEED, _DONTNEED, _PAGEOUT = 3, 4, 21
@@ -84,10 +85,7 @@ class PageLimit:
         return _resident() > self._floor + size
 
     def _release(self, *, in_step: bool) -> None:
-        with _lock:
-            storages = list(_shared)  # held, so that none of these addresses comes to mean something else
-        for storage in storages:
-            _advise(storage.data_ptr(), storage.nbytes(), _DONTNEED)
+        _release_shared()
         # Dropping a private mapping's pages leaves them in the file cache, but would undo what was written to them.
         # Paging them out loses nothing, whatever another thread does meanwhile, but they must then be read again.
         # So only a mapping is dropped that this thread holds, by a weight in it, and that has not been written to.
@@ -99,8 +97,17 @@ class PageLimit:
         self._floor = _resident()
 
 
+def _release_shared() -> None:
+    with _lock:
+        storages = list(_shared)  # held, so that none of these addresses comes to mean something else
+    for storage in storages:
+        _advise(storage.data_ptr(), storage.nbytes(), _DONTNEED)
+
+
 def _watch(reference: "weakref.ref[PageLimit]") -> None:
     while limit := reference():
+        if limit._beyond(MOST_SHARED_BYTES):
+            _release_shared()
         if limit._beyond(MOST_BYTES):
             limit._release(in_step=False)
         del limit

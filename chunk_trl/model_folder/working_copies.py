@@ -7,17 +7,21 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..errors import RunError
 from . import mapped_pages
 
 _BLOCK = 2**24
+_COPIERS = (Tensor.contiguous, Tensor.clone, Tensor.reshape, torch.cat, torch.stack)
+SPILLED_BYTES = 2**20
 _ALIGNMENT = 64  # a CPU's matrix products can round differently at another alignment
 
 
@@ -38,7 +42,7 @@ def working_copy(values: Tensor, folder: Path, limit: mapped_pages.PageLimit) ->
             storage = torch.UntypedStorage.from_file(f"/dev/fd/{file.fileno()}", True, lead + values.nbytes)
     except OSError as error:
         raise RunError(
-            f"chunk_weights=disk keeps a working copy of the weights in {folder}, and could not write it "
+            f"Streaming keeps a working copy of weights in {folder}, and could not write it "
             f"({error.strerror}). Free as much space there as the model takes, or name another output_dir."
         ) from error
     mapped_pages.add_shared(storage)
@@ -69,3 +73,22 @@ def loading_to_disk(folder: Path) -> Iterator[mapped_pages.PageLimit]:
     one_by_one = patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")  # its threads would read every tensor ahead
     with one_by_one, nn.modules.module.register_module_parameter_registration_hook(spill):
         yield limit
+
+
+class CopiesToDisk(TorchFunctionMode):
+    """Save a model inside this. transformers gives fused experts their published shapes by copying them all at once."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+
+    @cached_property
+    def _limit(self) -> mapped_pages.PageLimit:
+        return mapped_pages.PageLimit()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in _COPIERS or type(result) is not Tensor or result.nbytes < SPILLED_BYTES or not result.is_cpu:
+            return result
+        is_view = isinstance(args[0], Tensor) and args[0].data_ptr() == result.data_ptr()
+        return result if is_view or result.requires_grad else working_copy(result, self._folder, self._limit)

@@ -8,7 +8,7 @@ from torch import nn
 
 from chunk_trl.chunking.streaming.stream import stream_of
 from chunk_trl.chunking.streaming.units import CPU, DISK, find_units
-from chunk_trl.model_folder.mapped_pages import MOST_BYTES
+from chunk_trl.model_folder.mapped_pages import LARGE_BYTES, MOST_BYTES
 from chunk_trl.models.adapted import tuner_prefix
 from chunk_trl.models.split_weights import full_shape
 from chunk_trl.planner.job import GIB, Job, Machine
@@ -21,6 +21,7 @@ from chunk_trl.planner.trace import Peak, tracing
 GPU_RESERVE = 2 * GIB  # the CUDA context and fragmentation
 # What a process holds besides tensors: Python, the libraries, the tokenizer, and the allocator's slack.
 CPU_PROCESS_BYTES, GPU_PROCESS_BYTES = 1 * GIB, 3 * GIB
+_WITHOUT_SLACK = 5 / 8  # of the first: a recipe that streams a large model has the allocator keep nothing back
 SHARDS_WEIGHTS = ("zero3", "fsdp2")
 
 
@@ -113,7 +114,8 @@ def host_bytes(job: Job, machine: Machine, sizes: Sizes, device_bytes: int, chun
     streamed = streaming(job, machine, sizes).resting
     store = held * resting_bytes(job, sizes) + streamed * (job.weights == CPU)
     if machine.gpu_bytes is None:
-        return machine.devices_per_host * (CPU_PROCESS_BYTES + device_bytes) + store
+        process = CPU_PROCESS_BYTES * (_WITHOUT_SLACK if job.weights == DISK and streamed > LARGE_BYTES else 1)
+        return int(machine.devices_per_host * (process + device_bytes)) + store
     # A checkpoint passes through the host: first all the weights, then the chunk's master and state.
     saving = max(sizes.saved_bytes - streamed * (job.adapter is None), chunk * (4 + state_bytes(job.optimizer)))
     store += min(streamed, MOST_BYTES) * (job.weights == DISK)

@@ -6,7 +6,7 @@ from itertools import accumulate
 from chunk_trl.chunking.assist.choice import FULL, AssistRank
 from chunk_trl.chunking.assist.low_rank import FOLD_STEPS
 from chunk_trl.chunking.streaming.units import DEVICE, DISK, beyond
-from chunk_trl.model_folder.mapped_pages import MOST_BYTES
+from chunk_trl.model_folder.mapped_pages import MOST_BYTES, MOST_SHARED_BYTES
 from chunk_trl.planner.job import Job
 
 UnitSizes = tuple[tuple[int, bool], ...]  # in forward order: the bytes, and whether it is an embedding or a head
@@ -31,7 +31,7 @@ class Streaming:
         window = max(sum(layers[-3 if job.adapter is None else -2 :]), head + sum(layers[-1:]))
         resting = sum(sizes[:count])
         if job.weights == DISK and not on_gpu:
-            window = min(resting, MOST_BYTES)
+            window = min(resting, MOST_SHARED_BYTES if job.adapter is None else MOST_BYTES)
         # Backward crosses a unit whenever the chunk lies in it or below it.
         crossed = sum(size * below / sum(sizes) for size, below in zip(sizes[:count], accumulate(sizes), strict=False))
         forward = sum(layers) + head

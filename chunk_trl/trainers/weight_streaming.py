@@ -4,7 +4,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from chunk_trl.chunking.offload.settings import OffloadSettings
 from chunk_trl.chunking.streaming.stream import Stream, stream_of, stream_weights
 from chunk_trl.chunking.streaming.units import CPU, DEVICE, DISK
 from chunk_trl.errors import InputError
-from chunk_trl.model_folder.working_copies import loading_to_disk
+from chunk_trl.model_folder.working_copies import CopiesToDisk, loading_to_disk
 from chunk_trl.models.adapted import active_config, unwrapped
 from chunk_trl.models.own_class import on_meta, read_config
 from chunk_trl.planner import needs
@@ -57,6 +57,10 @@ class WeightStreaming(CrashSafety):
     @property
     def weight_wait_share(self) -> float | None:
         return self._watch.share if self._watch else None
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        with CopiesToDisk(Path(self.args.output_dir)) if stream_of(self.model) else nullcontext():
+            super().save_model(*args, **kwargs)
 
     def _before_placing(self, model: Any) -> None:
         self._loading.close()

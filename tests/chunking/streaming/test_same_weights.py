@@ -2,18 +2,24 @@
 
 import hashlib
 import json
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from peft import LoraConfig
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, modeling_utils
 
 from chunk_trl import ChunkDPOConfig, ChunkDPOTrainer, CURLoRAConfig
 from chunk_trl.chunking.streaming import stream
+from chunk_trl.chunking.streaming.lanes import Lane
 from chunk_trl.chunking.streaming.stream import stream_of
 from chunk_trl.errors import InputError
+from chunk_trl.hub.check import observe
+from chunk_trl.model_folder import working_copies
+from chunk_trl.model_folder.mapped_pages import is_shared
+from chunk_trl.trainers import weight_streaming
 from tests.chunk_runs import assert_same_bits, make_rows, make_trainer, weights_of
 from tests.tiny import save_tiny, tiny_model
 
@@ -109,6 +115,35 @@ def test_a_streamed_model_is_saved_and_fingerprinted_as_a_resident_one(tmp_path,
         ours, theirs = (json.loads((tmp_path / at / "fingerprint.json").read_text()) for at in (place, "device"))
         assert ours == theirs
     AutoModelForCausalLM.from_pretrained(tmp_path / "cpu")
+
+
+def test_fused_experts_are_loaded_saved_and_checked_without_a_copy_in_memory(tmp_path, monkeypatch):
+    source = save_tiny(tmp_path / "base", "mixtral")
+    trainer = run(source, tmp_path / "out", "disk", max_steps=3)
+    saved, save = {}, modeling_utils.safe_save_file
+
+    def note(tensors, *args, **kwargs):
+        saved.update({name: is_shared(values) for name, values in tensors.items() if "experts" in name})
+        save(tensors, *args, **kwargs)
+
+    monkeypatch.setattr(modeling_utils, "safe_save_file", note)
+    monkeypatch.setattr(working_copies, "SPILLED_BYTES", 1)
+    trainer.save_model()
+    assert len(saved) == 27 and all(saved.values())
+
+    monkeypatch.setattr(observe, "LARGE_BYTES", 1)
+    checked = observe._load(tmp_path / "out")[0]
+    assert is_shared(checked.model.layers[0].mlp.experts.gate_up_proj) or checked.device.type == "cuda"
+    assert_same_bits(weights_of(checked.cpu()), weights_of(trainer.model))
+
+
+def test_a_run_that_waits_for_its_weights_says_what_to_raise(tmp_path, monkeypatch):
+    copy = Lane._run
+    monkeypatch.setattr(Lane, "_run", lambda *work: time.sleep(0.002) or copy(*work))
+    monkeypatch.setattr(weight_streaming, "WAIT_LIMIT", 0)
+    with pytest.warns(UserWarning, match=r"\d+% of a step goes to waiting.*raise per_device_train_batch_size"):
+        trainer = run(save_tiny(tmp_path / "base"), tmp_path, "cpu", max_steps=3)
+    assert 0 < trainer.weight_wait_share < 1
 
 
 @pytest.mark.parametrize(
