@@ -49,8 +49,8 @@ def to_lora(
     targets, parameters = set(), []
     for layer, factors in layers.items():
         module, fused, _ = layer.partition(_FUSED)
-        if fused:
-            parameters.append(fused_name(layer))
+        if parameter := fused_name(layer):
+            parameters.append(parameter)
             # PEFT wraps a module once for each of its weights, the first innermost.
             module += ".base_layer" * sum(other.startswith(module + _FUSED) and other > layer for other in layers)
         else:

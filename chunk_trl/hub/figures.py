@@ -22,7 +22,7 @@ _FIGURES = {
 
 def table(figures: dict[str, Any]) -> list[tuple[str, ...]]:
     """The rows under `HEADER`. A difference counts as better or worse only if its interval leaves out 0."""
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for name, (title, form, more_is_better) in _FIGURES.items():
         if (tuned := figures["tuned"].get(name)) is None:
             continue

@@ -17,7 +17,7 @@ def require_base_survives(model: Any, output_dir: Path, also_replaced: Sequence[
     """The base is the folder that the model, or the one under its adapter, was loaded from."""
     name = getattr(unwrapped(model), "name_or_path", None)
     base = Path(name).resolve() if name and Path(name, CONFIG).is_file() else None
-    if base in map(Path.resolve, [output_dir, *also_replaced]):
+    if base in [path.resolve() for path in (output_dir, *also_replaced)]:
         raise InputError(
             f"output_dir {output_dir} holds the model that this run starts from ({base}), and saving would replace it. "
             "Name another folder."

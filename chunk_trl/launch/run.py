@@ -215,7 +215,7 @@ class Run:
         warnings.showwarning = self._show_elsewhere
         self._progress.close()
         self._folder.unlock()
-        self._held_signals.__exit__(error and type(error), error, traceback)
+        self._held_signals.__exit__(None if error is None else type(error), error, traceback)
         if (
             isinstance(error, KeyboardInterrupt | SystemExit)
             and self._began

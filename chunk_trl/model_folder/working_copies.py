@@ -39,7 +39,7 @@ def working_copy(values: Tensor, folder: Path, limit: mapped_pages.PageLimit) ->
                 file.write(block.cpu().numpy().data)
                 limit.keep()
             file.flush()
-            storage = torch.UntypedStorage.from_file(f"/dev/fd/{file.fileno()}", True, lead + values.nbytes)
+            storage: Any = torch.UntypedStorage.from_file(f"/dev/fd/{file.fileno()}", True, lead + values.nbytes)
     except OSError as error:
         raise RunError(
             f"Streaming keeps a working copy of weights in {folder}, and could not write it "

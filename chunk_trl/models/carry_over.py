@@ -51,7 +51,7 @@ def carry_weights(model: Any, base: Base, folder: Path) -> None:
 @contextmanager
 def cache_restored(model: Any) -> Iterator[None]:
     """Save inside this. `Trainer` turns `use_cache` off, and a model that is saved so generates at a crawl."""
-    config = getattr(unwrapped(model), "config", None)
+    config: Any = getattr(unwrapped(model), "config", None)
     if getattr(config, "__dict__", {}).get("use_cache") is not False:
         yield
         return

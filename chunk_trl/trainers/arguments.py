@@ -20,7 +20,7 @@ _CHOICES = {
     "chunk_state": (AUTO, *STORES),
     "chunk_weights": (AUTO, *PLACES),
 }
-_COUNTS = {"chunk_num": (1, AUTO), "chunk_update_interval": (1, AUTO), "chunk_assist_rank": (0, AUTO, FULL)}
+_COUNTS = {"chunk_num": (1, [AUTO]), "chunk_update_interval": (1, [AUTO]), "chunk_assist_rank": (0, [AUTO, FULL])}
 
 
 def flag(default: Any, text: str, **metadata: Any) -> Any:
@@ -65,8 +65,8 @@ class ChunkArguments:
         self.learning_rate, self.learning_rate_is_derived = rate, True
 
     def __post_init__(self) -> None:
-        for name, allowed in _COUNTS.items():
-            setattr(self, name, _count(name, getattr(self, name), *allowed))
+        for name, (least, words) in _COUNTS.items():
+            setattr(self, name, _count(name, getattr(self, name), least, *words))
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise InputError(f"{name} is {getattr(self, name)!r}; use one of {', '.join(choices)}.")

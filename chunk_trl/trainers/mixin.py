@@ -65,6 +65,7 @@ class ChunkUpdateMixin(Fingerprinting, ModelSetup, WeightStreaming, StockHooks, 
         config = next((given for given in (*args, *kwargs.values()) if isinstance(given, ChunkArguments)), None)
         with without_hub_kernels(getattr(config, "model_init_kwargs", None)):  # TRL loads what is given by path
             super().__init__(*args, **kwargs)
+        device = self.args.device
         if not isinstance(self.args, ChunkArguments):
             raise InputError(
                 f"{type(self).__name__} got {type(self.args).__name__}, which has no chunk fields. Pass a dataclass "
@@ -77,7 +78,7 @@ class ChunkUpdateMixin(Fingerprinting, ModelSetup, WeightStreaming, StockHooks, 
         prevent_repacking(self.model)
         keep_own_head(self.model)
         freeze_unsaved(self.model)
-        if self.args.chunk_tuning or triton_is_broken(self.args.device):
+        if self.args.chunk_tuning or triton_is_broken(device):
             use_sliced_head(self.model)
         parallel.require_asked_engine(self)
         parallel.suit_fsdp_to_embedding(self)

@@ -33,7 +33,7 @@ class ModelSetup(_Trainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = (*args, *kwargs.values())
-        options = next(filter(None, (getattr(value, "model_init_kwargs", None) for value in given)), {})
+        options: dict[str, Any] = next(filter(None, (getattr(value, "model_init_kwargs", None) for value in given)), {})
         text_only = _is_text(given, kwargs)
         model = kwargs.get("model", args and args[0])
         _suit_fused_head(model)  # DPO runs the model in its constructor

@@ -74,7 +74,9 @@ def describe_job(
         usual=usual_batch(args, lengths, batch, attention, shares_prompts),
         steps=steps,
         tokens_per_step=max(1, int(rows * lengths.tokens.mean() * objective.sequences)),
-        held_out=held_lengths and largest_batch(args, held_lengths, args.per_device_eval_batch_size, attention),
+        held_out=largest_batch(args, held_lengths, args.per_device_eval_batch_size, attention)
+        if held_lengths
+        else None,
         objective=objective,
         dropout=not getattr(args, "disable_dropout", False),
         autocast=autocast_dtype(args),

@@ -47,7 +47,8 @@ def check_file(
     tools: LlamaCpp, file: Path, type_: str, reference: Reference, source: CheckResult, limit: int
 ) -> Checked:
     rows: list[Finding] = []
-    step, kl, agreement, samples = "load", None, None, []
+    samples: list[Any] = []
+    step, kl, agreement = "load", None, None
     try:
         with serving(tools.server, file) as server:
             rows.append(Finding(step, "pass", "llama-server loads the file"))

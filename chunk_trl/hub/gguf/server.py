@@ -34,9 +34,10 @@ class Server:
     def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
         """Not through urllib, which would hand a request for loopback to the user's proxy."""
         headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
+        method, payload = ("GET", None) if body is None else ("POST", json.dumps(body))
         try:
             with closing(http.client.HTTPConnection(_HOST, self.port, timeout=_PATIENCE)) as connection:
-                connection.request("GET" if body is None else "POST", path, body and json.dumps(body), headers)
+                connection.request(method, path, payload, headers)
                 response = connection.getresponse()
                 answer = json.loads(response.read().decode(errors="replace"))
         except (OSError, ValueError, http.client.HTTPException) as error:

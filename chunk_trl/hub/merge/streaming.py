@@ -110,7 +110,7 @@ def stored_edits(
     def parts(name: str) -> dict[str, torch.Tensor]:
         return naming.as_stored(model, name, edits[name].delta())  # type: ignore[misc]
 
-    by_key = {}
+    by_key: dict[str, Edit] = {}
     for name in layout.made.intersection(edits):
         if edits[name].delta is None or edits[name].values is not None:
             return None

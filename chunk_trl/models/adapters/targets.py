@@ -95,7 +95,7 @@ def _target_language_model(config: Any, model: nn.Module) -> None:
     short = {name: next((ending for ending in _endings(name) if ending not in taken), name) for name in names}
     config.target_modules = set(short.values())
     if config.peft_type == PeftType.IA3 and config.feedforward_modules is None:
-        layers = {name: model.get_submodule(name) for name in names}
+        layers: dict[str, Any] = {name: model.get_submodule(name) for name in names}
         narrowing = (name for name, layer in layers.items() if getattr(layer, "in_features", 0) > len(layer.weight))
         config.feedforward_modules = {short[name] for name in narrowing}
     if type(config) is LoraConfig and not any(getattr(config, name, None) for name in _NOT_ON_EXPERTS):

@@ -66,8 +66,8 @@ def record_run(trainer: Any, base: str | None = None) -> RunRecord:
     described = config.to_dict() if config is not None and hasattr(config, "to_dict") else {}
     quantized = described.get("quantization_config") or {}
     bits = "4-bit" if quantized.get("load_in_4bit") else "8-bit" if quantized.get("load_in_8bit") else "quantized"
-    form = [dtype, quantized and f"{bits} on {args.device.type}"]
-    form += [splits_weights(trainer) and f"{engine_name(trainer)} on {args.world_size} processes"]
+    form = [dtype, f"{bits} on {args.device.type}" if quantized else ""]
+    form += [f"{engine_name(trainer)} on {args.world_size} processes"] if splits_weights(trainer) else []
     return RunRecord(
         settings=_plain(settings | {"dtype": dtype}),
         config=_plain(_flat(described, _NO_PART_OF_A_MODEL)),

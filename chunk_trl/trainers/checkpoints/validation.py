@@ -32,7 +32,7 @@ def find_flaw(checkpoint: Path) -> str | None:
 
 def newest_whole(folder: Path, fault: Callable[[Path], str | None] = find_flaw) -> tuple[Path | None, list[str]]:
     """The checkpoint that a resume takes if none is named, and a note on each newer one."""
-    notes = []
+    notes: list[str] = []
     for checkpoint in list_checkpoints(folder):
         if not (why := "the run went back to an earlier one" if is_abandoned(checkpoint) else fault(checkpoint)):
             return checkpoint, notes
