@@ -18,7 +18,6 @@ class Objective:
     extra_passes: int = 0  # of the model over a batch, without gradients
     full_rank_assist: bool = False  # what `chunk_assist_rank auto` favours
     rate_factor: float = 1.0  # the default learning rate, as a multiple of supervised fine-tuning's
-    new_domain: bool = False  # the data is taken to be far from what the model knows
 
     @property
     def sequences(self) -> int:
@@ -33,7 +32,7 @@ class Objective:
 _TOKENS = Objective("", peft_task="CAUSAL_LM", fused_head=True)
 _ANSWER_PAIRS = (("prompt_ids", "chosen_ids"), ("prompt_ids", "rejected_ids"))
 SFT = replace(_TOKENS, name="sft", full_rank_assist=True)
-PRETRAIN = replace(SFT, name="pretrain", new_domain=True)
+PRETRAIN = replace(SFT, name="pretrain")
 DPO = replace(_TOKENS, name="dpo", columns=_ANSWER_PAIRS, has_reference=True, rate_factor=0.1)
 KTO = replace(_TOKENS, name="kto", columns=(("prompt_ids", "completion_ids"),), has_reference=True, extra_passes=1)
 REWARD = Objective("reward", (("chosen_ids",), ("rejected_ids",)), peft_task="SEQ_CLS", labelled=False)

@@ -1,13 +1,11 @@
 """The learning rate for a run that names none. docs/quality.md gives the reasons and the evidence."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
-import torch
-from datasets import Dataset
 from torch import Tensor, nn
 
 from chunk_trl.chunking.assist.choice import FULL, AssistRank
@@ -19,7 +17,8 @@ from chunk_trl.models.weight_scale import root_mean_square
 from chunk_trl.planner.objective import OTHER, SFT, Objective, objective_of
 from chunk_trl.trainers import planning
 from chunk_trl.trainers.arguments import ChunkArguments
-from chunk_trl.trainers.distributed.parallel import from_first_process
+from chunk_trl.trainers.data_sample import DataSample
+from chunk_trl.trainers.distributed.parallel import engine_name, from_first_process
 from chunk_trl.trainers.workload import total_steps
 
 ADAPTER_RATE = 2e-4
@@ -27,21 +26,21 @@ SHARE_OF_SCALE = 5e-4
 LONG_SHARE_TIMES_WIDTH = 1.6
 UNTRAINED_SHARE_TIMES_ROOT_WIDTH = 0.75
 FULL_RATE_TOKENS = 200  # in a step
-SHORT_RUN_TOKENS, LONG_RUN_TOKENS = 12_000, 200_000
-SHORT_ASSISTED_RUN_TOKENS = 2_000  # the full-rank assist holds back the main directions, which a short run lives on
+SHORT_RUN_TOKENS, LONG_RUN_TOKENS = 12_000, 100_000
+FAMILIAR_SURPRISE, NEW_SURPRISE, FAMILIAR_AMBITION = 0.6, 0.9, 0.25
 TASK_FACTOR_TIMES_LAYERS, MOST_TASK_FACTOR = 15, 2.5
-SAMPLED_ROWS = 64
 
 
 @dataclass(frozen=True)
 class Work:
-    """What the rate depends on, beside the model. None stands for what a stream does not tell."""
+    """What the rate depends on, beside the model. None stands for what the data does not tell."""
 
     objective: Objective = SFT
     chunk_num: int = 1
     assist: AssistRank = 0
     steps: int | None = None
     supervised_tokens: float | None = None  # in one step
+    surprise: Callable[[], float | None] = lambda: None  # runs the model, so it is called only if it matters
 
 
 _PLAIN = Work()
@@ -58,8 +57,12 @@ def choose_learning_rate(trainer: Any) -> float:
         return vars(_rate_owner(args))["learning_rate"]
     objective = objective_of(args)
     chunk_num = planning.count_chunks(trainer) if args.chunk_tuning else 1
-    tokens = _supervised_tokens(trainer) if objective.full_rank_assist else None
-    work = Work(objective, chunk_num, planning.choose_assist(trainer, chunk_num), total_steps(trainer), tokens)
+    work = Work(objective, chunk_num, planning.choose_assist(trainer, chunk_num), total_steps(trainer))
+    if objective.full_rank_assist and not active_config(trainer.model):
+        sample = DataSample(trainer)
+        work = replace(work, supervised_tokens=sample.supervised_tokens())
+        if engine_name(trainer) in ("single", "ddp"):  # the others' models cannot run before training starts
+            work = replace(work, surprise=sample.surprise)
     return from_first_process(trainer, lambda: default_learning_rate(trainer.model, work))
 
 
@@ -78,10 +81,10 @@ def default_learning_rate(model: nn.Module, work: Work = _PLAIN) -> float:
     if untrained:
         share = UNTRAINED_SHARE_TIMES_ROOT_WIDTH / math.sqrt(width)
     else:
-        # A narrow model bears a high rate, and much to learn repays it. Only if all weights move at every step.
+        # A narrow model bears a high rate, and much to learn repays it.
         hidden = getattr(getattr(model, "config", None), "get_text_config", lambda: None)()
-        most = max(1.0, LONG_SHARE_TIMES_WIDTH / getattr(hidden, "hidden_size", width) / SHARE_OF_SCALE)
-        share = SHARE_OF_SCALE * most ** (_ambition(work) if work.chunk_num == 1 or work.assist == FULL else 0)
+        most = LONG_SHARE_TIMES_WIDTH / getattr(hidden, "hidden_size", width) / SHARE_OF_SCALE
+        share = SHARE_OF_SCALE * (most ** _ambition(work) if most > 1 else 1)
     # A weight gets one step in `chunk_num`, and independent steps add up as a square root. The low-rank assist makes
     # up for that in a fine-tune, but its steps are far too small to do so from scratch.
     if not work.assist or (untrained and work.assist != FULL):
@@ -91,13 +94,16 @@ def default_learning_rate(model: nn.Module, work: Work = _PLAIN) -> float:
 
 
 def _ambition(work: Work) -> float:
-    """From 0 for a short fine-tune to 1 for a new domain or much data, by the logarithm of the supervised tokens."""
-    if work.objective.new_domain:
-        return 1.0
-    if not (work.steps and work.supervised_tokens):
+    """From 0 for a short fine-tune to 1 for a long run on new text. Only if all weights move at every step."""
+    if not (work.steps and work.supervised_tokens) or (work.chunk_num > 1 and work.assist != FULL):
         return 0.0
-    short = SHORT_ASSISTED_RUN_TOKENS if work.assist == FULL else SHORT_RUN_TOKENS
-    return min(1.0, max(0.0, math.log(work.steps * work.supervised_tokens / short, LONG_RUN_TOKENS / short)))
+    length = _ramp(math.log(work.steps * work.supervised_tokens), *map(math.log, (SHORT_RUN_TOKENS, LONG_RUN_TOKENS)))
+    surprise = work.surprise() if length else None
+    return length * max(FAMILIAR_AMBITION, _ramp(surprise or 0.0, FAMILIAR_SURPRISE, NEW_SURPRISE))
+
+
+def _ramp(value: float, low: float, high: float) -> float:
+    return min(1.0, max(0.0, (value - low) / (high - low)))
 
 
 def _small_batch_factor(tokens: float | None) -> float:
@@ -111,19 +117,6 @@ def _task_factor(model: Any, work: Work) -> float:
         return 1.0
     layers = getattr(model.config, "num_hidden_layers", None) or TASK_FACTOR_TIMES_LAYERS
     return min(max(TASK_FACTOR_TIMES_LAYERS / layers, 1.0), MOST_TASK_FACTOR)
-
-
-def _supervised_tokens(trainer: Any) -> float | None:
-    rows, args = trainer.train_dataset, trainer.args
-    if active_config(trainer.model) or not (
-        isinstance(rows, Dataset) and len(rows) and "input_ids" in rows.column_names
-    ):
-        return None
-    sample = [rows[index] for index in range(0, len(rows), -(-len(rows) // SAMPLED_ROWS))]
-    with torch.random.fork_rng([]):  # a collator may draw masks
-        labels = trainer.data_collator(sample).get("labels")
-    rows_per_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
-    return None if labels is None else int((labels != -100).sum()) / len(sample) * rows_per_step
 
 
 def _rate_owner(args: Any) -> type:

@@ -1,17 +1,19 @@
+import math
+
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
 from chunk_trl import ChunkSFTTrainer
-from chunk_trl.planner.objective import PRETRAIN
+from chunk_trl.trainers.data_sample import DataSample
 from chunk_trl.trainers.rates import Work, default_learning_rate
 from tests.chunk_runs import TOKENIZER, make_rows, make_trainer
 from tests.tiny import tiny_model
 
 
-def as_if_trained(scale):
-    model = tiny_model(initializer_range=scale)
+def as_if_trained(scale, **config):
+    model = tiny_model(initializer_range=scale, **config)
     torch.nn.init.uniform_(model.model.norm.weight)
     return model
 
@@ -45,24 +47,50 @@ def test_steps_with_few_supervised_tokens_get_a_lower_rate(tmp_path, rows_per_st
     assert trainer.args.learning_rate == pytest.approx(rate, rel=0.05)
 
 
-def share(width, **work):
+def share(width, surprise=1.0, **work):
     """The default rate over the weights' size, at 500 tokens a step."""
     model = as_if_trained(0.1)
     model.config.hidden_size = width
-    return default_learning_rate(model, Work(**{"chunk_num": 24, "supervised_tokens": 500} | work)) / 0.1
+    work = {"chunk_num": 24, "assist": "full", "supervised_tokens": 500, "surprise": lambda: surprise} | work
+    return default_learning_rate(model, Work(**work)) / 0.1
 
 
-@pytest.mark.parametrize(("steps", "wanted"), [(4, 5e-4), (40, 1e-3), (400, 2e-3), (40_000, 2e-3)])
-def test_the_rate_grows_with_the_runs_tokens_under_the_full_rank_assist(steps, wanted):
-    assert share(800, assist="full", steps=steps) == pytest.approx(wanted, rel=0.07)
+@pytest.mark.parametrize("method", [{}, {"chunk_num": 1, "assist": 0}])
+@pytest.mark.parametrize(("steps", "wanted"), [(24, 5e-4), (70, 1e-3), (200, 2e-3), (40_000, 2e-3)])
+def test_on_new_text_the_rate_grows_with_the_runs_tokens(method, steps, wanted):
+    assert share(800, steps=steps, **method) == pytest.approx(wanted, rel=0.07)
 
 
-def test_a_long_run_gets_no_higher_rate_on_a_wide_model_or_with_resting_weights():
-    assert share(4096, assist="full", steps=40_000) == pytest.approx(5e-4, rel=0.07)
-    assert share(800, assist=16, steps=40_000) == pytest.approx(5e-4, rel=0.07)
+@pytest.mark.parametrize(("surprise", "wanted"), [(None, 7e-4), (0.3, 7e-4), (0.75, 1e-3), (0.9, 2e-3)])
+def test_a_long_run_on_familiar_text_gets_little_more_than_a_short_one(surprise, wanted):
+    assert share(800, surprise, steps=40_000) == pytest.approx(wanted, rel=0.07)
 
 
-def test_dense_training_needs_a_longer_run_for_a_higher_rate_and_raw_text_needs_none():
-    assert share(800, chunk_num=1, steps=24) == pytest.approx(5e-4, rel=0.07)
-    assert share(800, chunk_num=1, steps=400) == pytest.approx(2e-3, rel=0.07)
-    assert share(800, assist="full", objective=PRETRAIN) == pytest.approx(2e-3, rel=0.07)
+@pytest.mark.parametrize(("width", "work"), [(4096, {}), (800, {"assist": 16}), (800, {"steps": 24})])
+def test_wide_models_resting_weights_and_short_runs_keep_the_low_rate_and_run_no_model(width, work):
+    model = as_if_trained(0.1)
+    model.config.hidden_size = width
+    work = {"chunk_num": 24, "assist": "full", "steps": 40_000, "supervised_tokens": 500} | work
+    assert default_learning_rate(model, Work(surprise=lambda: 1 / 0, **work)) == pytest.approx(5e-5, rel=0.07)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_surprise_is_the_models_loss_over_the_entropy_of_the_supervised_tokens(tmp_path, streamed):
+    ids = torch.tensor([[9, 9, 9, 3, 4, 3, 5], [9, 9, 9, 3, 3, 4, 5]])
+    labels = ids.masked_fill(ids == 9, -100)
+    model = as_if_trained(0.2, attention_dropout=0.5)
+    wanted = model.eval()(input_ids=ids, labels=labels).loss.item() / (1.5 * math.log(2))
+    rows = Dataset.from_dict({"input_ids": ids.tolist(), "labels": labels.tolist()})
+    trainer = make_trainer(model.train(), tmp_path)
+    trainer.train_dataset = rows.to_iterable_dataset() if streamed else rows
+    assert DataSample(trainer).surprise() == pytest.approx(wanted, rel=1e-5)
+    assert all(module.training for module in model.modules())
+
+
+def test_a_trainer_gives_text_that_its_model_knows_a_lower_rate_than_new_text(tmp_path):
+    known, new = (Dataset.from_dict({"input_ids": [list(range(start, start + 20))] * 8}) for start in (3, 30))
+    model = as_if_trained(0.1)
+    make_trainer(model, tmp_path, rows=known, learning_rate=2e-2, max_steps=60, chunk_num=1).train()
+    long_run = {"learning_rate": None, "max_steps": 100_000, "chunk_num": 2, "chunk_assist_rank": "full"}
+    rates = [make_trainer(model, tmp_path, rows=rows, **long_run).args.learning_rate for rows in (known, new)]
+    assert rates[1] > 10 * rates[0]
