@@ -29,7 +29,8 @@ RUN = (
     f"--use_cpu --dtype bfloat16 --chunk_weights disk --max_length {LENGTH} --per_device_train_batch_size 1 "
     "--activation_checkpointing true --learning_rate 1e-4 --warmup_steps 0 --lr_scheduler_type constant "
     "--save_strategy no --logging_steps 1 --chunk_num 64 --chunk_update_interval 1 --max_steps 2 "
-    "--seed 1061"  # the random order then begins with chunks 64 and 58; with 998, with the highest and the lowest
+    "--chunk_assist_rank full "  # as `auto` gives any longer run
+    "--seed 998"  # the random order then begins with the highest chunk and the lowest
 )
 
 

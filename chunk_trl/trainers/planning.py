@@ -22,7 +22,14 @@ from chunk_trl.planner.plan import Plan
 from chunk_trl.planner.simulation.optimizers import fewest_chunks
 from chunk_trl.planner.trace import TraceError
 from chunk_trl.trainers.arguments import AUTO
-from chunk_trl.trainers.workload import asked_engine, describe_job, describe_machine, optimizer_name, suits_full_assist
+from chunk_trl.trainers.workload import (
+    asked_engine,
+    describe_job,
+    describe_machine,
+    optimizer_name,
+    suits_full_assist,
+    total_steps,
+)
 
 NEGLIGIBLE_SHARE = 0.12  # of the spare memory: cutting up less than this saves too little to be worth a trace
 UNTRACED_SHARE = 0.3  # of the spare memory, for the chunk of a model whose activations cannot be traced
@@ -56,8 +63,12 @@ def count_chunks(trainer: Any) -> int:
 
 
 def choose_assist(trainer: Any, chunk_num: int) -> AssistRank:
-    suits_full = suits_full_assist(trainer.args, trainer.optimizer_cls_and_kwargs)
-    return _assist_rank(trainer.args, trainer.model, chunk_num, suits_full)
+    return _assist_rank(trainer.args, trainer.model, chunk_num, _suits_full_assist(trainer))
+
+
+def _suits_full_assist(trainer: Any) -> bool:
+    args, rows = trainer.args, trainer.train_dataset
+    return suits_full_assist(args, rows, total_steps(trainer), args.world_size, trainer.optimizer_cls_and_kwargs)
 
 
 def plan_chunks(trainer: Any, steps: int) -> ChunkPlan:
@@ -124,7 +135,7 @@ def _traced_choice(trainer: Any) -> Choice | None:
         return None
     job = replace(
         _job(trainer),
-        suits_full_assist=suits_full_assist(trainer.args, trainer.optimizer_cls_and_kwargs),
+        suits_full_assist=_suits_full_assist(trainer),
         build=type(model)._from_config,
         dtype=model.dtype,
         attention=model.config._attn_implementation,

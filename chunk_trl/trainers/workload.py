@@ -19,6 +19,8 @@ from chunk_trl.trainers.arguments import AUTO
 from chunk_trl.trainers.batches import Lengths, column_names, largest_batch, read_lengths, usual_batch
 from chunk_trl.trainers.callbacks.held_out import held_out_interval
 
+LOW_RANK_RUN_TOKENS, TINY_BATCH_TOKENS = 32_000, 200
+
 
 def describe_machine(args: Any, *loaded: Any) -> Machine:
     """With several processes, all must ask, and all get the least that any has: they need the same plan.
@@ -90,7 +92,7 @@ def describe_job(
         state=None if args.chunk_state == AUTO else args.chunk_state,
         strategy=args.chunk_strategy,
         assist_rank=args.chunk_assist_rank,
-        suits_full_assist=suits_full_assist(args),
+        suits_full_assist=suits_full_assist(args, train, steps, devices),
         checkpointing=bool(args.activation_checkpointing),
         checkpointing_options=args.activation_checkpointing_kwargs or {},
         weights=DEVICE if args.chunk_weights == AUTO else args.chunk_weights,
@@ -103,10 +105,20 @@ def optimizer_name(args: Any) -> str:
     return getattr(args.optim, "value", args.optim)
 
 
-def suits_full_assist(args: Any, optimizer_cls_and_kwargs: Any = None) -> bool:
-    """The full-rank assist takes steps of the size that Adam's have at the same rate."""
+def suits_full_assist(
+    args: Any, train: Any, steps: int | None, devices: int, optimizer_cls_and_kwargs: Any = None
+) -> bool:
+    """The full-rank assist takes steps of the size that Adam's have at the same rate.
+
+    A short run needs few directions, and the low-rank assist's long steps find them sooner, unless a batch is tiny.
+    """
     optimizer = optimizer_cls_and_kwargs[0].__name__ if optimizer_cls_and_kwargs else optimizer_name(args)
-    return objective_of(args).full_rank_assist and "adam" in optimizer.lower()
+    objective = objective_of(args)
+    if not (objective.full_rank_assist and "adam" in optimizer.lower()):
+        return False
+    rows = args.per_device_train_batch_size * args.gradient_accumulation_steps * devices
+    tokens = rows * float(read_lengths(args, objective, train).tokens.mean())
+    return steps is None or steps * tokens > LOW_RANK_RUN_TOKENS or tokens < TINY_BATCH_TOKENS
 
 
 def total_steps(trainer: Any) -> int | None:

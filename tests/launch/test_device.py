@@ -83,9 +83,10 @@ def test_one_process_takes_one_of_several_gpus(tmp_path):
 def test_a_model_that_fills_the_ram_gets_freed_tensors_returned_to_the_system(monkeypatch):
     monkeypatch.delenv("MALLOC_MMAP_THRESHOLD_", raising=False)
     calls, model = [], torch.nn.Linear(10, 10)
-    monkeypatch.setattr(device.ctypes, "CDLL", lambda _: SimpleNamespace(mallopt=lambda *given: calls.append(given)))
+    libc = SimpleNamespace(mallopt=lambda *given: calls.append(given), malloc_trim=calls.append)
+    monkeypatch.setattr(device.ctypes, "CDLL", lambda _: libc)
     device.limit_fragmentation(model, CPU.device)
     assert calls == []
     monkeypatch.setattr(device, "host_memory", lambda: 1000)
     device.limit_fragmentation(model, CPU.device)
-    assert calls == [(-3, 2**20)]
+    assert calls == [(-3, 2**20), 0]

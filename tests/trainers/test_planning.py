@@ -100,3 +100,12 @@ def test_a_sharding_engine_keeps_the_low_rank_assist_and_says_so(tmp_path, monke
 def test_the_steps_are_known_before_training(tmp_path):
     trainer = make_trainer(tiny_model(), tmp_path, max_steps=-1, num_train_epochs=0.6, gradient_accumulation_steps=3)
     assert workload.total_steps(trainer) == trainer.train().global_step
+
+
+@pytest.mark.parametrize(("rows_per_step", "steps", "wanted"), [(10, 160, 16), (10, 161, "full"), (9, 20, "full")])
+def test_auto_gives_the_low_rank_assist_only_to_a_short_run_of_ordinary_batches(tmp_path, rows_per_step, steps, wanted):
+    rows = [{"input_ids": [5] * 20}] * 40
+    settings = dict(per_device_train_batch_size=rows_per_step, max_steps=steps, chunk_num=2, chunk_assist_rank="auto")
+    trainer = make_trainer(tiny_model(), tmp_path, rows=rows, **settings)
+    assert planning.plan_chunks(trainer, steps).assist_rank == wanted
+    assert planning._job(trainer).suits_full_assist == (wanted == "full")
