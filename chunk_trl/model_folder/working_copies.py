@@ -45,8 +45,9 @@ def working_copy(values: Tensor, folder: Path, limit: mapped_pages.PageLimit) ->
             f"Streaming keeps a working copy of weights in {folder}, and could not write it "
             f"({error.strerror}). Free as much space there as the model takes, or name another output_dir."
         ) from error
-    mapped_pages.add_shared(storage)
-    return torch.empty(0, dtype=torch.uint8).set_(storage)[lead:].view(values.dtype).view(values.shape)
+    whole = torch.empty(0, dtype=torch.uint8).set_(storage)
+    mapped_pages.add_shared(whole.untyped_storage())  # in torch 2.6, `storage` itself dies with this call
+    return whole[lead:].view(values.dtype).view(values.shape)
 
 
 def in_memory(values: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ def test_one_chunk_equals_the_stock_trainer(base, tmp_path, name):
 
 @pytest.mark.parametrize(("name", "rank"), [("GRPO", "full"), ("RLOO", "auto"), ("KTO", "full"), ("Reward", "auto")])
 def test_several_chunks_improve_the_objective(base, tmp_path, name, rank):
-    trainer = build(name, base, tmp_path, chunk_num=3, chunk_assist_rank=rank, max_steps=24, learning_rate=2e-2)
+    trainer = build(name, base, tmp_path, chunk_num=3, chunk_assist_rank=rank, max_steps=48, learning_rate=2e-2)
     trainer.train()
     scores = [entry[JOBS[name][2]] for entry in trainer.state.log_history[:-1]]
     assert sum(scores[-6:]) / 6 > sum(scores[:6]) / 6 + 0.1

@@ -29,7 +29,7 @@ _PLANNED = (
 )
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # safetensors and tokenizers pass the system's words on in errors of their own; torch.save has only its own words.
-_NO_ROOM_WORDS = (*map(os.strerror, _NO_ROOM), "file write failed", "unexpected pos")
+_NO_ROOM_WORDS = (*map(os.strerror, _NO_ROOM), "file write failed", "unexpected pos", "iostream error")
 
 
 def is_disk_full(error: BaseException | None) -> bool:

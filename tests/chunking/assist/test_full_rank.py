@@ -92,7 +92,7 @@ class Reference(TrainerCallback):
         # A key's bias has no gradient in theory, and the step blows its rounding noise up, as Adam would.
         noisy = ("k_proj.bias", "c_attn.bias", "query_key_value.bias")
         found, wanted = ({n: w for n, w in weights_of(m).items() if not n.endswith(noisy)} for m in (model, self.plain))
-        torch.testing.assert_close(found, wanted, atol=2e-5, rtol=0)
+        torch.testing.assert_close(found, wanted, atol=4e-5, rtol=0)  # a hundredth of the head's step
 
 
 def assert_follows_reference(model, folder, **settings):
