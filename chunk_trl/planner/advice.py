@@ -137,9 +137,11 @@ def alternatives(job: Job, machine: Machine) -> list[Alternative]:
     }
     found = []
     for name, method in methods.items():
+        sizes = None
         for checkpointing in (True, False):
             with suppress(TraceError, InputError):
-                choice = choose(replace(method, checkpointing=checkpointing), machine)
+                choice = choose(replace(method, checkpointing=checkpointing), machine, sizes)
+                sizes = choice.sizes
                 found.append(Alternative(name, checkpointing, choice.device_bytes, choice.fits))
     return found
 

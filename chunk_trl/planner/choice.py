@@ -78,9 +78,9 @@ class Choice:
         return _settled(job, self.machine, self.sizes, self.peak, self.chunk_num, self.checkpointing)
 
 
-def choose(job: Job, machine: Machine) -> Choice:
+def choose(job: Job, machine: Machine, sizes: needs.Sizes | None = None) -> Choice:
     """The best settings that fit; if none does, those that come nearest. Raises `TraceError`."""
-    return _Search(job, machine).best()
+    return _Search(job, machine, sizes or needs.measure(job)).best()
 
 
 def require_chunks(optimizer: str, weights: int, chunk_num: int | None) -> None:
@@ -92,8 +92,8 @@ def require_chunks(optimizer: str, weights: int, chunk_num: int | None) -> None:
 
 
 class _Search:
-    def __init__(self, job: Job, machine: Machine) -> None:
-        self.job, self.machine, self.sizes = job, machine, needs.measure(job)
+    def __init__(self, job: Job, machine: Machine, sizes: needs.Sizes) -> None:
+        self.job, self.machine, self.sizes = job, machine, sizes
         self.least = fewest_chunks(job.optimizer, self.sizes.trainable) if job.chunked else 1
         self.given = 1 if not job.chunked else job.chunk_num or (self.least if job.adapter is not None else None)
         require_chunks(job.optimizer, self.sizes.trainable, self.given if job.chunked else None)

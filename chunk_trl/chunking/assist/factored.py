@@ -6,7 +6,7 @@ each is shrunk to the size of the others. The result is scaled to a root mean sq
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -110,7 +110,7 @@ def take_step(
 def _column_squares(gradient: Tensor) -> Tensor:
     if gradient.device.type != "cpu":
         return vector_norm(gradient, dim=0, dtype=torch.float32).square_()
-    first, *others = (tile.square().sum(0) for tile in gradient.split(_tile_rows(gradient)))  # several times as fast
+    first, *others = (tile.square().sum(0) for (tile,) in tiles(gradient))  # several times as fast
     return sum(others, first)
 
 
@@ -141,12 +141,13 @@ def add_rounded(weights: Tensor, update: Tensor, row_scales: Tensor, keep: float
     weights, which is all that keeps the errors from adding up.
     """
     by_row, by_column = noise[: len(weights), None], noise[len(weights) :]
-    tiles = (each.split(_tile_rows(weights)) for each in (weights, update, row_scales, by_row))
-    for values, change, scales, bits in zip(*tiles, strict=True):
+    for values, change, scales, bits in tiles(weights, update, row_scales, by_row):
         exact = (change * scales).nan_to_num_(0.0, 0.0, 0.0).add_(values, alpha=keep)
         exact.view(torch.int32).add_(bits ^ by_column).bitwise_and_(-(2**16))
         values.copy_(exact)
 
 
-def _tile_rows(matrix: Tensor) -> int:
-    return max(1, TILE * (1 if matrix.device.type == "cpu" else 16) // matrix.shape[1])
+def tiles(matrix: Tensor, *beside: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The same rows of each. Only the last tile may be shorter."""
+    rows = max(1, TILE * (1 if matrix.device.type == "cpu" else 16) // matrix.shape[1])
+    return zip(*(each.split(rows) for each in (matrix, *beside)), strict=True)

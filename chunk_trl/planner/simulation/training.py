@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from trl.trainer.utils import add_fused_lm_head, disable_dropout_in_model
 
+from chunk_trl.chunking.assist import factored
 from chunk_trl.chunking.assist.low_rank import FOLD_STEPS
 from chunk_trl.chunking.backends.base import Backend
 from chunk_trl.chunking.engine import ChunkEngine
@@ -39,8 +40,17 @@ def fake_training(job: Job, on_gpu: bool) -> Iterator["FakeTraining"]:
     reference = build_on_meta(job, on_gpu) if job.reference_model else None
     # Fake tensors are on the CPU, where the head would work in smaller blocks than on a card.
     blocks = _setting(head, "CPU_BLOCK_LOGITS", head.TILE_LOGITS) if on_gpu else nullcontext()
-    with blocks, FakeTensors() as memory:
+    with blocks, FakeTensors() as memory, _setting(factored, "tiles", partial(_few_tiles, factored.tiles, memory)):
         yield FakeTraining(job, model, reference, memory, on_gpu)
+
+
+def _few_tiles(tiles: Any, memory: FakeTensors, *matrices: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The first tile is counted for all but the last."""
+    *alike, last = tiles(*matrices)
+    if alike:
+        with memory.counting(memory.times * len(alike)):
+            yield alike[0]
+    yield last
 
 
 @contextmanager
