@@ -115,6 +115,9 @@ class FakeTensors(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # Another mode's casts arrive whole, from below autograd, and their schema calls them views.
+        if func is torch.ops.aten.to.dtype and args[0].dtype != args[1]:
+            func, args, kwargs = torch.ops.aten._to_copy.default, args[:1], {"dtype": args[1]}
         if func.is_view:
             self.work[_NO_WORK] += self.times
             return func(*args, **kwargs)

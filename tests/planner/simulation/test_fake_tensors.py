@@ -2,6 +2,7 @@ import psutil
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from chunk_trl.models.widening import Fp32Products
 from chunk_trl.planner.simulation.fake_tensors import FakeTensors
 
 
@@ -20,6 +21,13 @@ def test_views_and_changes_in_place_cost_nothing_and_freed_bytes_are_reused():
         del first, kept
         torch.zeros(900)
     assert memory.peak == 4000
+
+
+def test_the_fp32_copies_of_a_widened_product_are_counted():
+    left, right = torch.zeros(10, 100, dtype=torch.bfloat16), torch.zeros(100, 1000, dtype=torch.bfloat16)
+    with FakeTensors() as memory, memory.charging("a"), Fp32Products():
+        left @ right
+    assert memory.peak == 4 * (left.numel() + right.numel() + 10 * 1000)
 
 
 def test_what_autograd_saves_lives_until_backward():
