@@ -1,4 +1,4 @@
-"""Writes surface.json and stored.tar.xz. Run it only in a checkout of the release: see README.md."""
+"""Writes a release's archive. Run it only in a checkout of that release: see README.md."""
 
 import ast
 import contextlib
@@ -7,6 +7,7 @@ import inspect
 import json
 import re
 import shutil
+import sys
 import tarfile
 import tempfile
 from pathlib import Path
@@ -14,7 +15,7 @@ from pathlib import Path
 import chunk_trl
 from chunk_trl import cli, data
 from tests.launch.runs import chat, write_rows
-from tests.released.runs import ARCHIVE, HERE, REPORTS, ROOT_MARK, RUNS, command
+from tests.released.runs import HERE, REPORTS, ROOT_MARK, RUNS, archive_of, command
 from tests.released.surface import find, flags_of, members, parameters
 from tests.tiny import save_tiny
 
@@ -72,15 +73,15 @@ def record_surface():
     (HERE / "surface.json").write_text(json.dumps(surface, indent=1) + "\n")
 
 
-def record_runs():
+def record_runs(release):
     save_tiny("base", "llama_tied", num_hidden_layers=2)
     sums = [(f"{a}+{b}?", f"It is {a + b}.") for a in range(4) for b in range(5)]
     pairs = [{"prompt": question, "chosen": answer, "rejected": "Nope"} for question, answer in sums]
     for name, rows in {"chats": [chat(*texts) for texts in sums], "pairs": pairs}.items():
         write_rows(Path(f"{name}.jsonl"), rows[:16])
         write_rows(Path(f"held_out_{name}.jsonl"), rows[16:])
-    for run in RUNS:
-        assert cli.main(command(run)) == 0
+    for run in RUNS[release]:
+        assert cli.main(command(release, run)) == 0
         shutil.rmtree(f"{run}/checkpoint-8")
         Path(run, "training_loss.png").unlink()  # larger than all the rest, and nothing reads it
         record = Path(run, ".run.json")
@@ -89,11 +90,12 @@ def record_runs():
     for name, words in REPORTS.items():
         with open(f"{name}.json", "w") as file, contextlib.redirect_stdout(file):
             assert cli.main(words.split()) == 0
-    with tarfile.open(ARCHIVE, "w:xz") as archive:
+    with tarfile.open(archive_of(release), "w:xz") as archive:
         archive.add(".", filter=lambda member: member.replace(uname="", gname="", mtime=0, deep=False))
 
 
 if __name__ == "__main__":
-    record_surface()
+    if sys.argv[1] == "4ac7836":
+        record_surface()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        record_runs()
+        record_runs(sys.argv[1])
