@@ -12,7 +12,6 @@ from chunk_trl.data.tokenize.remarks import Remark
 
 BAD_ROW = "bad row"
 _BAD_ROWS_NAMED = 5
-_NOTES = (Remark.EMPTY_THINK,)
 
 
 def counted(count: int, noun: str) -> str:
@@ -90,10 +89,7 @@ class Tally:
                 found.append(f"{prefix}{rows(count)} skipped as broken:{named}{more}")
             else:
                 found.append(f"{prefix}{rows(count)} dropped: {reason} (first: {self.first_place[reason]}).")
-        return found + [prefix + line for remark in Remark if remark not in _NOTES for line in self._told(remark)]
-
-    def notes(self) -> list[str]:
-        return [line for remark in _NOTES for line in self._told(remark)]
+        return found + [prefix + line for remark in Remark for line in self._told(remark)]
 
     def _told(self, remark: Remark) -> list[str]:
         count = self.remarks[remark]

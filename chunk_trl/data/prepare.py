@@ -9,6 +9,7 @@ from datasets import Dataset, IterableDataset
 from chunk_trl.data.arguments import DataArguments
 from chunk_trl.data.inspection import Inspection, Tally
 from chunk_trl.data.layouts.reader import SampleReader
+from chunk_trl.data.layouts.samples import EMPTY_PROMPT
 from chunk_trl.data.pipeline import Pipeline
 from chunk_trl.data.sides import Unit, load_sides
 from chunk_trl.data.sources.holdout import FEWEST_ROWS
@@ -139,6 +140,8 @@ def _nothing_left(max_length: int | None, names: str, tally: Tally) -> str:
     if not tally.read:
         return f"{names} holds no rows."
     message = f"No row of {names} is left. " + " ".join(tally.warnings())
+    if tally.dropped[EMPTY_PROMPT] == tally.read:
+        message += "\nTo train on the answers as plain text, map their column: --column_map completion=text."
     if tally.shortest_lost_prompt is not None:
         message += (
             f"\nmax_length is {max_length}, and the shortest prompt alone has {tally.shortest_lost_prompt:,} tokens. "

@@ -47,6 +47,7 @@ def load_sides(args: DataArguments, mixture: Any, reader: SampleReader, unit: Un
     size, noun = mixture.test_split_size if mixture else None, unit.noun
     check_size(size, args.eval_dataset_name)
     sources = find_sources(args, mixture, reader.reading)
+    reader.streams = sources.streaming
 
     def load(parts: list[Part], tally: Tally, most: int) -> Stored:
         kept = unit.read(parts, tally, most if sources.streaming else None)
@@ -95,7 +96,7 @@ def load_sides(args: DataArguments, mixture: Any, reader: SampleReader, unit: Un
         "train_rows": None if sources.streaming else int((~aside).sum()),
         "eval_rows": held_count,
         "overlap": overlap,
-        "notes": list(dict.fromkeys(reader.notes() + unread + tally.notes() + notes)),
+        "notes": list(dict.fromkeys(reader.notes() + unread + notes)),
         "warnings": warnings + reader.warnings(),
     }
     return Sides(train, held_out, held_tally, counts)

@@ -5,6 +5,7 @@ import re
 from importlib.resources import files
 from itertools import groupby
 
+from pyarrow import Table, csv, parquet
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -29,6 +30,14 @@ def chat(*texts):
 def write_jsonl(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_table(path, rows):
+    """In the format that the path's ending names."""
+    if path.suffix == ".jsonl":
+        return write_jsonl(path, rows)
+    {".csv": csv.write_csv, ".parquet": parquet.write_table}[path.suffix](Table.from_pylist(rows), path)
     return path
 
 

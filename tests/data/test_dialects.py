@@ -6,7 +6,7 @@ from transformers import GenerationConfig
 
 from chunk_trl.data import prepare_dpo
 from chunk_trl.errors import InputError
-from tests.data.small import answers, chat, learned, prepare, said, with_template, write_jsonl
+from tests.data.small import answers, chat, learned, merging_tokenizer, prepare, said, with_template, write_jsonl
 
 TOOL = {"name": "moon", "description": "d", "parameters": {"type": "object", "properties": {}}}
 CALL = {"name": "moon", "arguments": {"day": 3}}
@@ -119,18 +119,41 @@ PLAIN, OFF, ON = {"messages": chat("q", "a")}, {"enable_thinking": False}, {"ena
 
 
 def test_template_options_reach_every_row_and_a_rows_own_win(qwen3, tmp_path):
-    path = write_jsonl(tmp_path / "a.jsonl", [PLAIN, PLAIN | {"chat_template_kwargs": ON}])
+    reasoned = {"messages": chat("q", "<think>so</think>a")}
+    path = write_jsonl(tmp_path / "a.jsonl", [reasoned, reasoned | {"chat_template_kwargs": ON}])
     rows = prepare(path, qwen3, chat_template_kwargs=OFF).train
-    assert [learned(qwen3, row) for row in rows] == [["a<|im_end|>"], ["<think>\n\n</think>\n\na<|im_end|>"]]
+    assert [learned(qwen3, row) for row in rows] == [["a<|im_end|>"], ["<think>\nso\n</think>\n\na<|im_end|>"]]
     pair = {"prompt": chat("q"), "chosen": "a", "rejected": "b"}
     prompt = one(tmp_path, pair, qwen3, task=prepare_dpo, chat_template_kwargs=OFF).train[0]["prompt_ids"]
     assert qwen3.decode(prompt).endswith("</think>\n\n")
 
 
-def test_an_empty_think_block_gets_a_note_unless_it_was_asked_for(qwen3, tmp_path):
-    assert any("empty think block" in note for note in one(tmp_path, PLAIN, qwen3).inspection.notes)
-    assert "empty think" not in said(one(tmp_path, PLAIN, qwen3, chat_template_kwargs=OFF))
-    assert "empty think" not in said(one(tmp_path, {"messages": chat("q", "<think>so</think>a")}, qwen3))
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "deepseek_r1_distill", "glm4moe"])
+def test_an_empty_think_block_comes_before_each_plain_answer_and_carries_no_loss(name, tmp_path):
+    tokenizer = with_template(name)
+    data = one(tmp_path, {"messages": chat("q", "one", "q", "<think></think>two")}, tokenizer)
+    for row, answer in zip(data.train, ("one", "two"), strict=True):
+        (taught,) = learned(tokenizer, row)
+        assert taught.startswith(answer) and "think" not in taught
+        assert tokenizer.decode(row["input_ids"]).rpartition(answer)[0].rstrip().endswith("</think>")
+
+
+def test_a_think_block_that_is_only_the_answers_text_is_learned(tmp_path):
+    tokenizer = with_template("smollm2")
+    row = one(tmp_path, {"messages": chat("q", "<think></think>a")}, tokenizer).train[0]
+    assert learned(tokenizer, row) == ["<think></think>a<|im_end|>"]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think"])
+def test_a_pair_is_judged_on_an_empty_think_block_only_if_its_other_answer_reasons(name, tmp_path):
+    tokenizer = with_template(name, merging_tokenizer())
+
+    def chosen(rejected):
+        pair = {"question": "q", "chosen": "one", "rejected": rejected}
+        return tokenizer.decode(one(tmp_path, pair, tokenizer, task=prepare_dpo).train[0]["chosen_ids"])
+
+    assert chosen("two") == "one<|im_end|>"
+    assert chosen("<think>why</think>two").endswith("</think>\n\none<|im_end|>")
 
 
 def test_the_saved_template_renders_as_in_training_unless_it_is_told_otherwise(qwen3, tmp_path):

@@ -44,8 +44,14 @@ def from_chat(tmp_path, messages, *tokenizer, **options):
 def assert_each_answer_follows_its_generation_prompt(tokenizer, dataset, messages, stop):
     for at in range(1, len(messages), 2):
         prompt = tokenizer.apply_chat_template(messages[:at], add_generation_prompt=True)["input_ids"]
-        labels = next(row["labels"][len(prompt) - 1 :] for row in dataset if row["input_ids"][: len(prompt)] == prompt)
-        assert labels[0] == -100 != labels[1]
+        row = next(row for row in dataset if row["input_ids"][: len(prompt)] == prompt)
+        labels = row["labels"][len(prompt) - 1 :]
+        before_loss = row["input_ids"][len(prompt) :][: next(at for at, id_ in enumerate(labels[1:]) if id_ != -100)]
+        assert labels[0] == -100 and "".join(tokenizer.decode(before_loss).split()) in (
+            "",
+            "</think>",
+            "<think></think>",
+        )
         answer = learned(tokenizer, {"labels": labels})[0]
         assert messages[at]["content"].strip() in answer
         assert answer.endswith(stop)

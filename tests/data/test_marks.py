@@ -3,7 +3,7 @@
 import pytest
 
 from chunk_trl.errors import InputError
-from tests.data.small import answers, chat, prepare, said, write_jsonl
+from tests.data.small import answers, chat, prepare, said, write_jsonl, write_table
 
 CALL = {"name": "moon", "arguments": {"day": 3}}
 
@@ -89,12 +89,57 @@ def test_a_mask_beside_the_messages_has_an_entry_for_each(tmp_path):
         prepare(write_jsonl(tmp_path / "a.jsonl", [corrected({}) | {"loss_mask": [0, 1]}]))
 
 
-def test_a_column_that_may_judge_the_answer_gets_a_warning_until_the_user_decides(tmp_path):
-    rows = [{"problem": "q", "solution": str(verdict), "is_correct": verdict} for verdict in (True, False)]
-    (warning,) = prepare(path := write_jsonl(tmp_path / "a.jsonl", rows)).inspection.warnings
-    assert "line 2" in warning and "--column_map is_correct=kto_tag" in warning
-    assert answers(prepare(path, column_map="is_correct=kto_tag").train) == ["True"]
-    assert not prepare(path, column_map="is_correct=unused").inspection.warnings
+@pytest.mark.parametrize("form", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize(
+    ("column", "row"),
+    [
+        ("is_correct", lambda a: {"problem": "q", "solution": a}),
+        ("valid", lambda a: {"text": a}),
+        ("passed", lambda a: {"question": "q", "chosen": a, "rejected": "no"}),
+    ],
+)
+def test_a_column_that_may_judge_the_answer_is_refused_until_the_user_decides(column, row, form, tmp_path):
+    path = write_table(tmp_path / f"a.{form}", [row(str(verdict)) | {column: verdict} for verdict in (True, False)])
+    with pytest.raises(InputError, match=f'"{column}" is false.*{column}=kto_tag.*{column}=unused'):
+        prepare(path, skip_bad_rows=True)
+    assert answers(prepare(path, column_map=f"{column}=kto_tag").train) == ["True"]
+    assert answers(prepare(path, column_map=f"{column}=unused").train) == ["True", "False"]
+
+
+def test_verdicts_that_are_all_true_need_no_decision_but_in_a_stream(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"question": "q", "answer": "a", "valid": True}])
+    assert answers(prepare(path).train) == ["a"]
+    with pytest.raises(InputError, match="valid=kto_tag"):
+        prepare(path, dataset_streaming=True)
+
+
+def test_any_of_several_verdicts_leaves_a_row_out(tmp_path):
+    rows = [{"text": f"{one}{other}", "valid": one, "passed": other} for one in (0, 1) for other in (0, 1)]
+    data = prepare(write_jsonl(tmp_path / "a.jsonl", rows), column_map=["valid=kto_tag", "passed=kto_tag"])
+    assert answers(data.train) == ["11"]
+
+
+def test_a_zero_label_is_asked_about_however_late_it_comes(tmp_path):
+    rows = [{"messages": chat("q", "a"), "label": int(at < 50)} for at in range(51)]
+    with pytest.raises(InputError, match=r"line 51: .*label=kto_tag"):
+        prepare(write_jsonl(tmp_path / "a.jsonl", rows))
+
+
+@pytest.mark.parametrize("form", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize("nothing", [None, "", " "])
+@pytest.mark.parametrize(
+    "rest", [{"completion": "a"}, {"chosen": "a", "rejected": "b"}, {"system": "Be brief.", "response": "a"}]
+)
+def test_a_row_without_its_prompt_is_dropped_and_counted_in_every_format(rest, nothing, form, tmp_path):
+    path = write_table(tmp_path / f"a.{form}", [{"prompt": prompt} | rest for prompt in ("p", nothing)])
+    assert prepare(path).inspection.to_json()["dropped"] == {"empty prompt": 1}
+
+
+def test_completions_that_never_have_a_prompt_are_pointed_to_the_text_layout(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "", "completion": "a"}])
+    with pytest.raises(InputError, match="--column_map completion=text"):
+        prepare(path)
+    assert answers(prepare(path, column_map="completion=text").train) == ["a"]
 
 
 def test_labels_of_zero_and_one_may_be_classes_so_the_user_is_asked(tmp_path):

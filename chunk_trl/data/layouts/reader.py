@@ -1,14 +1,13 @@
 """Read a file or data set into samples: rename its columns, settle its layout, and say what became of each row."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from chunk_trl.data.layouts.columns import COLUMNS, FORMATS, Layout, detect, nothing_fits
-from chunk_trl.data.layouts.members import as_weight
+from chunk_trl.data.layouts.members import as_weight, is_empty
 from chunk_trl.data.layouts.messages import ROLES, MessageReader
 from chunk_trl.data.layouts.renaming import Renaming, parse_map, unused_note
 from chunk_trl.data.layouts.samples import NOT_TO_BE_LEARNED, Builder, Chat, Pair, Sample, identity
@@ -26,7 +25,11 @@ _MARKED = (
     "means something else, add --column_map COLUMN=unused."
 )
 # These may judge the answer, or be what the answer is to say, as in a verifier's data.
-_MAY_JUDGE = re.compile(r"(is_|answer_)?(correct(ness)?|valid|good|accepted|approved|verified|passed|success)")
+_MAY_JUDGE = frozenset(
+    prefix + word
+    for prefix in ("", "is_", "answer_")
+    for word in ("correct", "correctness", "valid", "good", "accepted", "approved", "verified", "passed", "success")
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,9 +57,9 @@ class SampleReader:
         self.columns = Renaming(renames | ({} if text_column == "text" else {fold(text_column): "text"}), COLUMNS)
         self.roles = parse_map(args.role_map, "--role_map", ROLES)
         wanted = COLUMNS.union(self.columns.renames)
-        self.reading = Reading(wanted, args.dataset_encoding, text_column, corpus=task == "pretrain")
+        self.reading = Reading(wanted, args.dataset_encoding, text_column, corpus=task == "pretrain", marks=_MAY_JUDGE)
+        self.streams = False  # whether the rows are read while training runs
         self.formats: dict[str, None] = {}
-        self.judged: dict[str, str] = {}  # a column that is false in a row that trains -> the first such row
         self.unused_keys: dict[str, None] = {}
         try:
             self.options = read_options(args.chat_template_kwargs, "--chat_template_kwargs")
@@ -69,15 +72,17 @@ class SampleReader:
         head = yield from take_head(records, _ROWS_THAT_VOTE)
         if not head:
             self.reading.notes.append(f"{part.name} holds no readable row.")
-        layout = None
+        layout, voters = None, [voter for voter in head if isinstance(voter, Record)]
+        has_classes = any(map(self._has_class, voters))
         for record in chain(head, records):
             if isinstance(record, Broken):
                 yield record
                 continue
             try:
-                if layout is None:
-                    layout = self._layout(voters := [voter for voter in head if isinstance(voter, Record)])
-                    self._refuse_unclear_labels(voters, layout)
+                layout = layout or self._layout(voters)
+                has_classes = has_classes or self._has_class(record)
+                if not has_classes:
+                    self._refuse_unclear_label(record, layout)
                 yield self._row(record, layout)
             except Drop as reason:
                 if str(reason) == NOT_TO_BE_LEARNED and _MARKED not in self.reading.notes:
@@ -93,12 +98,7 @@ class SampleReader:
         return self.reading.notes + unused + [pairs] * chosen_only
 
     def warnings(self) -> list[str]:
-        unseen = [f"No row has the column {quoted(name)}, which a flag names." for name in sorted(self.columns.unseen)]
-        return unseen + [
-            f'Rows in which "{name}" is false are trained on (first: {place}). If it marks wrong answers, add '
-            f"--column_map {name}=kto_tag to leave them out; if not, add --column_map {name}=unused."
-            for name, place in self.judged.items()
-        ]
+        return [f"No row has the column {quoted(name)}, which a flag names." for name in sorted(self.columns.unseen)]
 
     def _detect(self, record: Record) -> Layout | None:
         columns, mapped = map(self.columns.name, record.fields), self.columns.mapped(record.fields)
@@ -120,17 +120,33 @@ class SampleReader:
         misfit = nothing_fits(first.fields, task=self.task, forced=self.forced, from_table=first.from_table)
         raise InputError(doubt or f"{first.place}: {misfit}.")
 
-    def _refuse_unclear_labels(self, records: list[Record], layout: Layout) -> None:
+    def _label(self, record: Record) -> Any:
+        """The row's `label`, unless that is true or false, or another column has the verdict."""
+        row = {self.columns.name(name): value for name, value in record.fields.items()}
+        is_verdict = "kto_tag" in row or str(row.get("label")).strip().lower() in ("true", "false")
+        return None if is_verdict else row.get("label")
+
+    def _has_class(self, record: Record) -> bool:
+        label = self._label(record)
+        return not is_empty(label) and as_weight(label) not in (0, 1)
+
+    def _refuse_unclear_label(self, record: Record, layout: Layout) -> None:
         """In the layouts of KTO's data, 0 and 1 may be verdicts as well as classes."""
-        rows = [{self.columns.name(name): value for name, value in record.fields.items()} for record in records]
-        labels = [row["label"] for row in rows if "label" in row and "kto_tag" not in row]
-        numbers = [label for label in labels if str(label).strip().lower() not in ("true", "false")]
-        weights = set(map(as_weight, numbers))
-        if layout.format in ("messages", "sharegpt", "prompt_completion") and 0 in weights and weights <= {0, 1}:
+        if layout.format in ("messages", "sharegpt", "prompt_completion") and as_weight(self._label(record)) == 0:
             raise InputError(
-                f'{records[0].place}: "label" holds 0 and 1. If 0 marks an answer that is not to be learned, add '
+                f'{record.place}: "label" holds 0 and 1. If 0 marks an answer that is not to be learned, add '
                 "--column_map label=kto_tag; if it is a class, add --column_map label=unused."
             )
+
+    def _refuse_unclear_verdict(self, row: dict[str, Any], place: str) -> None:
+        """A stream is asked about at once, since its first false row may come hours into the run."""
+        for name in sorted(_MAY_JUDGE.intersection(row)):
+            if as_weight(row[name]) in ((0, 1) if self.streams else (0,)):
+                raise InputError(
+                    f'{place}: "{name}" is {"true" if as_weight(row[name]) else "false"}. If false marks a wrong '
+                    f"answer, add --column_map {name}=kto_tag to leave such rows out; to train on them, add "
+                    f"--column_map {name}=unused."
+                )
 
     def _row(self, record: Record, layout: Layout) -> Row:
         row = self.columns.apply(record.fields)
@@ -147,9 +163,7 @@ class SampleReader:
         self.columns.leave(row, builder.columns.values())
         sample = builder.build(self.task)
         self.columns.leave(row, builder.used)  # A layout has columns that not each of its forms can use.
-        for name in filter(_MAY_JUDGE.fullmatch, () if layout.format in ("preference", "tokens", "text") else row):
-            if as_weight(row[name]) == 0:
-                self.judged.setdefault(name, record.place)
+        self._refuse_unclear_verdict(row, record.place)
         self.unused_keys.update(keys if len(self.unused_keys) < 100 else {})
         if isinstance(chat := sample.chosen if isinstance(sample, Pair) else sample, Chat):
             self.option_names.update(dict.fromkeys(chat.options if len(self.option_names) < 100 else ()))

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
+from chunk_trl.data.layouts.members import as_weight
 from chunk_trl.data.readers.json_values import refuse_repeats
 from chunk_trl.data.readers.records import BadRow, fold, quoted
 from chunk_trl.data.sources.locate import listed
@@ -48,6 +49,9 @@ class Renaming:
         for column, value in fields.items():
             name, into = self.name(column), mapped if _fold_column(column) in self.renames else own
             self.unseen.discard(_fold_column(column))
+            if name == "kto_tag" and as_weight(into.get(name)) in (0, 1):  # Of several verdicts, any false one counts.
+                into[name] = value if as_weight(value) == 0 else into[name]
+                continue
             # In Arrow, rows with "Output" and rows with "output" each get the other as a null.
             if value is not None and into.get(name) not in (None, value) and name in self.known:
                 raise BadRow(f"two columns are both read as {quoted(name)}; rename or remove one")

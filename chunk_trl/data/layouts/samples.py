@@ -17,6 +17,7 @@ from chunk_trl.data.tokenize.options import read_options
 from chunk_trl.data.tokenize.vocabulary import shared_length
 
 EMPTY_ANSWER = "empty answer"
+EMPTY_PROMPT = "empty prompt"
 EQUAL_ANSWERS = "equal answers"
 NOT_TO_BE_LEARNED = "marked as not to be learned"
 _EXCHANGE = ("user", "assistant")
@@ -89,9 +90,13 @@ class Builder:
 
     def heed_marks(self) -> None:
         """KTO's data has a verdict on each answer. A number under `label` is a class, and other weights are unused."""
+        if (verdict := as_weight(self.row.get("kto_tag"))) in (0, 1):  # in any layout, for --column_map to map to
+            self.used.add("kto_tag")
+            if not verdict:
+                raise Drop(NOT_TO_BE_LEARNED)
         for part in ("verdict", "weight") if self.format != "preference" else ("weight",):
-            column, value = self.columns.get(part), self.peek(part)
-            is_class = part == "verdict" and column != "kto_tag" and str(value).strip().lower() not in ("true", "false")
+            value = self.peek(part)
+            is_class = part == "verdict" and str(value).strip().lower() not in ("true", "false")
             if not is_class and as_weight(value) in (0, 1) and not as_weight(self.value(part)):
                 raise Drop(NOT_TO_BE_LEARNED)
 
@@ -151,6 +156,8 @@ class Builder:
         else:
             raise BadRow(f'"history" should be a list of [question, answer] pairs, but is {quoted(history)}')
         pieces = [text for part in ("prompt", "input", "context") if (text := self.text(part)).strip()]
+        if not pieces:  # A system message or a history does not make up for the question.
+            raise Drop(EMPTY_PROMPT)
         return [*earlier, {"role": "user", "content": "\n\n".join(pieces)}]
 
     def chat(self, prompt: list[Message], rest: list[Message]) -> Chat:
@@ -175,7 +182,7 @@ class Builder:
         if not all(messages[at]["content"].strip() or "tool_calls" in messages[at] for at in answers):
             raise Drop(EMPTY_ANSWER)
         if not any(message["content"].strip() for message in messages[: answers[0]]):
-            raise Drop("empty prompt")
+            raise Drop(EMPTY_PROMPT)
         number_calls(messages, self.reader.unused)
         options = self.options | read_options(self.value("options"), '"chat_template_kwargs"')
         if self.reader.tools and self.peek("tools") not in (None, "", [], self.reader.tools):
@@ -243,4 +250,6 @@ class Builder:
 def _raw(prompt: str, answer: str) -> Raw:
     if not answer.strip():
         raise Drop(EMPTY_ANSWER)
+    if not prompt.strip():
+        raise Drop(EMPTY_PROMPT)
     return Raw(prompt, answer)

@@ -1,10 +1,11 @@
 """Tokenize preference pairs into the columns that TRL's DPO collator reads."""
 
-from chunk_trl.data.layouts.samples import EQUAL_ANSWERS, Chat, Pair, Raw, Sample
+from chunk_trl.data.layouts.samples import EMPTY_PROMPT, EQUAL_ANSWERS, Chat, Pair, Raw, Sample
 from chunk_trl.data.readers.records import BadRow, Drop
 from chunk_trl.data.tokenize.encoding import BEYOND_MAX_LENGTH, Encoded, Encoder
 from chunk_trl.data.tokenize.remarks import Remark
 from chunk_trl.data.tokenize.turns import Conversation
+from chunk_trl.data.tokenize.vocabulary import shared_length
 
 
 class PairEncoder(Encoder):
@@ -18,12 +19,15 @@ class PairEncoder(Encoder):
             for side in (sample.chosen, sample.rejected)
         )
         # A raw prompt's last token may merge with one answer only. It then opens both, so that neither loses it.
+        # So does an empty think block where the other answer reasons: whether to think is then what is preferred.
         start = min(first_start, second_start)
+        if first_start != second_start:
+            start = min(start, shared_length(first, second))
         prompt, chosen, rejected = first[:start], first[start:], second[start:]
         if second[:start] != prompt:
             raise BadRow("the chat template gives the two answers different prompts")
         if not prompt:
-            raise Drop("empty prompt")
+            raise Drop(EMPTY_PROMPT)
         if chosen == rejected:
             raise Drop(EQUAL_ANSWERS)
 

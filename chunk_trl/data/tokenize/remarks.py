@@ -32,8 +32,3 @@ class Remark(Enum):
         "the chat template shows earlier answers otherwise than the model writes them, so these conversations are "
         "trained as several sequences, each answer after the very prompt that it has at inference"
     )
-    EMPTY_THINK = (
-        "the answer has no reasoning, so it is trained after an empty think block, and the model learns not to think. "
-        "If that is meant, add --chat_template_kwargs '{\"enable_thinking\": false}', which leaves thinking to be "
-        "turned on; if not, give the answers a reasoning_content"
-    )

@@ -15,8 +15,8 @@ from chunk_trl.data.tokenize.template import MARK, Template
 from chunk_trl.data.tokenize.vocabulary import shared_length
 
 _THINKING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
-_NO_THINKING = re.compile(r"\s*<think>\s*</think>\s*")
-_EMPTY_BLOCK = r"(<(\w+:)?think>\s*</(\w+:)?think>|<\|channel>thought\s*<channel\|>)\s*"
+_EMPTY_BLOCK = re.compile(r"\s*(<(\w+:)?think>\s*</(\w+:)?think>|<\|channel>thought\s*<channel\|>)\s*")
+_PROMPT_END = 100  # characters, within which a prompt may have opened a think block
 # Each answer costs a rendering of all before it, so in a longer conversation only those within reach are found.
 _FEW_ANSWERS = 16
 
@@ -82,6 +82,7 @@ class Conversation:
         return self._render(self.messages[:at], prompt=True)
 
     def turn(self, at: int) -> Turn:
+        """An empty think block goes to the prompt, since a model that is trained on it learns not to think."""
         message, prompt, through = self.messages[at], self.prompt(at), self._render(self.messages[: at + 1])
         reasoning, thinks = message.get("reasoning_content", "").strip(), prompt.rstrip().endswith("<think>")
         if reasoning and not thinks and not through.startswith(prompt):
@@ -102,12 +103,8 @@ class Conversation:
             _squeezed(part) in _squeezed(answer) for part in (reasoning, message["content"]) if part not in answer
         ):
             self.remarks.add(Remark.LEFT_OUT)
-        opening = prompt[-100:] + answer[:100]
-        ends = [found.end() for found in re.finditer(_EMPTY_BLOCK, opening)]
-        # One that closes the prompt is no news to whoever asked for it.
-        if ends and ends[-1] >= len(prompt[-100:]) + bool(self.options):
-            self.remarks.add(Remark.EMPTY_THINK)
-        return Turn(prompt, answer, ending.token, tail)
+        empty = _empty_thinking(prompt, answer, message["content"])
+        return Turn(prompt + answer[:empty], answer[empty:], ending.token, tail)
 
     def transcripts(self, reach: int | None) -> list[Transcript]:
         """One transcript with every answer in it, or as few as give each answer its own prompt."""
@@ -122,18 +119,23 @@ class Conversation:
         for at in reversed(answers):
             turn = self.turn(at)
             start = len(turn.prompt)
-            # Qwen3 gives only the last answer an empty think block, which is no reason to train it apart.
-            empty = _NO_THINKING.match(turn.answer)
-            forms = [turn.answer, *([turn.answer[empty.end() :]] if empty else [])]
-            text = transcripts[-1].text if transcripts and transcripts[-1].text.startswith(turn.prompt) else ""
-            answer = next((form for form in forms if text.startswith(form, start)), None)
-            if answer is None or start + len(answer) > transcripts[-1].answers[0][0]:
-                answer = turn.answer
-                transcripts.append(Transcript(turn.prompt + answer + turn.tail))
-            transcripts[-1].answers.insert(0, (start, start + len(answer), turn.stop))
+            end = start + len(turn.answer)
+            is_within = transcripts and transcripts[-1].text.startswith(turn.prompt + turn.answer)
+            if not is_within or end > transcripts[-1].answers[0][0]:
+                transcripts.append(Transcript(turn.prompt + turn.answer + turn.tail))
+            transcripts[-1].answers.insert(0, (start, end, turn.stop))
         if len(transcripts) > 1:
             self.remarks.add(Remark.SPLIT)
         return transcripts[::-1]
+
+
+def _empty_thinking(prompt: str, answer: str, content: str) -> int:
+    """How many of the answer's first characters belong to an empty think block that the template wrote."""
+    before = prompt[-_PROMPT_END:]
+    for block in _EMPTY_BLOCK.finditer(before + answer[:_PROMPT_END]):
+        if block.start() <= len(before) < block.end(1) and block[1] not in content:
+            return block.end() - len(before)
+    return 0
 
 
 def _of_the_assistant(messages: list[Message]) -> list[int]:
