@@ -132,10 +132,10 @@ def test_template_options_reach_every_row_and_a_rows_own_win(qwen3, tmp_path):
 def test_an_empty_think_block_comes_before_each_plain_answer_and_carries_no_loss(name, tmp_path):
     tokenizer = with_template(name)
     data = one(tmp_path, {"messages": chat("q", "one", "q", "<think></think>two")}, tokenizer)
-    for row, answer in zip(data.train, ("one", "two"), strict=True):
-        (taught,) = learned(tokenizer, row)
-        assert taught.startswith(answer) and "think" not in taught
-        assert tokenizer.decode(row["input_ids"]).rpartition(answer)[0].rstrip().endswith("</think>")
+    taught = [text for row in data.train for text in learned(tokenizer, row)]
+    assert [text.partition("<")[0] for text in taught] == ["one", "two"] and "think" not in "".join(taught)
+    whole = "".join(tokenizer.decode(row["input_ids"]) for row in data.train)
+    assert all(f"</think>{answer}" in "".join(whole.split()) for answer in ("one", "two"))
 
 
 def test_a_think_block_that_is_only_the_answers_text_is_learned(tmp_path):
