@@ -12,6 +12,7 @@ _RECORD = ".eval.json"
 # Name -> its title, its format, and whether more is better.
 _FIGURES = {
     "loss": ("loss", ".3f", False),
+    "loss_per_byte": ("loss per byte", ".3f", False),
     "exact_match": ("exact match", ".1%", True),
     "token_f1": ("token F1", ".1%", True),
     "stopped": ("stopped by itself", ".1%", True),
@@ -36,10 +37,15 @@ def table(figures: dict[str, Any]) -> list[tuple[str, ...]]:
 
 def method(figures: dict[str, Any]) -> str:
     """What the table was measured on."""
-    rows = f"{figures['rows']:,} held-out row{'s' * (figures['rows'] != 1)}"
+    trained = figures.get("trained_rows")  # None where the model has no record of its rows
+    rows = f"{figures['rows']:,} {'held-out ' * (trained == 0)}row{'s' * (figures['rows'] != 1)}"
     sentences = [f"{rows}."]
     if figures["tuned"]["stopped"] is not None:
         sentences = [f"{rows}, answered greedily in at most {figures['max_new_tokens']:,} tokens."]
+    if trained is None:
+        sentences.append("Whether the model was trained on them is not known.")
+    elif trained:
+        sentences.append(f"The model was trained on {trained:,} of them, so these figures flatter it.")
     if "general_tokens" in figures:
         sentences.append(f"The general text has {figures['general_tokens']:,} tokens.")
     if "reward_accuracy" in figures:

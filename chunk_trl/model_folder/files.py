@@ -23,6 +23,7 @@ REPORT = "report.json"
 FINGERPRINT = "fingerprint.json"
 MERGE_RECORD = "merge.json"
 CHECK_RECORD = "check.json"
+TRAINED_ROWS = "_trained_rows.npz"  # never pushed; `Trainer.push_to_hub` too leaves out a name that starts so
 FORMAT_VERSION = 1
 FINGERPRINT_VERSION = 2
 
@@ -63,7 +64,7 @@ _OF_A_MODEL = (
     *_COMPANIONS,
     *_RECORDS,
 )
-_OF_A_RUN = (REPORT, "trainer_state.json", CHECK_RECORD, "predictions.jsonl", CARD, *_OF_A_MODEL)
+_OF_A_RUN = (REPORT, "trainer_state.json", CHECK_RECORD, TRAINED_ROWS, "predictions.jsonl", CARD, *_OF_A_MODEL)
 # A repo keeps its history, so more may go from it than from a folder.
 _IN_A_REPO = (*_OF_A_MODEL, "model*.safetensors*", "tf_model*.h5*", "flax_model*.msgpack*", "adapter_*")
 
