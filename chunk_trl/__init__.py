@@ -26,7 +26,7 @@ _HOMES = {
     "ChunkSeq2SeqTrainingArguments": "chunk_trl.trainers.seq2seq",
     "ChunkQuestionAnsweringTrainer": "chunk_trl.trainers.question_answering",
     "plan_run": "chunk_trl.commands.plan",
-    "MergeAndPushCallback": "chunk_trl.hub.callback",
+    "MergeAndPushCallback": "chunk_trl.launch.push_callback",
     "check_model": "chunk_trl.hub.check.check_model",
     "merge_adapter": "chunk_trl.hub.merge.merge_adapter",
     "publish": "chunk_trl.hub.push.publish",

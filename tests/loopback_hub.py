@@ -14,8 +14,7 @@ from urllib.parse import unquote, urlsplit
 import huggingface_hub
 import pytest
 import transformers.utils.hub
-import yaml
-from huggingface_hub import constants
+from huggingface_hub import ModelCard, constants
 from huggingface_hub.utils import _http
 
 USER, TEAM = "tester", "testers-team"
@@ -66,7 +65,7 @@ class LoopbackHub(ThreadingHTTPServer):
         self.repos, self.blobs, self.faults, self.requests = {}, {}, {}, []
         self.fine_grained = None
 
-    def add_repo(self, repo_id, files=(), private=False):
+    def add_repo(self, repo_id, files=(), private=True):
         """`files` is a folder, or a mapping from path to bytes."""
         if isinstance(files, str | Path):
             files = {path.name: path.read_bytes() for path in Path(files).iterdir() if path.is_file()}
@@ -168,7 +167,7 @@ class _Handler(BaseHTTPRequestHandler):
         return status, {"url": f"{self.server.url}/{repo_id}"}
 
     def validate(self):
-        metadata = yaml.safe_load(json.loads(self.body)["content"].split("---\n")[1])
+        metadata = ModelCard(json.loads(self.body)["content"]).data.to_dict()
         names = [metadata.get("base_model", "none"), *metadata.get("datasets", [])]
         errors = [{"message": f"{n} is no id"} for n in names if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", n)]
         return 400 if errors else 200, {"errors": errors, "warnings": []}

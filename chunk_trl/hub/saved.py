@@ -22,7 +22,6 @@ from chunk_trl.hub.fingerprint.record import read_fingerprint
 from chunk_trl.model_folder import files, shards
 from chunk_trl.models.own_class import auto_class
 
-_RUN_RECORD = ".run.json"
 _BESIDE_WEIGHTS = (*files.TOKENIZER, *files.PROCESSOR, files.GENERATION_CONFIG, files.FINGERPRINT, files.CARD)
 _FP32_SHARE = 0.4  # of free memory; a comparison may hold two models
 
@@ -99,8 +98,8 @@ class SavedModel:
             if record and (record["base"]["name"] or record["base"].get("from_scratch")):
                 return record["base"]["name"], record["base"]["revision"]
         # The records above are public, and so hold no local path. A repo on the Hub may not point at one either.
-        if self.commit is None and (self.folder / _RUN_RECORD).is_file():
-            flags = files.read_json(self.folder / _RUN_RECORD).get("flags", {})
+        if self.commit is None and (self.folder / files.RUN_RECORD).is_file():
+            flags = files.read_json(self.folder / files.RUN_RECORD).get("flags", {})
             return flags.get("model_name_or_path"), flags.get("model_revision")
         named = provenance.card_metadata(self.folder / files.CARD).get("base_model")
         named = named[0] if isinstance(named, list) and len(named) == 1 else named

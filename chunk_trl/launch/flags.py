@@ -12,6 +12,7 @@ from trl import DatasetMixtureConfig, ModelConfig
 
 from chunk_trl.data import DataArguments
 from chunk_trl.errors import InputError
+from chunk_trl.hub.push.changes import OLD_EXPORTS
 from chunk_trl.launch.device import find_device
 from chunk_trl.launch.parser.strict import StrictParser
 from chunk_trl.models.precision import choose_precision
@@ -79,6 +80,9 @@ class RunArguments(_Frozen):
     overwrite_output_dir: bool = _flag("Replace the run that output_dir already holds.", False)
     gpu_memory: str | None = _flag("Plan for this much memory on each GPU, such as 24GiB. Unset: the card's own.")
     host_memory: str | None = _flag("Plan for this much RAM, such as 32GiB. Unset: this machine's.")
+    hub_old_exports: str | None = _flag(
+        "What becomes of GGUF and ONNX files and Modelfiles that someone else put in the repo.", choices=OLD_EXPORTS
+    )
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,7 @@ class HubTarget:
     repo_id: str
     private: bool | None
     revision: str | None
+    old_exports: str | None
     token: str | None = field(repr=False)
 
 
@@ -223,4 +228,5 @@ def _hub_target(values: dict[str, Any], token: str | None) -> HubTarget:
     if not repo_id:
         example = Path(values.get("output_dir") or "my-model").name
         raise InputError(f"--push_to_hub needs --hub_model_id, such as --hub_model_id your-name/{example}.")
-    return HubTarget(repo_id, values.get("hub_private_repo"), values.get("hub_revision"), token)
+    private, revision = values.get("hub_private_repo"), values.get("hub_revision")
+    return HubTarget(repo_id, private, revision, values.get("hub_old_exports"), token)

@@ -15,16 +15,15 @@ from chunk_trl.errors import InputError, RunError
 from chunk_trl.hub.fingerprint.record import Baseline, record_fingerprint, take_baseline
 from chunk_trl.hub.mergeable import require_mergeable
 from chunk_trl.hub.push.access import check_access
-from chunk_trl.hub.push.objections import objections
 from chunk_trl.hub.push.publish import publish, push_command
 from chunk_trl.launch.adapter import adapter_config
 from chunk_trl.launch.adjust import adjust_trainer
 from chunk_trl.launch.choices import Choices
 from chunk_trl.launch.device import claim_device, device_warnings, free_optimizer, limit_fragmentation, release_memory
 from chunk_trl.launch.flags import Flags
+from chunk_trl.launch.gate import Gate, keep_back_if_poor
 from chunk_trl.launch.output.folder import OutputFolder
 from chunk_trl.launch.sizing import settle
-from chunk_trl.model_folder.files import REPORT
 from chunk_trl.models.widening import fp32_products
 from chunk_trl.planner.job import gib
 from chunk_trl.planner.plan import Plan
@@ -34,7 +33,7 @@ from chunk_trl.reporting.meter import Meter
 from chunk_trl.reporting.progress import Progress, banner, summary
 from chunk_trl.reporting.report import write_report
 from chunk_trl.trainers.callbacks.held_out import HeldOutChecks
-from chunk_trl.trainers.checkpoints.validation import read_json, require_same_model
+from chunk_trl.trainers.checkpoints.validation import require_same_model
 from chunk_trl.trainers.distributed.parallel import splits_weights
 
 _PACKAGE = str(Path(__file__).parents[1])
@@ -60,6 +59,7 @@ class Run:
         self._start = self._folder.decide()
         self._progress = Progress(bar=not flags.given.get("disable_tqdm"), every_log="logging_steps" in flags.given)
         self._meter = Meter()
+        self._gate = Gate(self._start.checkpoint)
         self._warnings: list[str] = []
         self._baseline: Baseline | None = None
         self._began = False
@@ -69,7 +69,7 @@ class Run:
         if missing := set(flags.training.report_to) - set(get_available_reporting_integrations()):
             raise InputError(f"--report_to {missing.pop()} is unknown or not installed. Install it, or drop the flag.")
         if flags.hub:
-            check_access(flags.hub.repo_id, token=flags.hub.token, private=flags.hub.private)
+            check_access(**vars(flags.hub))
         claim_device(flags.training)
         if self._start.checkpoint:
             Choices.of_checkpoint(flags, self._start.checkpoint).apply_to(flags.training)
@@ -126,6 +126,8 @@ class Run:
         """Train or resume, with the banner, the progress bar, and the held-out loss before, during and after."""
         adjust_trainer(trainer, self.flags)
         trainer._leaves_fingerprint = False  # `save` takes it, with the stop tokens and the data sets
+        trainer._needs_base_score = True
+        trainer.create_model_card = lambda *_, **__: None  # at each checkpoint, TRL's draft would replace the user's
         args, checkpoint = trainer.args, self._start.checkpoint
         limit_fragmentation(trainer.model, args.device)
         if self._main:
@@ -144,7 +146,8 @@ class Run:
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(_OnTrainBegin(lambda: self._begin(trainer)))
         if isinstance(held_out, Sized) and "eval_strategy" not in self.flags.given and args.eval_strategy == "no":
-            trainer.add_callback(HeldOutChecks(len(held_out)))
+            trainer.add_callback(HeldOutChecks(held_out))
+        trainer.add_callback(self._gate)
         trainer.add_callback(self._progress)
         self._meter.enclose(trainer.callback_handler.callbacks)
         self._held_signals.enter_context(trainer._until_saved())  # until the push: a recipe may save in several calls
@@ -184,6 +187,7 @@ class Run:
                     )
             if self._main:
                 report = write_report(staging, trainer, self._meter, metrics or {}, self._warnings)
+                self._gate.judge(report, staging, self._folder.path)
         if self._main:
             self.say(f"\n{summary(report)}\nsaved      {self._folder.path} (see report.json and training_loss.png)")
             for warning in report["warnings"][len(self._warnings) :]:
@@ -197,14 +201,12 @@ class Run:
         hub, folder = self.flags.hub, self._folder.path
         if hub is None or not self._main:
             return
-        if found := objections(read_json(folder / REPORT)):
-            command = push_command(folder, hub.repo_id, private=hub.private, revision=hub.revision)
-            raise RunError(
-                f"{', and '.join(found)}, so nothing was pushed. The model is in {folder}; see its report.json. To "
-                f"publish it all the same, with that at the top of its card, run `{command}`."
-            )
+        command = push_command(
+            folder, hub.repo_id, private=hub.private, revision=hub.revision, old_exports=hub.old_exports
+        )
+        keep_back_if_poor(folder, command)
         release_memory()  # the check loads the model in another process
-        publish(folder, hub.repo_id, token=hub.token, private=hub.private, revision=hub.revision)
+        publish(folder, **vars(hub))
         self._folder.record(finished=True, pushed=True)
 
     def __enter__(self) -> Self:

@@ -24,6 +24,9 @@ FINGERPRINT = "fingerprint.json"
 MERGE_RECORD = "merge.json"
 CHECK_RECORD = "check.json"
 TRAINED_ROWS = "_trained_rows.npz"  # never pushed; `Trainer.push_to_hub` too leaves out a name that starts so
+OBJECTIONS = "objections.json"
+TRAINER_STATE = "trainer_state.json"
+RUN_RECORD = ".run.json"
 FORMAT_VERSION = 1
 FINGERPRINT_VERSION = 2
 
@@ -56,15 +59,15 @@ LICENCES = (
 )
 
 _COMPANIONS = (*TOKENIZER, *PROCESSOR, f"{MORE_TEMPLATES}/*.jinja", GENERATION_CONFIG)
-_RECORDS = (FINGERPRINT, MERGE_RECORD, PLOT)
+RECORDS = (FINGERPRINT, MERGE_RECORD, OBJECTIONS, PLOT)
 # What could be loaded with a new model, or instead of it.
 _OF_A_MODEL = (
     *(CONFIG, "model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*"),
     *(ADAPTER_CONFIG, "adapter_model.*", "ref/adapter_*", "training_args.bin"),
     *_COMPANIONS,
-    *_RECORDS,
+    *RECORDS,
 )
-_OF_A_RUN = (REPORT, "trainer_state.json", CHECK_RECORD, TRAINED_ROWS, "predictions.jsonl", CARD, *_OF_A_MODEL)
+_OF_A_RUN = (REPORT, TRAINER_STATE, CHECK_RECORD, TRAINED_ROWS, "predictions.jsonl", CARD, *_OF_A_MODEL)
 # A repo keeps its history, so more may go from it than from a folder.
 _IN_A_REPO = (*_OF_A_MODEL, "model*.safetensors*", "tf_model*.h5*", "flax_model*.msgpack*", "adapter_*")
 
@@ -81,7 +84,7 @@ def companions_in(folder: Path) -> list[str]:
 
 def records_in(folder: Path) -> list[str]:
     """Our own files that may be published."""
-    return _present(folder, _RECORDS)
+    return _present(folder, RECORDS)
 
 
 def run_files(folder: Path) -> list[Path]:

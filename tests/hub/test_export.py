@@ -144,15 +144,19 @@ def test_a_model_that_fails_in_transformers_is_not_converted(tools, tuned, comma
     assert not (tmp_path / "m.gguf").exists()
 
 
-def test_a_push_sends_its_files_in_one_commit_and_warns_of_an_older_one(tools, tuned, command, hub):
-    hub.add_repo("tester/m", {"m-Q8_0.gguf": b"replaced", "old-Q5_0.gguf": b"stays"}, private=True)
-    said = command("push", tuned.folder, "tester/m", "--gguf", "Q8_0", "f16", "--max_new_tokens", 1).out
+def test_a_push_sends_its_files_in_one_commit_and_they_go_with_their_model(tools, tuned, command, hub, run):
+    command("push", tuned.folder, "tester/m", "--gguf", "Q8_0", "f16", "--max_new_tokens", 1)
     files = hub.repos["tester/m"].files
-    assert hub.requests.count("commit") == 1 and files["old-Q5_0.gguf"] == b"stays"
+    assert hub.requests.count("commit") == 1
     assert files["m-Q8_0.gguf"][:4] == files["m-F16.gguf"][:4] == b"GGUF" and b"./m-Q8_0.gguf" in files["Modelfile"]
     assert re.search(r"m-F16\.gguf \| \S+ \| \d+% \| passed", files["README.md"].decode())
-    assert "Warning: old-Q5_0.gguf stays" in said
     assert not any(str(tuned.folder.parent).encode() in content for content in files.values())
+
+    command("push", tuned.folder, "tester/m", "--max_new_tokens", 1)
+    assert hub.repos["tester/m"].files == files
+    command("push", run.folder, "tester/m", "--max_new_tokens", 1)
+    assert not files.keys() & hub.repos["tester/m"].files.keys() & {"m-Q8_0.gguf", "m-F16.gguf", "Modelfile"}
+    assert hub.requests.count("commit") == 2 and b"GGUF" not in hub.repos["tester/m"].files["README.md"]
 
 
 def test_a_file_that_fails_stops_the_push_even_with_force(tools, tuned, command, hub, monkeypatch):

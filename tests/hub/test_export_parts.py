@@ -14,7 +14,7 @@ from chunk_trl import cli
 from chunk_trl.data.tokenize.as_text import plain_template
 from chunk_trl.errors import InputError
 from chunk_trl.hub.gguf import convert, converter_source, export
-from chunk_trl.hub.gguf.modelfile import go_template
+from chunk_trl.hub.gguf.modelfile import go_template, write_modelfile
 from chunk_trl.hub.gguf.programs import find_llama_cpp
 from tests.hub.llama_runs import TEMPLATE, byte_fallback_tokenizer
 from tests.hub.runs import edit_tensors
@@ -123,10 +123,15 @@ def test_a_template_that_numbers_its_turns_is_not_put_into_ollamas_language():
     assert go_template(numbered, file_adds_bos=True) is None
 
 
-def test_a_push_without_gguf_warns_of_one_that_would_stay(run, hub, capsys):
-    hub.add_repo("tester/m", {"old.gguf": b"old"})
-    assert cli.main(["push", str(run.folder), "tester/m", "--dry_run", "--max_new_tokens", "1"]) == 0
-    assert "Warning: old.gguf stays" in capsys.readouterr().out
+def test_a_modelfile_is_replaced_only_while_nobody_has_edited_it(tmp_path):
+    reference = SimpleNamespace(tokenizer=byte_fallback_tokenizer(), stops=[3], opens_with_bos=True)
+    text = write_modelfile(reference, "m.gguf")[0]
+    for name in ("Modelfile", "m.gguf.Modelfile", "m.gguf.2.Modelfile"):
+        (tmp_path / name).write_text(text)
+        assert export._modelfile_beside(tmp_path / "m.gguf") == tmp_path / name
+        (tmp_path / name).write_text(text + "PARAMETER temperature 0.2\n")
+    (tmp_path / "Modelfile").write_text("# Written by chunk-trl.\nFROM ./m.gguf\n")  # it may have been edited
+    assert export._modelfile_beside(tmp_path / "m.gguf") == tmp_path / "m.gguf.3.Modelfile"
 
 
 def test_the_card_has_evals_figures_and_no_row_until_the_weights_change(run, hub, tmp_path):

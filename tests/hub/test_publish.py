@@ -3,6 +3,7 @@ import re
 import shlex
 import shutil
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ from chunk_trl.commands.check import main as check_command
 from chunk_trl.commands.merge import main as merge_command
 from chunk_trl.commands.push import main as push_command
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.hub.check.check_model import CheckResult
+from chunk_trl.hub.check.check_model import CheckResult, printable
 from chunk_trl.hub.check.findings import Finding
 from chunk_trl.hub.push.access import check_access
 from chunk_trl.hub.push.card import gather, write_card
@@ -66,7 +67,7 @@ def test_stale_files_go_in_the_same_commit_and_the_users_own_stay(run, hub, monk
         "model-00001-of-00009.safetensors",
     ]
     stale += ["model.safetensors", "pytorch_model.bin", "ref/adapter_model.safetensors"]
-    kept = ["models/other.safetensors", "notes.txt", "q4.gguf"]
+    kept = ["models/other.safetensors", "notes.txt"]
     repo = hub.add_repo(REPO, dict.fromkeys(stale + kept, b"old"))
     result = push(run.folder)
     assert result.deleted == stale and len(repo.commits) == 2
@@ -126,9 +127,9 @@ def test_a_failed_check_sends_nothing_unless_forced_and_then_the_card_says_so(ru
 
 
 def test_a_dry_run_lists_what_would_go_and_needs_no_token(run, hub, monkeypatch, capsys):
-    repo = hub.add_repo(REPO, {"adapter_config.json": b"{}"})
+    repo = hub.add_repo(REPO, {"adapter_config.json": b"{}"}, private=False)
     monkeypatch.delenv("HF_TOKEN")
-    assert push_command([str(run.folder), REPO, "--dry_run", "--max_new_tokens=1"]) == 0
+    assert push_command([str(run.folder), REPO, "--dry_run", "--public", "--max_new_tokens=1"]) == 0
     printed = capsys.readouterr().out
     assert "add     model.safetensors" in printed and "remove  adapter_config.json" in printed
     assert set(hub.requests) == {"info", "tree"} and len(repo.commits) == 1
@@ -139,8 +140,28 @@ def test_a_repo_is_public_only_if_asked_and_a_branch_leaves_main_alone(run, hub)
     repo = hub.repos[REPO]
     assert not repo.private and list(repo.files) == [".gitattributes"]
     assert "model.safetensors" in repo.commits[repo.branches["trial"]]
-    with pytest.raises(InputError, match="exists and is public"):
-        push(run.folder, private=True)
+
+
+@pytest.mark.parametrize("revision", [None, "trial"])
+def test_a_public_repo_is_refused_unless_public_is_said(run, hub, capsys, revision):
+    repo = hub.add_repo(REPO, private=False)
+    for attempt in (partial(check_access, REPO), partial(push, run.folder), partial(push, run.folder, private=True)):
+        with pytest.raises(InputError, match=r"exists and is public.*--public.*--hub_private_repo false"):
+            attempt(revision=revision)
+    push(run.folder, dry_run=True)
+    assert "would be refused: tester/model exists and is public" in capsys.readouterr().out
+    assert len(repo.commits) == len(repo.branches) == 1 and not hub.blobs
+    check_access(REPO, private=False)
+    assert push(run.folder, private=False, revision=revision).commit == repo.branches[revision or "main"]
+
+
+def test_the_card_holds_the_models_words_only_in_answer_to_the_users_prompts(run, hub):
+    samples = publish(run.folder, REPO, max_new_tokens=8, system="Be brief.").check.samples
+    assert len(samples) == 3 and b"Answer:" not in hub.repos[REPO].files["README.md"]
+    sent = b"".join(hub.repos[REPO].files.values())
+    assert not [sample for sample in samples if printable(sample["answer"]).encode() in sent]
+    (sample,) = publish(run.folder, REPO, max_new_tokens=8, prompts=["Who?"]).check.samples
+    assert printable(sample["answer"]) in hub.repos[REPO].files["README.md"].decode()
 
 
 def test_the_card_has_its_metadata_results_and_a_snippet_that_runs(tmp_path, hub, capsys):
@@ -323,5 +344,5 @@ def test_a_windows_path_is_taken_out_of_the_configs(tmp_path, key, path):
 
 def test_a_windows_path_in_a_finding_stays_out_of_the_card(run):
     detail = r"OSError: 'C:\\Users\\Ada L\\base' or \\nas\home\Ada\x.json is gone; see https://example.org/a/b"
-    text = write_card(gather(run.folder), CheckResult([Finding("keys", "fail", detail)]), REPO)
+    text = "".join(write_card(gather(run.folder), CheckResult([Finding("keys", "fail", detail)]), REPO).paragraphs)
     assert "Ada" not in text and "is gone; see https://example.org/a/b" in text

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -135,20 +136,26 @@ def _tidy_on_sigterm() -> Iterator[None]:
 def _refuse_unusable(target: Path) -> None:
     if target.suffix.lower() != ".gguf" or not target.name.isprintable() or '"' in target.name:
         raise InputError(f"{target} is no name for the file; give one that ends in .gguf, without quotes in it.")
-    if os.path.lexists(target):
-        raise InputError(f"{target} exists; choose another name, or remove it first.")
+    for path in (target, _tower_beside(target)):
+        if os.path.lexists(path):
+            raise InputError(f"{path} exists; choose another name, or remove it first.")
     nearest = next(folder for folder in target.absolute().parents if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"{nearest} is not a folder that can be written to; choose another place for {target.name}.")
 
 
+def _tower_beside(target: Path) -> Path:
+    return target.with_name(f"mmproj-{target.name}")
+
+
 def _modelfile_beside(target: Path) -> Path:
-    """One that we wrote is replaced. The user's own is not."""
-    usual = target.with_name(modelfile.NAME)
-    with suppress(OSError):
-        if not usual.exists() or usual.read_bytes().startswith(modelfile.HEADER.encode()):
-            return usual
-    return target.with_name(f"{target.name}.{modelfile.NAME}")
+    """The first name that is free, or that holds a file of ours which nobody has edited."""
+    others = (f"{target.name}{f'.{number}' if number > 1 else ''}.{modelfile.NAME}" for number in count(1))
+    for path in map(target.with_name, chain([modelfile.NAME], others)):
+        with suppress(OSError):
+            if not os.path.lexists(path) or modelfile.is_unedited(path.read_bytes()):
+                break
+    return path
 
 
 def export_gguf(
@@ -177,7 +184,7 @@ def export_gguf(
         moves = {}
         if checked.check.passed:
             moves = {file: target, scratch / modelfile.NAME: _modelfile_beside(target)}
-            moves |= {tower: target.with_name(f"mmproj-{target.name}")} if conversion.make_tower(tower, file) else {}
+            moves |= {tower: _tower_beside(target)} if conversion.make_tower(tower, file) else {}
             conversion.make_modelfile(scratch / modelfile.NAME, target.name)
         for made, final in reversed(moves.items()):
             shutil.move(made, final)

@@ -143,7 +143,8 @@ class Examination:
                     text = self.server.render([*opening, {"role": "user", "content": prompt}])
                 answer = self.server.complete(text, limit)
             except ServerFault as fault:  # such as for bytes that make no text
-                return Finding("generation", "warn", f"llama.cpp made no text of an answer: {fault}"), []
+                # The server's words may quote the answer, so they go where a card does not show them.
+                return Finding("generation", "warn", "llama.cpp made no text of an answer", str(fault)), []
             stopped = answer["stop_type"] == "eos"
             samples.append({"prompt": prompt, "answer": answer["content"], "stopped": stopped, "repeats": False})
         here, there = (sum(sample["stopped"] for sample in some) for some in (samples, checked.samples))

@@ -2,13 +2,19 @@
 
 import json
 import re
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
 from chunk_trl.hub.gguf.reference import Reference
 
 NAME = "Modelfile"
-HEADER = "# Written by chunk-trl."
+_HEADER = "# Written by chunk-trl, which replaces this file until you edit it. Checksum {:08x}.\n"
+# What release 0.2.0 wrote, which had no checksum.
+_OLD = re.compile(
+    r'# Written by chunk-trl\.\nFROM (?:""")?\./(.+?)(?:""")?\n'
+    r'(?:TEMPLATE """(?:\{\{ \.Prompt \}\}|\{\{ if \.System \}\}(?:(?!""")[\s\S])*)"""\n)?(?:PARAMETER stop ".*"\n)*'
+)
 _MARK = re.compile(r"Zq7mark\d")
 _MESSAGES = (
     '{{ range .Messages }}{{ if eq .Role "user" }}{{ .Content }}'
@@ -63,10 +69,22 @@ def write_modelfile(reference: Reference, file_name: str) -> tuple[str, list[str
     if tokenizer.chat_template:
         template = go_template(tokenizer, file_adds_bos=reference.opens_with_bos)
     path = f"./{file_name}"
-    lines = [HEADER, f"FROM {path}" if re.fullmatch(r"[\w./-]+", path) else f'FROM """{path}"""']
+    lines = [f"FROM {path}" if re.fullmatch(r"[\w./-]+", path) else f'FROM """{path}"""']
     lines += [f'TEMPLATE """{template}"""'] if template else []
     for stop in tokenizer.convert_ids_to_tokens(reference.stops):
         if stop in tokenizer.get_added_vocab() and '"""' not in stop:
             lines.append(f'PARAMETER stop """{stop}"""' if re.search(r'["\n]', stop) else f'PARAMETER stop "{stop}"')
     note = f"The chat template has no plain equal in Ollama's language, so the {NAME} has none and Ollama will guess."
-    return "\n".join(lines) + "\n", [] if template else [note]
+    body = "\n".join(lines) + "\n"
+    return _HEADER.format(zlib.crc32(body.encode())) + body, [] if template else [note]
+
+
+def is_unedited(content: bytes) -> bool:
+    """Whether a file is to the byte as `write_modelfile` made it."""
+    body = content.partition(b"\n")[2]
+    return content == _HEADER.format(zlib.crc32(body)).encode() + body
+
+
+def model_of_old(text: str) -> str | None:
+    """The GGUF file that a Modelfile of release 0.2.0 names. None if it has any line that we did not write."""
+    return match[1] if (match := _OLD.fullmatch(text)) else None

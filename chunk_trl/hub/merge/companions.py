@@ -7,6 +7,7 @@ import transformers
 
 from chunk_trl.hub.base import Base
 from chunk_trl.hub.fingerprint.probe import as_list, end_of_turn
+from chunk_trl.hub.push.objections import leave_objections, objections_to
 from chunk_trl.model_folder import files
 from chunk_trl.model_folder.companions import add_companions
 
@@ -23,6 +24,7 @@ def copy_from_adapter(adapter: Path, folder: Path) -> None:
     names = (*files.TOKENIZER, *files.PROCESSOR, *files.templates_in(adapter), files.GENERATION_CONFIG, *_OF_THE_RUN)
     for name in names:
         _copy(adapter / name, folder / name)
+    leave_objections(folder, objections_to(adapter))
 
 
 def _stop_on_end_of_turn(folder: Path) -> list[str]:

@@ -4,11 +4,12 @@ import sys
 from typing import Any
 
 from huggingface_hub import HfApi, get_token
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
-from huggingface_hub.hf_api import ModelInfo
+from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from chunk_trl.errors import InputError
+from chunk_trl.hub.push.changes import parse_old_exports, refuse_foreign_exports, refuse_public
+from chunk_trl.hub.push.contents import Remote, find_repo
 from chunk_trl.hub.push.retry import HUB_ERRORS, explain, is_passing, status_of, with_retries
 
 
@@ -32,18 +33,6 @@ def find_token(token: str | None) -> str:
     return token
 
 
-def find_repo(api: HfApi, repo_id: str, revision: str | None = None) -> ModelInfo | None:
-    try:
-        return api.model_info(repo_id, revision=revision)
-    except RepositoryNotFoundError:
-        return None
-
-
-def refuse_public(repo: ModelInfo | None, private: bool | None) -> None:
-    if private and repo is not None and repo.private is False:
-        raise InputError(f"{repo.id} exists and is public, and a private repo was asked for; change either.")
-
-
 def _require_grant(account: dict[str, Any], repo_id: str) -> None:
     """A fine-grained token writes only to the repos, and under the owners, that it names."""
     grants = account.get("auth", {}).get("accessToken", {}).get("fineGrained")
@@ -63,29 +52,39 @@ def _require_grant(account: dict[str, Any], repo_id: str) -> None:
         )
 
 
-def _test(api: HfApi, repo_id: str, private: bool | None) -> None:
+def _test(api: HfApi, repo_id: str, private: bool | None, revision: str | None, old_exports: str | None) -> None:
     account = api.whoami()
     if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
         raise InputError(f"The token of {account['name']} can only read; pushing to {repo_id} needs a write token.")
     owner = repo_id.rpartition("/")[0] or account["name"]
     repo_id = f"{owner}/{repo_id.rpartition('/')[2]}"
-    repo = find_repo(api, repo_id)
+    repo = find_repo(api, repo_id, revision)
     _require_grant(account, repo.id if repo else repo_id)
     if repo is not None:
-        refuse_public(repo, private)
         api.auth_check(repo_id, write=True)
+        remote = Remote.of(api, repo_id, repo)
+        refuse_public(remote, private)
+        refuse_foreign_exports(remote, old_exports)
         return
     owners = [account["name"], *(org["name"] for org in account.get("orgs", []) if org.get("roleInOrg") != "read")]
     if owner.lower() not in map(str.lower, owners):
         raise InputError(f"The token has no permission to create {repo_id}; it can write under {', '.join(owners)}.")
 
 
-def check_access(repo_id: str | None, *, token: str | None = None, private: bool | None = None) -> None:
-    """Raise InputError unless the token may write to `repo_id`, as far as the Hub says without a write."""
+def check_access(
+    repo_id: str | None,
+    *,
+    token: str | None = None,
+    private: bool | None = None,
+    revision: str | None = None,
+    old_exports: str | None = None,
+) -> None:
+    """Raise InputError if `publish` would refuse a new model with these arguments, as far as the Hub says by now."""
+    parse_old_exports(old_exports)
     repo_id = validate_id(repo_id)
     api = HfApi(token=find_token(token))
     try:
-        with_retries(lambda: _test(api, repo_id, private))
+        with_retries(lambda: _test(api, repo_id, private, revision, old_exports))
     except InputError:
         raise
     except HUB_ERRORS as error:

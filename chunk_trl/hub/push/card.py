@@ -16,7 +16,8 @@ from chunk_trl.hub.check.check_model import CheckResult, printable
 from chunk_trl.hub.fingerprint import provenance
 from chunk_trl.hub.fingerprint.record import read_fingerprint
 from chunk_trl.hub.gguf.export import Checked
-from chunk_trl.hub.push.objections import objections
+from chunk_trl.hub.push.card_edits import Card
+from chunk_trl.hub.push.objections import objections_to
 from chunk_trl.model_folder import files
 
 _TASKS = {
@@ -92,11 +93,13 @@ class Facts:
     config: dict[str, Any]
     has_template: bool
     has_plot: bool
+    objections: list[str]
     name_prefix: str | None = None
     """What the licence wants the name to begin with."""
     evaluation: dict[str, Any] | None = None
     """The figures of `chunk-trl eval`."""
-    gguf: dict[str, Checked] = field(default_factory=dict)
+    gguf: dict[str, list[str]] = field(default_factory=dict)
+    """By file, what `gguf_row` gives."""
 
     @property
     def lacks_licence(self) -> bool:
@@ -136,6 +139,7 @@ def gather(folder: Path) -> Facts:
         config=files.read_json(folder / files.CONFIG) if (folder / files.CONFIG).is_file() else {},
         has_template=(folder / "chat_template.jinja").is_file() or bool(tokenizer.get("chat_template")),
         has_plot=(folder / files.PLOT).is_file(),
+        objections=objections_to(folder),
     )
 
 
@@ -173,7 +177,7 @@ def _results(report: dict[str, Any]) -> dict[str, float]:
     return _numbers(losses) | _numbers(report.get("metrics"))
 
 
-def _metadata(facts: Facts) -> str:
+def _metadata(facts: Facts) -> dict[str, Any]:
     metrics = [*(["loss"] if "held-out loss" in _results(facts.report) else []), *_numbers(facts.report.get("metrics"))]
     method = {"CURLoRA": ["curlora"], "LoRA": ["lora"]}.get(facts.run["method"], [])
     return ModelCardData(
@@ -185,7 +189,7 @@ def _metadata(facts: Facts) -> str:
         metrics=[name for name in metrics if re.fullmatch(r"[\w.-]+", name)] or None,
         tags=["chunk-trl", *method, *["gguf"] * bool(facts.gguf)],
         **facts.base["licence"],
-    ).to_yaml()
+    ).to_dict()
 
 
 def _introduction(facts: Facts) -> str:
@@ -215,22 +219,24 @@ def _evaluation(record: dict[str, Any]) -> list[str]:
     return ["## Evaluation", how, _table(figures.HEADER, figures.table(record))]
 
 
-def _gguf(results: dict[str, Checked]) -> list[str]:
-    rows = []
-    for name, checked in results.items():
-        remarks = [f"{row.name}: {row.detail}" for row in checked.check.findings if row.status in ("warn", "skip")]
-        measured = (f"{checked.kl_divergence:.2g}", f"{checked.top_token_agreement:.0%}")
-        rows.append((name, *measured, _LOCAL_PATH.sub("(path)", ". ".join(["passed", *remarks]))))
+def gguf_row(checked: Checked) -> list[str]:
+    remarks = [f"{row.name}: {row.detail}" for row in checked.check.findings if row.status in ("warn", "skip")]
+    measured = (f"{checked.kl_divergence:.2g}", f"{checked.top_token_agreement:.0%}")
+    return [*measured, _LOCAL_PATH.sub("(path)", ". ".join(["passed", *remarks]))]
+
+
+def _gguf(results: dict[str, list[str]]) -> list[str]:
+    rows = [(name, *row) for name, row in results.items()]
     how = "Each file was run in llama.cpp and compared with the model above. The `Modelfile` is for Ollama."
     return ["## GGUF", how, _table(("File", "KL divergence (nats a token)", "Same top token", "Check"), rows)]
 
 
-def write_card(facts: Facts, check: CheckResult, repo_id: str, revision: str | None = None) -> str:
-    parts = [f"---\n{_metadata(facts)}\n---", f"# {inline(repo_id.rpartition('/')[2])}"]
+def write_card(facts: Facts, check: CheckResult, repo_id: str, revision: str | None = None) -> Card:
+    warnings = [f"> **Warning: {inline(objection)}.**" for objection in facts.objections]
     if not check.passed:
         failed = ", ".join(finding.name for finding in check.failures)
-        parts.append(f"> **This model failed its check ({failed}) and was pushed with `--force`.**")
-    parts += [f"> **Warning: {inline(objection)}.**" for objection in objections(facts.report)]
+        warnings.insert(0, f"> **This model failed its check ({failed}) and was pushed with `--force`.**")
+    parts = [f"# {inline(repo_id.rpartition('/')[2])}", *warnings]
     parts += [
         _introduction(facts),
         "## Use",
@@ -269,4 +275,4 @@ def write_card(facts: Facts, check: CheckResult, repo_id: str, revision: str | N
         parts += ["System prompt:", block(check.system)] if check.system else []
         for sample in check.samples:
             parts += ["Prompt:", block(sample["prompt"]), "Answer:", block(sample["answer"])]
-    return "\n\n".join(parts) + "\n"
+    return Card(_metadata(facts), parts, warnings)

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,14 @@ from chunk_trl.hub.figures import figures_for_card
 from chunk_trl.hub.fingerprint.probe import dtype_name
 from chunk_trl.hub.merge.merge_adapter import merge_adapter, parse_dtype
 from chunk_trl.hub.push import card, licence
-from chunk_trl.hub.push.access import find_repo, find_token, validate_id
-from chunk_trl.hub.push.objections import objections
+from chunk_trl.hub.push.access import find_token, validate_id
+from chunk_trl.hub.push.card_edits import Card, EarlierCard, Sent, card_text
+from chunk_trl.hub.push.changes import Changes, GGUFRows, parse_old_exports, plan_changes, refuse_public
+from chunk_trl.hub.push.contents import LocalFile, Remote, find_repo
 from chunk_trl.hub.push.retry import HUB_ERRORS, explain, status_of, with_retries
 from chunk_trl.hub.push.staging import stage, staged_files
-from chunk_trl.hub.push.upload import Upload, remote_files, stale_files
-from chunk_trl.hub.push.with_gguf import want_gguf, warn_of_older
+from chunk_trl.hub.push.upload import Upload
+from chunk_trl.hub.push.with_gguf import want_gguf
 from chunk_trl.model_folder import files
 from chunk_trl.model_folder.atomic import scratch_beside
 
@@ -37,20 +39,22 @@ class PublishResult:
     check: CheckResult
 
 
-def _list(api: HfApi, repo_id: str, revision: str | None, staged: dict[str, Path]) -> list[str]:
+def _list(
+    api: HfApi, repo_id: str, revision: str | None, private: bool | None, plan: Callable[..., Changes]
+) -> Changes:
     print(f"Dry run: nothing is sent. One commit to {repo_id} would hold:")
-    for name, path in staged.items():
-        print(f"  add     {name}  ({path.stat().st_size:,} bytes)")
+    changes, remarks = plan(Remote(api, repo_id)), []
     try:
-        repo = find_repo(api, repo_id, revision)
-        remote = remote_files(api, repo_id, repo.sha if repo else None)
+        remote = Remote.of(api, repo_id, find_repo(api, repo_id, revision))
+        changes = plan(remote)
+        refuse_public(remote, private)
+    except InputError as refusal:
+        remarks = [f"The push would be refused: {refusal}"]
     except HUB_ERRORS as error:
-        print(f"What it would remove is unknown: {explain(error)}.")
-        return []
-    for name in (stale := stale_files(remote, staged)):
-        print(f"  remove  {name}")
-    warn_of_older(remote, staged)
-    return stale
+        remarks = [f"What it would remove is unknown: {explain(error)}."]
+    added = [f"  add     {name}  ({file.addition.upload_info.size:,} bytes)" for name, file in changes.files.items()]
+    print("\n".join([*added, *(f"  remove  {name}" for name in changes.removed), *changes.notes, *remarks]))
+    return changes
 
 
 def _state(upload: Upload | None, error: BaseException) -> str:
@@ -70,17 +74,19 @@ def push_command(
     dtype: torch.dtype | None = None,
     gguf: Sequence[str] = (),
     llama_cpp: str | os.PathLike[str] | None = None,
+    old_exports: str | None = None,
     force: bool = False,
 ) -> str:
     """The command line that does what `publish` does with these arguments."""
     words = ["chunk-trl", "push", str(folder), repo_id, *(["--public"] if private is False else [])]
     words += [*(["--revision", revision] if revision else []), *(["--dtype", dtype_name(dtype)] if dtype else [])]
     words += [*(["--gguf", *gguf] if gguf else []), *(["--llama_cpp", str(llama_cpp)] if llama_cpp else [])]
+    words += ["--old_exports", old_exports] if old_exports else []
     return shlex.join([*words, *(["--force"] if force else [])])
 
 
 def _warn(facts: card.Facts, repo_id: str) -> None:
-    for objection in objections(facts.report):
+    for objection in facts.objections:
         print(f"Warning: {objection}. The card says so at its top.")
     if facts.lacks_licence:
         print("Warning: the base's licence could not be read, so the card names none.")
@@ -88,10 +94,10 @@ def _warn(facts: card.Facts, repo_id: str) -> None:
         print(f"Warning: {warning}")
 
 
-def _validate(text: str) -> None:
+def _validate(written: Card) -> None:
     """The client would do this with the commit, once the weights are uploaded."""
     try:
-        with_retries(ModelCard(text).validate)
+        with_retries(ModelCard(card_text(written, EarlierCard(), Sent())).validate)
     except ValueError as error:
         raise ValueError(f"the Hub refuses the model card's metadata ({explain(error)})") from None
 
@@ -109,14 +115,17 @@ def publish(
     max_new_tokens: int = MAX_NEW_TOKENS,
     gguf: Sequence[str] = (),
     llama_cpp: str | os.PathLike[str] | None = None,
+    old_exports: str | None = None,
     force: bool = False,
     dry_run: bool = False,
 ) -> PublishResult:
     """Push a model, or an adapter merged into its base, once it has passed the check. Progress is printed.
 
-    A new repo is private unless `private=False`; `private=True` also refuses a repo that is already public.
+    Only with `private=False` is a new repo public, or one that is public already pushed to.
     `revision` is the branch to commit to. A failed check raises RunError and sends nothing, unless `force` is set.
     `gguf` names the types of GGUF file to send along, such as Q4_K_M, and `llama_cpp` the folder of their tools.
+    `old_exports` is `keep` or `delete`, for GGUF files and the like that someone else put in the repo.
+    The card shows the answers to `prompts`, and no other text that the model wrote.
     `model_dir` is never changed, and after any failure the same call finishes the job.
 
     Example:
@@ -124,13 +133,15 @@ def publish(
     """
     folder = files.model_folder(model_dir)
     validate_id(repo_id)
+    parse_old_exports(old_exports)
     sampling, wanted = Sampling(prompts, system, max_new_tokens), parse_dtype(dtype)
     if wanted and not files.is_adapter(folder):
         raise InputError(f"--dtype is for merging an adapter, and {folder} holds a whole model; leave it out.")
     api = HfApi(token=token if dry_run else find_token(token))
     exports = want_gguf(folder, gguf, llama_cpp)
-    with_files: dict[str, Any] = dict(gguf=exports.types, llama_cpp=llama_cpp) if exports else {}
-    command = push_command(folder, repo_id, private=private, revision=revision, dtype=wanted, force=force, **with_files)
+    options: dict[str, Any] = dict(private=private, revision=revision, dtype=wanted, old_exports=old_exports)
+    options |= dict(gguf=exports.types, llama_cpp=llama_cpp) if exports else {}
+    command = push_command(folder, repo_id, force=force, **options)
     escape_unencodable()
     evaluation = figures_for_card(folder)
 
@@ -152,21 +163,28 @@ def publish(
                 f"{first.cause} Once that is put right, run `{command}`; with --force it pushes the model as it is."
             )
         exported = exports.add_to(scratch / "staged", repo_id, check, max_new_tokens) if exports else {}
-        facts = replace(facts, evaluation=evaluation, gguf=exported)
+        rows = {name: card.gguf_row(checked) for name, checked in exported.items()}
+        staged = {name: LocalFile.of(name, path) for name, path in staged_files(scratch / "staged").items()}
+        # A tuned model may answer any prompt with what it has memorized of the training rows.
+        shown = check if sampling.prompts else replace(check, samples=[])
         _warn(facts, repo_id)
+
+        def write_card(gguf: GGUFRows) -> Card:
+            return card.write_card(replace(facts, evaluation=evaluation, gguf=gguf), shown, repo_id, revision)
+
+        def plan(remote: Remote) -> Changes:
+            return plan_changes(remote, staged, rows, write_card, old_exports)
 
         upload = None
         try:
             if "/" not in repo_id and not dry_run:
                 repo_id = f"{with_retries(api.whoami)['name']}/{repo_id}"
-            text = card.write_card(facts, check, repo_id, revision)
-            (scratch / "staged" / files.CARD).write_text(text, encoding="utf-8")
-            staged, url = staged_files(scratch / "staged"), f"{api.endpoint}/{repo_id}"
+            url = f"{api.endpoint}/{repo_id}"
             if dry_run:
-                return PublishResult(url, None, list(staged), _list(api, repo_id, revision, staged), check)
-            _validate(text)
-            upload = Upload(api, repo_id, staged, revision)
-            upload.open_repo(private)
+                changes = _list(api, repo_id, revision, private, plan)
+                return PublishResult(url, None, list(changes.files), changes.removed, check)
+            _validate(write_card(rows))
+            upload = Upload(api, repo_id, revision, private, plan)
             upload.send("Upload the checked model" if check.passed else "Upload a model that failed its check")
             differences = upload.differences()
         except InputError:
@@ -181,9 +199,8 @@ def publish(
             f"After the commit, {repo_id} differs from this machine in {', '.join(differences)}. Do not use it; see "
             f"that no .gitignore in the repo hides these files, and run `{command}` again."
         )
-    warn_of_older(upload.remote, staged)
+    sent, visibility = list(upload.changes.files), "public" if upload.public else "private"
     removed = f"; removed {', '.join(upload.deleted)}" if upload.deleted else ""
-    print(
-        f"{url} ({'private' if upload.private else 'public'}) holds all {len(staged)} files, by their hashes{removed}."
-    )
-    return PublishResult(url, upload.commit, list(staged), upload.deleted, check)
+    done = f"{url} ({visibility}) holds all {len(sent)} files, by their hashes{removed}."
+    print("\n".join([*upload.changes.notes, done]))
+    return PublishResult(url, upload.commit, sent, upload.deleted, check)

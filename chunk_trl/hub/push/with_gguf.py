@@ -1,7 +1,7 @@
 """The GGUF files of a push: each is made from the staged model and checked, and joins it in the same commit."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,13 +49,3 @@ def want_gguf(folder: Path, types: str | Sequence[str], llama_cpp: str | os.Path
     wanted = WantedGGUF(list(dict.fromkeys(parsed)), find_llama_cpp(llama_cpp), find_model(folder))
     wanted.source.config()
     return wanted
-
-
-def warn_of_older(remote: Iterable[str], staged: Iterable[str]) -> None:
-    """Such a file may be the user's own work, and does not stand in the new model's way, so it is not removed."""
-    if older := sorted(name for name in {*remote} - {*staged} if name.lower().endswith(".gguf")):
-        print(
-            f"Warning: {', '.join(older)} stay{'s' * (len(older) == 1)} in the repo from before this push, and may "
-            "hold an older model, which is what Ollama and LM Studio would then run. Push with --gguf and the same "
-            "type to replace a file, or delete it on the Hub."
-        )

@@ -15,12 +15,12 @@ from filelock import FileLock, Timeout
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.output.inputs import BASE, DATA, MODEL, Input, checksums_of, find_inputs, require_inputs_survive
-from chunk_trl.model_folder.files import CARD, LICENCES, REPORT, run_files
+from chunk_trl.model_folder.files import CARD, LICENCES, REPORT, RUN_RECORD, run_files
 from chunk_trl.trainers.checkpoints.files import discard, list_checkpoints, sweep
 from chunk_trl.trainers.checkpoints.validation import find_flaw, find_weights_flaw, newest_whole, read_json
 
 FORMAT_VERSION = 1
-_RECORD, _LOCK, _STAGING = ".run.json", ".run.lock", ".saving"
+_LOCK, _STAGING = ".run.lock", ".saving"
 _IDENTITY = {"model_name_or_path": MODEL, "dataset_name": DATA, "datasets": None, "peft_type": None}
 _NOT_TRAINING = ("output_dir", "overwrite_output_dir", "resume_", "hub_", "gpu_memory", "host_memory")
 
@@ -49,6 +49,7 @@ class OutputFolder:
         self._inputs = find_inputs(flags)
         self._anyway = getattr(flags.training, "resume_anyway", False)
         self._trained_on: dict[str, str] | None = None
+        self._replaces_card = False
 
     @cached_property
     def _checksums(self) -> dict[str, str]:
@@ -59,7 +60,7 @@ class OutputFolder:
         self._require_usable()
         resume, overwrite = self._flags.training.resume_from_checkpoint, self._flags.run.overwrite_output_dir
         resume = {"true": "auto", "auto": "auto", "false": None, "none": None}.get(str(resume).lower(), resume)
-        record = read_json(self.path / _RECORD)
+        record = read_json(self.path / RUN_RECORD)
         push_is_due = not resume and self._flags.hub and not record.get("pushed")
         if self._flags.training.should_save:
             self._trained_on = self._checksums  # as they are before anything reads them
@@ -103,6 +104,7 @@ class OutputFolder:
     def begin(self, start: Start) -> None:
         """Called once everything has loaded. An older run's checkpoints go now, or a resume could pick them."""
         if start.checkpoint is None or not self._owns(start.checkpoint):
+            self._replaces_card = self._flags.run.overwrite_output_dir and (self.path / CARD).exists()
             for checkpoint in list_checkpoints(self.path):
                 discard(checkpoint)
         sweep(self.path)
@@ -119,12 +121,15 @@ class OutputFolder:
                 shutil.rmtree(staging, ignore_errors=True)
             raise
         if main_process:
+            # A card that is there by now is the user's, unless it is of a run that they asked to replace.
+            spared = (*LICENCES, *([] if self._replaces_card else [CARD]))
             for stale in run_files(self.path):
-                stale.unlink()
+                if stale.name != CARD or self._replaces_card:
+                    stale.unlink()
             for new in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name == REPORT):
                 target = self.path / new.relative_to(staging)
                 target.parent.mkdir(exist_ok=True)
-                if not (target.name in LICENCES and target.exists()):  # one that is still there is the user's
+                if not (target.name in spared and target.exists()):  # one that is still there is the user's
                     new.replace(target)
             shutil.rmtree(staging)
             self.record(finished=True)
@@ -133,9 +138,9 @@ class OutputFolder:
         shutil.rmtree(self.path / _STAGING, ignore_errors=True)  # left by a run that was killed while saving
         record = {"format_version": FORMAT_VERSION, "flags": self._settings, "finished": finished, "pushed": pushed}
         record["inputs"] = self._trained_on
-        draft = self.path / f"{_RECORD}.new"
+        draft = self.path / f"{RUN_RECORD}.new"
         draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-        draft.replace(self.path / _RECORD)
+        draft.replace(self.path / RUN_RECORD)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._nearest()).free
@@ -145,7 +150,7 @@ class OutputFolder:
         if checkpoint:
             self._require_same_names(record, checkpoint)
             return Start(checkpoint, notes=(*notes, *self._compare_inputs(checkpoint)))
-        # An unfinished run of ours leaves only TRL's draft card and broken checkpoints, and those may go.
+        # An unfinished run of ours leaves only broken checkpoints, which may go, and before 0.3.0 TRL's draft card.
         same_run = record.get("flags") == self._settings and not self._flags.training.save_only_model
         ours = same_run or all(map(self._is_remnant, self._contents()))
         # So may a model that this run was killed while moving into place, which its report.json would have followed.
@@ -168,7 +173,7 @@ class OutputFolder:
 
     def _compare_inputs(self, checkpoint: Path) -> tuple[str, ...]:
         """The trainer compares the rows and the weights that it is given. A stream's, it can read only in part."""
-        record, flags = read_json(checkpoint.parent / _RECORD), self._flags
+        record, flags = read_json(checkpoint.parent / RUN_RECORD), self._flags
         same_model = record.get("flags", {}).get("model_name_or_path") == self._settings.get("model_name_or_path")
         streams = flags.data.dataset_streaming or flags.mixture.streaming
         changed = self._changed_inputs(record)
@@ -196,7 +201,7 @@ class OutputFolder:
     def _is_remnant(self, path: Path) -> bool:
         if path.is_dir():
             return "global_step" not in read_json(path / "trainer_state.json")
-        return path.name == CARD and (self.path / _RECORD).exists()
+        return path.name == CARD and (self.path / RUN_RECORD).exists()
 
     def _holds_result(self, record: dict[str, Any]) -> bool:
         same = record.get("finished") and record.get("flags") == self._settings

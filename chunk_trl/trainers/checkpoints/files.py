@@ -19,7 +19,7 @@ _ABANDONED = "abandoned.txt"
 def list_checkpoints(folder: Path) -> list[Path]:
     """The `checkpoint-N` folders, newest first."""
     found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(filter(Path.is_dir, found), key=_step, reverse=True)
+    return sorted(filter(Path.is_dir, found), key=step_of, reverse=True)
 
 
 def commit(staged: Path, target: Path, settings: Mapping[str, Any], run: Mapping[str, Any]) -> None:
@@ -65,7 +65,7 @@ def abandon_after(resumed: Path, step: int, output_dir: Path) -> list[Path]:
     for checkpoint in list_checkpoints(output_dir):
         if checkpoint.samefile(resumed):
             (checkpoint / _ABANDONED).unlink(missing_ok=True)
-        elif _step(checkpoint) >= step and not is_abandoned(checkpoint):
+        elif step_of(checkpoint) >= step and not is_abandoned(checkpoint):
             text = f"The run went back to {resumed.name}. Resume from this folder by its path, or delete this file.\n"
             (checkpoint / _ABANDONED).write_text(text, encoding="utf-8")
             _sync(checkpoint)
@@ -77,7 +77,7 @@ def is_abandoned(checkpoint: Path) -> bool:
     return (checkpoint / _ABANDONED).exists()
 
 
-def _step(checkpoint: Path) -> int:
+def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
 
 

@@ -2,7 +2,7 @@
 
 import pickle
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from chunk_trl.errors import InputError
-from chunk_trl.model_folder.files import ADAPTER_CONFIG
+from chunk_trl.model_folder.files import ADAPTER_CONFIG, TRAINER_STATE
 from chunk_trl.model_folder.shards import weight_files
 from chunk_trl.trainers.checkpoints.differences import find_differences
 from chunk_trl.trainers.checkpoints.digests import digest_rows
@@ -37,6 +37,8 @@ class Resuming(StockHooks):
     _record: RunRecord | None = None
     _changed: frozenset[str] = frozenset()  # the arguments that differ from the checkpoint's
     _fresh_groups: Groups
+    _needs_base_score = False  # a recipe judges its run by it
+    _base_scores: Sequence[dict[str, Any]] = ()  # log entries
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
         scheduler = super().create_scheduler(*args, **kwargs)
@@ -73,7 +75,9 @@ class Resuming(StockHooks):
         # A trainer that has trained no longer holds the weights that it started from.
         base = self._record.base if checkpoint and self._record else None
         now = from_first_process(self, partial(record_run, self, base))
+        holds_base = self._record is None and not (checkpoint and _loaded_from(self.model, checkpoint.parent))
         if checkpoint and then:
+            holds_base = holds_base and (then.base == now.base or then.base_form != now.base_form)
             if now.adapter is None and _loaded_from(self.model, checkpoint.parent):
                 now = replace(now, base=then.base)
             self._compare(checkpoint, then, now)
@@ -82,7 +86,20 @@ class Resuming(StockHooks):
                 now = replace(now, base=then.base, base_form=then.base_form)
         elif checkpoint:
             self._go_on_unrecorded(checkpoint, rate)
-        self._record = now
+        self._record, self._base_scores = now, ()
+        if checkpoint and holds_base:
+            self._score_base_again(checkpoint, held_out_changed=bool(then and then.held_out != now.held_out))
+
+    def _score_base_again(self, checkpoint: Path, *, held_out_changed: bool) -> None:
+        """Now, since the checkpoint's weights are about to replace the base's. A sharding engine is not up yet."""
+        if self.eval_dataset is None or self.is_deepspeed_enabled or self.is_fsdp_enabled:
+            return
+        log = read_json(checkpoint / TRAINER_STATE).get("log_history", [])
+        was_scored = any(_is_score(entry) and entry["step"] == 0 for entry in log)
+        if held_out_changed if was_scored else self._needs_base_score:
+            known = len(self.state.log_history)
+            self.evaluate()
+            self._base_scores = self.state.log_history[known:]
 
     def _require_same_tensors(self, checkpoint: Path) -> None:
         if self.is_deepspeed_enabled or self.is_fsdp_enabled:  # these check what they load
@@ -127,7 +144,7 @@ class Resuming(StockHooks):
 
     def _only_added_rows(self, checkpoint: Path, then: RunRecord, now: RunRecord) -> bool:
         in_order = then.settings["train_sampling_strategy"] == "sequential"
-        first_pass = (read_json(checkpoint / "trainer_state.json").get("epoch") or 0) < 1
+        first_pass = (read_json(checkpoint / TRAINER_STATE).get("epoch") or 0) < 1
         grown = in_order and first_pass and 0 < (then.rows or 0) < (now.rows or 0)
         return grown and digest_rows(self.train_dataset, then.rows) == then.data
 
@@ -142,7 +159,7 @@ class Resuming(StockHooks):
             self._note_new_value("learning_rate", "unknown" if rate is None else rate, checkpoint)
 
     def _after_resuming(self, checkpoint: Path) -> None:
-        stored = saved_run(checkpoint)
+        stored, state = saved_run(checkpoint), self.state
         before = stored["settings"] if stored else {"learning_rate": scheduled_peak(checkpoint)}
         if not stored:
             before["weight_decay"] = _largest_decay(self.optimizer.param_groups)
@@ -150,8 +167,11 @@ class Resuming(StockHooks):
                 self._note_new_value("weight_decay", before["weight_decay"], checkpoint)
         elif self._record and stored["held_out"] != self._record.held_out:
             # Or a report would set the last score beside a first one of other rows, and the push would go by that.
-            logged = self.state.log_history
-            self.state.log_history = [entry for entry in logged if not any(key.startswith("eval_") for key in entry)]
+            state.log_history = [entry for entry in state.log_history if not _is_score(entry)]
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        state.log_history[:0] = self._base_scores
+        if stored and TRAINER_STATE not in find_edits(checkpoint):
+            state.compute_steps(self.args, state.max_steps)  # `Trainer` would log, score and save as the checkpoint did
         if self.state.global_step < self.state.max_steps:
             reapply(self.optimizer, self.lr_scheduler, self._fresh_groups, self._changed)
             if "learning_rate" in self._changed:
@@ -196,6 +216,10 @@ class Resuming(StockHooks):
     def _note(self, text: str) -> None:
         if self.args.should_save:
             warnings.warn(text, stacklevel=1)
+
+
+def _is_score(log_entry: dict[str, Any]) -> bool:
+    return any(key.startswith("eval_") for key in log_entry)
 
 
 def _largest_decay(groups: Groups) -> float:

@@ -129,11 +129,11 @@ def test_a_new_rate_is_used_reported_and_kept_when_the_run_went_back(done, capsy
 
 @pytest.mark.parametrize("steps", [4, 8])
 def test_a_score_on_new_held_out_data_is_never_set_beside_one_on_the_old(done, steps):
+    on_the_old = done.report["eval_loss_before"]
     write_rows(Path(done.held_out), [chat("?", "%&" * 20)])
     assert done.run(f"{AUTO} --max_steps {steps} --eval_steps 1") == 0
     report = done.report
-    assert report["eval_loss_before"] is None and report["eval_loss_after"] > 5
-    assert "held-out loss went" not in report["verdict_reason"]
+    assert report["eval_loss_before"] not in (None, on_the_old) and report["verdict_figures"]["eval_loss_best"] > 5.4
     assert any("the held-out data differs" in warning for warning in report["warnings"])
 
 
