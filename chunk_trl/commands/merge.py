@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from chunk_trl.commands.parser import DTYPE_HELP, CommandParser
 from chunk_trl.hub.merge.merge_adapter import merge_adapter
+from chunk_trl.hub.merge.quantized import BASE_WEIGHTS
 
 
 def main(argv: Sequence[str]) -> int:
@@ -14,5 +15,7 @@ def main(argv: Sequence[str]) -> int:
     parser.flag("as_lora", "write a CURLoRA adapter as the equal plain LoRA adapter instead", action="store_true")
     parser.flag("base", "the base's folder or Hub id, if it is no longer where the adapter says")
     parser.flag("revision", "the base's revision on the Hub (default: the one of training)")
+    after_quantized = "after 4-bit or 8-bit training (default: float if measured to be no worse, else quantized)"
+    parser.flag("base_weights", after_quantized, choices=BASE_WEIGHTS)
     print(merge_adapter(**parser.read(argv)))
     return 0

@@ -15,6 +15,7 @@ from chunk_trl.models.adapted import unwrapped
 from chunk_trl.models.carry_over import cache_restored
 from chunk_trl.models.widening import fp32_products
 from chunk_trl.trainers.distributed.parallel import splits_weights
+from chunk_trl.trainers.float_base import losses_on_both_bases
 
 _Trainer: Any = object  # stands for the trainer that follows
 
@@ -24,6 +25,7 @@ class Fingerprinting(_Trainer):
 
     _leaves_fingerprint = True  # a recipe knows more than the trainer does, and takes the fingerprint itself
     _probed_base: Baseline | None = None
+    _base_losses: dict[str, float] | None = None
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # No checkpoint is loaded yet, so this is the base. Sharded weights cannot be probed before the engine is up.
@@ -31,7 +33,9 @@ class Fingerprinting(_Trainer):
         if untouched and self._can_probe() and not splits_weights(self):
             with self._probing("The base could not be probed, so `chunk-trl check` will not compare with it"):
                 self._probed_base = take_baseline(self.model, self.processing_class, revision=self._base_revision())
-        return super().train(*args, **kwargs)
+        output = super().train(*args, **kwargs)
+        self._base_losses = losses_on_both_bases(self, self._base_revision())
+        return output
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         with cache_restored(self.model):
@@ -50,11 +54,13 @@ class Fingerprinting(_Trainer):
                     args=self.args,
                     stop_token_ids=taught_stop(self.train_dataset, self.processing_class),
                     revision=self._base_revision(),
+                    base_losses=self._base_losses,
                     write=self.args.should_save,
                 )
 
     def _base_revision(self) -> str | None:
-        return (getattr(self.args, "model_init_kwargs", None) or {}).get("revision")
+        asked = (getattr(self.args, "model_init_kwargs", None) or {}).get("revision")
+        return asked or getattr(unwrapped(self.model), "loaded_revision", None)
 
     def _can_probe(self) -> bool:
         tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)

@@ -83,8 +83,8 @@ def test_an_adapter_with_other_c_and_r_is_caught(typed_run, tmp_path):
 def test_an_update_that_the_dtype_rounded_away_is_caught(tmp_path):
     base = save_base(tmp_path / "base", dtype=torch.bfloat16)
     run = adapter_run(tmp_path, base=base, size=2e-5)
-    assert "--dtype float32" in causes(run.folder)["update"]
-    assert check_model(merge_adapter(run.folder, tmp_path / "exact", dtype="float32").folder, max_new_tokens=1).passed
+    assert "--dtype float32" in causes(merge_adapter(run.folder, tmp_path / "lost", dtype="bfloat16").folder)["update"]
+    assert check_model(run.folder, max_new_tokens=1).passed
 
 
 def test_a_run_that_changed_nothing_is_caught(tmp_path):

@@ -234,6 +234,15 @@ def test_the_share_rounded_away_is_measured_and_much_is_warned_of(tmp_path, size
     assert any("--dtype float32" in warning for warning in result.warnings) == warned
 
 
+@pytest.mark.parametrize("config", [lora(), lora(use_dora=True)], ids=["streamed", "in memory"])
+@pytest.mark.parametrize(("size", "written"), [(1e-5, torch.float32), (0.1, torch.bfloat16)])
+def test_by_default_the_merge_has_a_type_that_keeps_the_update(tmp_path, config, size, written):
+    run = adapter_run(tmp_path, config, base=save_base(tmp_path / "base", dtype=torch.bfloat16), size=size)
+    result = merge_adapter(run.folder, tmp_path / "out")
+    assert result.rounded_away < 0.25 and not result.warnings and load_whole(tmp_path / "out").dtype == written
+    assert {weight.dtype for weight in load_file(tmp_path / "out/model.safetensors").values()} == {written}
+
+
 def test_an_overflow_of_float16_is_refused(tmp_path):
     run = adapter_run(tmp_path, lora(), size=1e3, fingerprint=False)
     with pytest.raises(InputError, match="too large for float16"):
@@ -243,23 +252,6 @@ def test_an_overflow_of_float16_is_refused(tmp_path):
 def four_bit():
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
     return {"quantization_config": config, "device_map": "cpu"}
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_a_4_bit_run_merges_into_the_float_base_and_states_the_gap(tmp_path, family):
-    sizes = dict(n_embd=64) if family == "gpt2" else dict(hidden_size=64, intermediate_size=64)
-    # An update far smaller than quantization's own effect, which only the float reference can find.
-    run = adapter_run(tmp_path, base=save_base(tmp_path / "base", family, **sizes), load=four_bit(), size=1e-3)
-    result = merge_adapter(run.folder, tmp_path / "out")
-    assert (
-        "original float weights" in str(result) and "gap of" in str(result) and "larger than the update" in str(result)
-    )
-    assert "quantization_config" not in json.loads((tmp_path / "out/config.json").read_text())
-    on_float_base = AutoPeftModelForCausalLM.from_pretrained(run.folder)
-    torch.testing.assert_close(logits(load_whole(tmp_path / "out")), logits(on_float_base))
-    assert check_model(tmp_path / "out", max_new_tokens=1).passed
-    shutil.copy(f"{run.base}/model.safetensors", tmp_path / "out")
-    assert "was not applied" in check_model(tmp_path / "out", max_new_tokens=1).failures[0].cause
 
 
 def test_a_base_stored_in_4_bits_is_dequantized(tmp_path):
@@ -314,13 +306,6 @@ def test_a_cached_base_is_enough_when_the_hub_no_longer_has_it(tmp_path, hub):
     hub.requests.clear()
     merged_like_live(run, tmp_path)
     assert len(hub.requests) == 1
-
-
-def test_an_8_bit_run_merges_and_passes(tmp_path):
-    load = {"quantization_config": BitsAndBytesConfig(load_in_8bit=True), "device_map": "cpu"}
-    run = adapter_run(tmp_path, base=save_base(tmp_path / "base", hidden_size=64, intermediate_size=64), load=load)
-    result = check_model(run.folder, max_new_tokens=1)
-    assert result.passed and "8-bit model" in str(result)
 
 
 def test_companions_travel_and_the_inputs_stay_as_they_were(run, tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub.fingerprint.distance import NO_UPDATE, Distance, compare, quantization_gap
+from chunk_trl.hub.fingerprint.distance import NO_UPDATE, Distance, compare, float_base_serves, quantization_gap
 from chunk_trl.model_folder import files, shards
 
 Status = Literal["pass", "fail", "warn", "skip"]
@@ -169,9 +169,15 @@ def judge_fingerprint(seen: Seen, fingerprint: Record, merge: Record) -> list[Fi
         detail = f"{distance.to_base:.2g} nats from the base; it carries {distance.share:.0%} of the update"
         rows.append(row("update", 0.5 < distance.share < 1.5, detail, cause))
     if not weights["quantized"] and (measured := quantization_gap(fingerprint)):
-        gap, update = measured
-        detail = f"float weights answer {gap:.2g} nats from the {fingerprint['quantization']} model that trained"
-        rows.append(
-            Finding("quantization", "warn" if gap > update else "pass", f"{detail}; the update is {update:.2g}")
-        )
+        rows.append(_judge_quantization(fingerprint, merge, *measured))
     return rows
+
+
+def _judge_quantization(fingerprint: dict[str, Any], merge: Record, gap: float, update: float) -> Finding:
+    trained = f"the {fingerprint['quantization']} model that trained"
+    if (merge or {}).get("base_weights") == "quantized":
+        return Finding("quantization", "pass", f"merged into the weights of {trained}")
+    detail = f"float weights answer {gap:.2g} nats from {trained}; the update is {update:.2g}"
+    if not float_base_serves(fingerprint):
+        return Finding("quantization", "warn", detail, "`chunk-trl merge` takes the quantized weights in such a case.")
+    return Finding("quantization", "pass", detail + "; the loss is no higher on them" * (gap > update))

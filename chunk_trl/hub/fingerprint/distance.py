@@ -76,11 +76,13 @@ def compare(
         return _measure([values[index] for index in kept], pair, allowed)
 
     live, floats = fingerprint["live"], fingerprint["unquantized"]
-    if floats is None or quantized:
+    dequantized = (fingerprint.get("quantized") or {}).get("dequantized")
+    if quantized or not (floats or dequantized):
         bits = fingerprint["quantization"] or ("4-bit" if quantized else "")
         return measure(live, tolerance(*dtypes, floor=_QUANTIZED.get(bits, 0.0)))
-    # A merge may have used the float base, as ours does, or the dequantized one, which is the live model again.
-    candidates = [measure(floats, tolerance(*dtypes)), measure(live, tolerance("bfloat16"))]
+    # A merge may have used the float base or the dequantized one. In an older record, the live model stands for that.
+    candidates = [measure(pair, tolerance(*dtypes)) for pair in (floats, dequantized) if pair]
+    candidates += [] if dequantized else [measure(live, tolerance("bfloat16"))]
     return min(candidates, key=lambda found: min(found.to_trained, found.to_base or 0.0))
 
 
@@ -90,3 +92,23 @@ def quantization_gap(fingerprint: dict[str, Any] | None) -> tuple[float, float] 
         return None
     live = fingerprint["live"]
     return rms(fingerprint["unquantized"]["trained"], live["trained"]), rms(live["trained"], live["base"])
+
+
+def float_base_serves(fingerprint: dict[str, Any] | None) -> bool:
+    """Whether the adapter was measured to be no worse on the float base than on the quantized one that it trained on.
+
+    By the loss on the run's own rows or, where that is not on record, by a gap that is smaller than the update.
+    """
+    if fingerprint is None or (measured := quantization_gap(fingerprint)) is None:
+        return False
+    if losses := (fingerprint.get("quantized") or {}).get("losses"):
+        return losses["float"] <= losses["quantized"]
+    gap, update = measured
+    return gap <= update
+
+
+def base_answers(fingerprint: dict[str, Any], merge: dict[str, Any] | None) -> list[float] | None:
+    """The base's log-probabilities, on the weights that the model was merged into."""
+    if (merge or {}).get("base_weights") == "quantized":
+        return ((fingerprint.get("quantized") or {}).get("dequantized") or fingerprint["live"])["base"]
+    return (fingerprint["unquantized"] or fingerprint["live"])["base"]

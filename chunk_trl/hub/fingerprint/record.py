@@ -208,11 +208,8 @@ def _tied_by_identity(model: Any) -> bool | None:
     )
 
 
-def _without_quantization(model: Any, baseline: Baseline) -> dict[str, list[float]] | None:
+def _probe_with(weights: unquantized.Weights, model: Any, baseline: Baseline) -> dict[str, list[float]]:
     inner = unwrapped(model)
-    weights = unquantized.float_weights(inner, baseline.revision, baseline.marks)
-    if weights is None:
-        return None
     with unquantized.unquantized(weights):
         trained = pick(score(inner, baseline.probes), baseline.columns)
         with model.disable_adapter():
@@ -229,13 +226,15 @@ def record_fingerprint(
     stop_token_ids: Iterable[int] = (),
     datasets: Iterable[str | None] = (),
     revision: str | None = None,
+    base_losses: dict[str, float] | None = None,
     write: bool = True,
 ) -> None:
     """Probe the trained model and write fingerprint.json; beside an adapter, also the generation config.
 
     Call it once the weights are saved there. An adapter that cannot be merged gets no fingerprint, since no plain model
     could reproduce it. Without a `baseline`, one is taken now, of the base at `revision`. Under ZeRO-3 or FSDP2 every
-    process must call this, and only one with `write`.
+    process must call this, and only one with `write`. `base_losses` are those of an adapter on its `quantized`
+    base and on the `float` one, on the same rows.
     """
     inner, adapter_config, tokenizer = _parts(model, tokenizer)
     folder = Path(output_dir)
@@ -249,8 +248,12 @@ def record_fingerprint(
     quantization, in_shards = _quantization(inner), sharded.is_sharded(model)
     with _probing(model):
         scores = _score(model, baseline.probes)
-        on_floats = quantization and adapter_config is not None and not in_shards
-        floats = _without_quantization(model, baseline) if on_floats else None
+        floats = quantized = None
+        if adapter_config is not None and not in_shards and (quantized := unquantized.describe_quantization(inner)):
+            weights = unquantized.float_weights(inner, baseline.revision, baseline.marks)
+            floats = _probe_with(weights, model, baseline) if weights else None
+            quantized["dequantized"] = _probe_with(unquantized.dequantized_weights(inner), model, baseline)
+            quantized["losses"] = base_losses
     if not write:
         return
     joined = torch.cat(scores)
@@ -283,6 +286,7 @@ def record_fingerprint(
         "spread": spread.item(),
         "live": {"trained": pick(scores, baseline.columns), "base": baseline.values},
         "unquantized": floats,
+        "quantized": quantized,
         "configs": provenance.scrub(summary.configs(inner)),
         "summaries": summarize_weights(inner, adapted=adapter_config is not None),
         "checksums": shards.checksums(folder) if adapter_config is None else {},

@@ -1,22 +1,27 @@
-"""Run a quantized model as it will be once merged: with the float weights that it was quantized from.
+"""Run a quantized model as it will be once merged: with the float weights that it was quantized from, or dequantized.
 
 Quantization moves log-probabilities further than many a fine-tune does, so the live model alone cannot tell a good
 merge from the bare base. Each layer's float weight is read from disk for the moment of its product.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from peft.utils.integrations import dequantize_bnb_weight
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from chunk_trl.errors import InputError
 from chunk_trl.hub.base import SAMPLE, differing, find_base
+from chunk_trl.hub.fingerprint.probe import dtype_name
 from chunk_trl.model_folder import naming
 from chunk_trl.model_folder.shards import Stored
+
+Weights = dict[nn.Module, Callable[[], torch.Tensor]]
+"""For each quantized layer, what gives the float weight to compute with."""
 
 
 def plain_name(name: str) -> str:
@@ -33,8 +38,8 @@ def quantized_layers(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def float_weights(model: Any, revision: str | None, marks: dict[str, str]) -> dict[nn.Module, Stored] | None:
-    """Where each quantized layer's float weight lies; None if the base is stored quantized, or is not at hand."""
+def float_weights(model: Any, revision: str | None, marks: dict[str, str]) -> Weights | None:
+    """Those that the layers were quantized from; None if the base is stored quantized, or is not at hand."""
     try:
         base = find_base(model.name_or_path, revision)
         if getattr(base.config(), "quantization_config", None):
@@ -49,22 +54,39 @@ def float_weights(model: Any, revision: str | None, marks: dict[str, str]) -> di
         return None
     if differing(marks, lambda name: stored[name].read(0, SAMPLE) if name in stored else None):
         return None
-    return {layer: stored[name] for name, layer in layers.items()}
+    return {layer: partial(_read, layer, stored[name]) for name, layer in layers.items()}
 
 
-def _forward(layer: Any, stored: Stored, inputs: torch.Tensor) -> torch.Tensor:
-    weight = stored.read().view(stored.shape).to(inputs)
-    if getattr(layer, "source_cls", None) is Conv1D:
-        weight = weight.T
-    return nn.functional.linear(inputs, weight, None if layer.bias is None else layer.bias.to(inputs))
+def dequantized_weights(model: nn.Module) -> Weights:
+    layers: Any = quantized_layers(model).values()
+    return {layer: partial(dequantize_bnb_weight, layer.weight, getattr(layer, "state", None)) for layer in layers}
+
+
+def describe_quantization(model: Any) -> dict[str, Any] | None:
+    """What a merge needs to make the quantized weights again from the float ones."""
+    if not (layers := quantized_layers(model)):
+        return None
+    settings = {"dtype": dtype_name(model.dtype)}
+    if state := getattr(next(iter(layers.values())).weight, "quant_state", None):
+        settings = {"dtype": dtype_name(state.dtype), "quant_type": state.quant_type, "double_quant": state.nested}
+    return {"settings": settings, "layers": list(layers)}
+
+
+def _read(layer: nn.Module, stored: Stored) -> torch.Tensor:
+    weight = stored.read().view(stored.shape)
+    return weight.T if getattr(layer, "source_cls", None) is Conv1D else weight
+
+
+def _forward(layer: Any, weight: Callable[[], torch.Tensor], inputs: torch.Tensor) -> torch.Tensor:
+    return nn.functional.linear(inputs, weight().to(inputs), None if layer.bias is None else layer.bias.to(inputs))
 
 
 @contextmanager
-def unquantized(weights: dict[nn.Module, Stored]) -> Iterator[None]:
+def unquantized(weights: Weights) -> Iterator[None]:
     wrapped = {layer: vars(layer).get("forward") for layer in weights}
     try:
-        for layer, stored in weights.items():
-            vars(layer)["forward"] = partial(_forward, layer, stored)
+        for layer, weight in weights.items():
+            vars(layer)["forward"] = partial(_forward, layer, weight)
         yield
     finally:
         for layer, forward in wrapped.items():

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from chunk_trl.errors import InputError
+from chunk_trl.hub.fingerprint.distance import base_answers
 from chunk_trl.hub.fingerprint.probe import chat_ids, score
 from chunk_trl.hub.fingerprint.record import read_fingerprint, take_baseline
 from chunk_trl.hub.saved import SavedModel
+from chunk_trl.model_folder import files
 
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
 
@@ -43,7 +45,7 @@ def take_reference(whole: SavedModel, source: SavedModel, base: str | None = Non
     probes = columns = values = None
     if fingerprint:
         probes, columns = fingerprint["probes"], fingerprint["columns"]
-        values = (fingerprint["unquantized"] or fingerprint["live"])["base"]
+        values = base_answers(fingerprint, files.read_record(whole.folder / files.MERGE_RECORD))
     # Of another tool's whole model, the base is worth a download only if the user names it.
     if values is None and (base or source.under or fingerprint):
         with suppress(*(() if base else (InputError,))):

@@ -1,6 +1,7 @@
 """An adapter and its base in, a plain transformers model out."""
 
 import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +12,20 @@ import torch
 from chunk_trl.errors import InputError
 from chunk_trl.hub.base import SAMPLE, Base, differing, find_base, wrong_base
 from chunk_trl.hub.fingerprint import provenance
-from chunk_trl.hub.fingerprint.distance import quantization_gap
 from chunk_trl.hub.fingerprint.probe import dtype_name
 from chunk_trl.hub.merge.adapter import Adapter, read_adapter
 from chunk_trl.hub.merge.companions import copy_companions, copy_from_adapter
 from chunk_trl.hub.merge.edits import DoesNotFit, needs_peft, plan_edits
 from chunk_trl.hub.merge.in_memory import load_base, merge_in_memory
+from chunk_trl.hub.merge.quantized import (
+    BASE_WEIGHTS,
+    FLOAT,
+    QUANTIZED,
+    Quantization,
+    Requantized,
+    choose_base_weights,
+    forget_last_weight,
+)
 from chunk_trl.hub.merge.rounding import Rounding
 from chunk_trl.hub.merge.skeleton import build_skeleton, weight_name
 from chunk_trl.hub.merge.streaming import merge_streaming, stored_edits
@@ -75,7 +84,12 @@ def _verify(adapter: Adapter, sample: Callable[[str], torch.Tensor | None]) -> N
 
 
 def _write_weights(
-    adapter: Adapter, base: Base, skeleton: Any, dtype: torch.dtype | None, folder: Path
+    adapter: Adapter,
+    base: Base,
+    skeleton: Any,
+    dtype: torch.dtype | None,
+    quantization: Quantization | None,
+    folder: Path,
 ) -> tuple[torch.dtype, Rounding, list[str]]:
     quantized = getattr(skeleton.config, "quantization_config", None) is not None
     checkpoint = {} if quantized else base.checkpoint()
@@ -83,44 +97,38 @@ def _write_weights(
         stored = shards.commonest_dtype(checkpoint.values()) if checkpoint else skeleton.config.dtype
         name = adapter.fingerprint["dtype"] if adapter.fingerprint else dtype_name(stored)
         dtype = DTYPES.get(name, torch.float32)
+    requantized = quantization.weights_in(skeleton) if quantization else {}
     reason = needs_peft(adapter)
     if not checkpoint:
         reason = f"its base is stored {'quantized' if quantized else 'without safetensors'}"
     if reason is None:
         layout = naming.locate(skeleton, checkpoint, skeleton.state_dict())
         edits = plan_edits(adapter, skeleton)
-        if (by_key := stored_edits(skeleton, checkpoint, layout, edits)) is not None:
-            keys = layout.direct
+        keys, by_key = layout.direct, stored_edits(skeleton, checkpoint, layout, edits)
+        if by_key is not None and not layout.made.intersection(requantized):
             _verify(adapter, lambda name: checkpoint[keys[name]].read(0, SAMPLE) if name in keys else None)
             as_base = is_same_model(files.read_json(base.folder / files.CONFIG), skeleton.config.to_dict())
+            for name in requantized.keys() & keys:
+                assert quantization
+                stored_as = vars(checkpoint[keys[name]])
+                checkpoint[keys[name]] = Requantized(
+                    **stored_as, quantization=quantization, transposed=requantized[name]
+                )
             rounding = merge_streaming(skeleton, checkpoint, layout, edits | by_key, dtype, folder, as_base=as_base)
+            forget_last_weight()
             return dtype, rounding, []
         reason = "it changes weights that transformers rearranges on loading"
     model = load_base(base, skeleton, adapter)
     weights = model.state_dict()
     replaced = {weight_name(key) for key in adapter.tensors}
     _verify(adapter, lambda name: None if name in replaced or name not in weights else weights[name].flatten()[:SAMPLE])
+    for name, transposed in requantized.items():
+        assert quantization
+        weights[name].copy_(quantization.round_trip(weights[name], transposed))
     note = f"PEFT merged this adapter with the whole model in memory, because {reason}."
     rounding = merge_in_memory(model, adapter, dtype, folder)
     carry_weights(model, base, folder)
     return dtype, rounding, [note]
-
-
-def _quantization_notes(adapter: Adapter, *, dequantized: bool) -> tuple[list[str], list[str]]:
-    bits = adapter.fingerprint and adapter.fingerprint["quantization"]
-    if dequantized:
-        return ["The base is stored quantized. Its dequantized weights, which training saw, were used: no gap."], []
-    if not bits:
-        return [], []
-    used = (
-        f"The adapter was trained on a base in {bits} precision and is merged into that base's original float weights."
-    )
-    if (measured := quantization_gap(adapter.fingerprint)) is None:
-        return [f"{used} `chunk-trl check` measures the gap that this leaves."], []
-    gap, update = measured
-    note = f"{used} This leaves a gap of {gap:.3g} nats to the model that trained; training moved it {update:.3g} nats."
-    warning = f"The gap to the {bits} model is larger than the update; evaluate the merged model before you rely on it."
-    return [note], [warning] if gap > update else []
 
 
 def _export_lora(adapter: Adapter, target: Path) -> MergeResult:
@@ -142,34 +150,52 @@ def merge_adapter(
     as_lora: bool = False,
     base: str | os.PathLike[str] | None = None,
     revision: str | None = None,
+    base_weights: str | None = None,
 ) -> MergeResult:
     """Merge a PEFT adapter into its base, and write a model that plain transformers loads.
 
-    `dtype` defaults to the one the model was trained in, or failing that the base's. `as_lora` writes a CURLoRA
-    adapter as the equal LoRA adapter instead. `base` and `revision` say where the base is, if it has moved.
+    `dtype` defaults to the one the model was trained in, or failing that the base's; and to float32 if that would round
+    much of the update away. `as_lora` writes a CURLoRA adapter as the equal LoRA adapter instead. `base` and `revision`
+    say where the base is, if it has moved. After training on a quantized base, `base_weights` is `quantized` for the
+    weights that training saw or `float` for the originals, which are the default only if measured to be no worse.
     `output_dir` must be absent or empty, and appears whole or not at all.
 
     Example:
         >>> print(merge_adapter("runs/curlora", "runs/merged", dtype="bfloat16"))
     """
     wanted = parse_dtype(dtype)
+    if base_weights not in (None, *BASE_WEIGHTS):
+        raise InputError(f"base_weights is {base_weights!r}; use {' or '.join(BASE_WEIGHTS)}.")
     target = Path(output_dir).expanduser()
     source = files.model_folder(adapter_dir)
     refuse_taken(target)
     adapter = read_adapter(source)
     if as_lora:
-        if wanted or base or revision:
-            raise InputError("--as_lora is exact and reads no base; leave out --dtype, --base and --revision.")
+        if wanted or base or revision or base_weights:
+            raise InputError(
+                "--as_lora is exact and reads no base; leave out --dtype, --base, --base_weights and --revision."
+            )
         return _export_lora(adapter, target)
     if reason := why_unmergeable(adapter.config):
         raise InputError(f"{reason}, checked or pushed. Load it with PEFT, and share it as it is with `hf upload`.")
 
     found = _choose_base(adapter, os.fspath(base) if base else None, revision)
     skeleton = build_skeleton(adapter, found.config())
-    dequantized = getattr(skeleton.config, "quantization_config", None) is not None
+    if getattr(skeleton.config, "quantization_config", None) is None:
+        quantization, about_quantization, warnings = choose_base_weights(adapter, base_weights)
+    else:
+        quantization, warnings = None, []
+        about_quantization = ["The base is stored quantized. Its dequantized weights, which training saw, were used."]
     with whole_or_absent(target) as folder, torch.no_grad():
         try:
-            used, rounding, notes = _write_weights(adapter, found, skeleton, wanted, folder)
+            used, rounding, notes = _write_weights(adapter, found, skeleton, wanted, quantization, folder)
+            if wanted is None and (lost := rounding.lost) > MUCH_ROUNDED_AWAY:
+                why = f"The weights are float32, since {dtype_name(used)} would round away {lost:.0%} of the update."
+                shutil.rmtree(folder)
+                folder.mkdir()
+                skeleton = build_skeleton(adapter, found.config())  # merging has changed its config
+                used, rounding, notes = _write_weights(adapter, found, skeleton, torch.float32, quantization, folder)
+                notes.insert(0, why)
         except DoesNotFit as error:
             raise wrong_base(found, adapter.trained_on, str(error)) from None
         notes += copy_companions(source, found, folder, generates=skeleton.can_generate())
@@ -178,13 +204,13 @@ def merge_adapter(
             "base": provenance.describe_base(found.name, found.commit),
             "run": {"method": adapter.method, "settings": adapter.settings, "datasets": []},
             "dtype": dtype_name(used),
+            "base_weights": QUANTIZED if quantization else FLOAT,
             "rounded_away": rounding.lost,
             "checksums": shards.checksums(folder),
         }
         files.write_json(folder / files.MERGE_RECORD, record)
 
     name = dtype_name(used)
-    about_quantization, warnings = _quantization_notes(adapter, dequantized=dequantized)
     if rounding.lost > MUCH_ROUNDED_AWAY:
         warnings.append(f"Much of the update is lost in {name}; --dtype float32 keeps it.")
     if not rounding.update:

@@ -204,6 +204,8 @@ def _introduction(facts: Facts) -> str:
     if facts.merge:
         dtype, lost = inline(facts.merge["dtype"]), facts.merge["rounded_away"]
         sentences.append(f"The adapter is merged into {dtype} weights, which round away {lost:.1%} of its update.")
+        if facts.merge.get("base_weights") == "quantized":
+            sentences.append("They hold the base's quantized values, which it trained on.")
     if facts.run["datasets"]:
         sentences.append(f"Data: {', '.join(map(inline, facts.run['datasets']))}.")
     if facts.lacks_licence:
