@@ -8,6 +8,7 @@ from typing import Any
 # PEFT takes seconds to import, so the `chunk-trl` program registers CURLoRA itself, once it has more to do than help.
 if Path(sys.argv[0]).stem != "chunk-trl":
     import_module("chunk_trl.curlora")
+    import_module("chunk_trl.models.unused_packages").keep_unused_packages_quiet()
 
 # Loaded on first use, so that merging an adapter does not wait for TRL's trainers to import.
 _HOMES = {

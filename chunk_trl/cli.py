@@ -94,6 +94,7 @@ def _dispatch(argv: list[str]) -> int | None:
 
 def _load(target: str) -> Command:
     import_module("chunk_trl.curlora")  # registers it with PEFT
+    import_module("chunk_trl.models.unused_packages").keep_unused_packages_quiet()
     if target.endswith(".py"):
         return runpy.run_path(str(_recipes_folder() / target))["main"]
     module, function = target.split(":")

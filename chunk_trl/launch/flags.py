@@ -212,8 +212,13 @@ def _check_ranges(given: dict[str, Any]) -> None:
 
 def _check_stages(given: dict[str, Any]) -> None:
     """A recipe trains and evaluates unless told not to. Refuse what needs a stage that is turned off."""
+    best = [name for name in ("early_stopping_patience", "load_best_model_at_end") if given.get(name)]
+    if best and given.get("eval_strategy") == "no":
+        raise InputError(f"--{best[0]} needs held-out checks during the run, but --eval_strategy is no. Keep one.")
+    if best and given.get("load_best_model_at_end") is False:
+        raise InputError(f"--{best[0]} keeps the best model, but --load_best_model_at_end is false. Keep one.")
     if given.get("do_eval") is False:
-        wants = [name for name in ("eval_dataset_name", "eval_steps", "load_best_model_at_end") if given.get(name)]
+        wants = [name for name in ("eval_dataset_name", "eval_steps", *best) if given.get(name)]
         if wants := wants or ["eval_strategy"] * (given.get("eval_strategy", "no") != "no"):
             raise InputError(f"--{wants[0]} needs evaluation, but --do_eval is false. Keep one.")
     if given.get("do_train") is False:

@@ -84,6 +84,7 @@ class MergeAndPushCallback(TrainerCallback):
             check_access(**self._destination(args))
             revision = (getattr(args, "model_init_kwargs", None) or {}).get("revision")
             self._baseline = take_baseline(model, tokenizer, revision=revision, untrained=state.global_step == 0)
+            self._base = None if active_config(model) else loaded_base(model.name_or_path, self._baseline.revision)
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # By on_train_begin a resumed run has loaded its checkpoint, and the base is gone.
@@ -121,8 +122,8 @@ class MergeAndPushCallback(TrainerCallback):
         with cache_restored(model):
             model.save_pretrained(folder)
         processor.save_pretrained(folder)
-        if active_config(model) is None and (base := loaded_base(model.name_or_path, baseline.revision)):
-            carry_over(model, base, folder)
+        if self._base:
+            carry_over(model, self._base, folder)
         stops = taught_stop(getattr(loader, "dataset", None), processor)
         record_fingerprint(model, processor, folder, baseline, args=args, stop_token_ids=stops)
 

@@ -4,6 +4,8 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence, Sized
 from contextlib import ExitStack
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -71,6 +73,8 @@ class Run:
         if flags.hub:
             check_access(**vars(flags.hub))
         claim_device(flags.training)
+        if (flags.model.load_in_4bit or flags.model.load_in_8bit) and find_spec("bitsandbytes"):
+            import_module("bitsandbytes")  # before PEFT does, which would keep its warnings from a user who needs them
         if self._start.checkpoint:
             Choices.of_checkpoint(flags, self._start.checkpoint).apply_to(flags.training)
         for warning in device_warnings(flags.training, flags.dtype):
@@ -183,6 +187,7 @@ class Run:
                         stop_token_ids=list(stop_token_ids),
                         datasets=datasets,
                         revision=flags.model.model_revision,
+                        base_losses=trainer._base_losses,
                         write=self._main,
                     )
             if self._main:

@@ -58,6 +58,11 @@ def read_ahead(tensor: Tensor) -> None:
         _advise(tensor.data_ptr() + start, min(_READ_AHEAD, tensor.nbytes - start), _WILLNEED)
 
 
+def page_out(tensor: Tensor) -> None:
+    """Give back the pages of a mapped tensor that will not be read again."""
+    _advise(tensor.data_ptr(), tensor.nbytes, _PAGEOUT)
+
+
 class PageLimit:
     """In force for as long as this object lives."""
 

@@ -34,6 +34,18 @@ class Base:
     """None for a local folder."""
     unreachable: bool = False
 
+    def __post_init__(self) -> None:
+        self._first_seen = self._stamps()
+
+    def was_replaced(self) -> bool:
+        """Whether its config or its weights have been written to or removed since this object was made."""
+        now = self._stamps()
+        return any(now.get(name) != stamp for name, stamp in self._first_seen.items())
+
+    def _stamps(self) -> dict[str, tuple[int, int]]:
+        paths = (self.folder / files.CONFIG, *self.folder.glob("model*.safetensors*"))
+        return {path.name: (path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()}
+
     def __str__(self) -> str:
         return f"{self.name} at revision {self.commit[:12]}" if self.commit else self.name
 

@@ -4,6 +4,7 @@ The check's fresh process uses this file, hence the relative imports.
 """
 
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,6 +56,32 @@ def in_memory(values: Tensor) -> Tensor:
     lead = values.data_ptr() % _ALIGNMENT
     memory = torch.empty(lead + values.nbytes, dtype=torch.uint8)
     return memory[lead:].view(values.dtype).view(values.shape).copy_(values)
+
+
+def leave_files(model: nn.Module) -> None:
+    """Read into memory whatever of `model` is still mapped from the files that it was loaded from.
+
+    A mapped weight changes when its file is written over, and kills the process if the file gets shorter.
+    """
+    files = mapped_pages.private_files()
+    copies: dict[tuple[Any, ...], Tensor] = {}  # so that two tensors on the same memory stay so
+    for tensor in {tensor for own in (*model.parameters(), *model.buffers()) for tensor in _with_attached(own)}:
+        values = tensor.data
+        if type(values) is not Tensor or not values.is_cpu or not values.numel() or mapped_pages.is_shared(values):
+            continue
+        # Only Linux lists a process's mappings. Elsewhere, any memory that torch does not own may be one.
+        if mapped_pages.is_in(files, values) if sys.platform == "linux" else not values.untyped_storage().resizable():
+            place = (values.data_ptr(), values.dtype, values.shape, values.stride())
+            tensor.data = copies[place] = copies[place] if place in copies else in_memory(values)
+            mapped_pages.page_out(values)  # or the model is resident twice until the last tensor has left its file
+
+
+def _with_attached(tensor: Tensor) -> Iterator[Tensor]:
+    """bitsandbytes keeps a weight's scales in its attributes."""
+    state = getattr(tensor, "quant_state", None)
+    for owner in (tensor, state, getattr(state, "state2", None)):
+        yield from (value for value in getattr(owner, "__dict__", {}).values() if isinstance(value, Tensor))
+    yield tensor
 
 
 @contextmanager

@@ -22,6 +22,13 @@ from chunk_trl.models.towers import lies_in, towers
 
 def carry_over(model: Any, base: Base, folder: Path) -> None:
     """Call it once `model`, which was loaded from `base`, and its tokenizer have been saved to `folder`."""
+    if base.was_replaced():
+        warnings.warn(
+            f"The base {base} was written to during the run, which changed nothing of the training. But the saved "
+            "model takes nothing over from its files, such as a licence or tensors that transformers does not load.",
+            stacklevel=1,
+        )
+        return
     add_companions(base, folder)
     carry_weights(model, base, folder)
 

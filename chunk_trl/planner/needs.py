@@ -126,6 +126,6 @@ def disk_bytes(job: Job, sizes: Sizes, peak: Peak, chunk_num: int, state: str) -
     """In the output folder. The starting model's download comes on top."""
     store = sizes.trainable * resting_bytes(job, sizes) if chunk_num > 1 and state != "reset" else 0
     checkpoint = sizes.saved_bytes + peak.active * (4 * peak.has_master + state_bytes(job.optimizer)) + store
-    is_copied = job.weights == DISK and (job.adapter is None or job.config.dtype != job.dtype)
+    is_copied = job.weights == DISK
     working = Streaming.of(job, sizes.units, on_gpu=False).resting * is_copied + (store if state == "disk" else 0)
     return job.checkpoints * checkpoint + sizes.saved_bytes + working

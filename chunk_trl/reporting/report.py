@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,11 @@ def write_report(
     curve = held_out[:-1] if args.load_best_model_at_end else held_out
     before = held_out[0][1] if held_out and held_out[0][0] == 0 else None  # unknown for data given to a resume
     verdict = judge(train, curve[-1:] if before is None else curve, args.learning_rate, coverage)
+    kept_best = args.load_best_model_at_end and state.best_model_checkpoint
+    saved_step = state.best_global_step if kept_best else state.global_step
+    if saved_step < state.global_step:
+        why = "The run stopped early, and the" if trainer.stopped_early else "The"
+        verdict = replace(verdict, advice=f"{why} model of step {saved_step:,} is the one saved, as it scored best.")
     cycle_steps = plan.cycle_steps if plan and plan.chunk_num > 1 else None
     draw_losses(train, curve, cycle_steps, verdict.outcome.capitalize()).savefig(folder / PLOT)
 
@@ -66,6 +71,7 @@ def write_report(
         "chunks": asdict(plan) | {"chunk_weights": trainer.chunk_weights} if plan else None,
         "coverage": coverage,
         "steps": state.global_step,
+        "saved_step": saved_step,
         "epochs": state.epoch,
         "device": args.device.type,
         "dtype": str(trainer.model.dtype).removeprefix("torch."),

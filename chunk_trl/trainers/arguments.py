@@ -12,6 +12,7 @@ from chunk_trl.chunking.schedule import ORDERS, STRATEGIES
 from chunk_trl.chunking.streaming.units import PLACES
 from chunk_trl.errors import InputError
 from chunk_trl.models.precision import card_has_bf16
+from chunk_trl.trainers.callbacks.held_out import any_schedule_for_best
 from chunk_trl.trainers.distributed.deepspeed_config import join_processes, require_deepspeed
 
 _CHOICES = {
@@ -51,6 +52,7 @@ class ChunkArguments:
     enable_chunk_prefetch: bool = flag(True, "Move a kept state while the device computes, not while it waits.")
     resume_anyway: bool = flag(False, "Resume although the data or a setting differs from the checkpoint's.")
     chunk_weights: str = flag(AUTO, "Where weights wait while their layer is not running: `device`, `cpu` or `disk`.")
+    early_stopping_patience: int | None = flag(None, "Stop after N held-out checks with no gain, and keep the best.")
 
     kept_weight_bytes = 0  # of streamed weights, what a plan has found room for on the device
     learning_rate_is_derived = False  # true while the rate is unset, or is one that `use_derived_rate` has set
@@ -79,7 +81,8 @@ class ChunkArguments:
         # TRL takes an unset `bf16` as true, which raises on a CPU, or crawls with `use_cpu`.
         if getattr(self, "bf16", False) is None and (getattr(self, "use_cpu", False) or not _accelerator_has_bf16()):
             self.bf16 = False
-        getattr(super(), "__post_init__", lambda: None)()
+        with any_schedule_for_best(self):
+            getattr(super(), "__post_init__", lambda: None)()
         join_processes(self)
 
 

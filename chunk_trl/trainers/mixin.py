@@ -30,6 +30,7 @@ from chunk_trl.trainers.callbacks.loss_watch import LossWatch
 from chunk_trl.trainers.callbacks.weight_watch import WeightWatch
 from chunk_trl.trainers.distributed import deepspeed_config, parallel
 from chunk_trl.trainers.fingerprinting import Fingerprinting
+from chunk_trl.trainers.fresh_models import FreshModels
 from chunk_trl.trainers.model_setup import ModelSetup
 from chunk_trl.trainers.rates import choose_learning_rate, is_ours
 from chunk_trl.trainers.stock_hooks import StockHooks, freeze_unsaved
@@ -38,7 +39,7 @@ from chunk_trl.trainers.weight_streaming import WeightStreaming
 _Trainer: Any = object  # stands for the trainer that follows the mixin
 
 
-class ChunkUpdateMixin(Fingerprinting, ModelSetup, WeightStreaming, StockHooks, _Trainer):
+class ChunkUpdateMixin(FreshModels, Fingerprinting, ModelSetup, WeightStreaming, StockHooks, _Trainer):
     """Gives a `Trainer` chunk updates. List it first, and pass arguments that extend `ChunkArguments`.
 
     ```python
@@ -65,7 +66,6 @@ class ChunkUpdateMixin(Fingerprinting, ModelSetup, WeightStreaming, StockHooks, 
         config = next((given for given in (*args, *kwargs.values()) if isinstance(given, ChunkArguments)), None)
         with without_hub_kernels(getattr(config, "model_init_kwargs", None)):  # TRL loads what is given by path
             super().__init__(*args, **kwargs)
-        device = self.args.device
         if not isinstance(self.args, ChunkArguments):
             raise InputError(
                 f"{type(self).__name__} got {type(self.args).__name__}, which has no chunk fields. Pass a dataclass "
@@ -75,11 +75,7 @@ class ChunkUpdateMixin(Fingerprinting, ModelSetup, WeightStreaming, StockHooks, 
         # Behind the stock flow callback, whose wish to save a watch may veto, and before all others: they must see
         # current weights, and must not save a model that a watch would stop.
         self.callback_handler.callbacks[1:1] = [EngineSteps(self), self.loss_watch, self._weight_watch]
-        prevent_repacking(self.model)
-        keep_own_head(self.model)
-        freeze_unsaved(self.model)
-        if self.args.chunk_tuning or triton_is_broken(device):
-            use_sliced_head(self.model)
+        self._suit_model_to_engine()
         parallel.require_asked_engine(self)
         parallel.suit_fsdp_to_embedding(self)
         self._offload_settings = OffloadSettings.read(self.args.enable_chunk_prefetch)
@@ -142,6 +138,13 @@ class ChunkUpdateMixin(Fingerprinting, ModelSetup, WeightStreaming, StockHooks, 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         with self._signals, self._engine.folded() if self._engine else nullcontext():
             super().save_model(*args, **kwargs)
+
+    def _suit_model_to_engine(self) -> None:
+        prevent_repacking(self.model)
+        keep_own_head(self.model)
+        freeze_unsaved(self.model)
+        if self.args.chunk_tuning or triton_is_broken(self.args.device):
+            use_sliced_head(self.model)
 
     def _list_slots(self, listed: bool) -> None:
         if self._engine:

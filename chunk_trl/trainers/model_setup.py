@@ -40,14 +40,18 @@ class ModelSetup(_Trainer):
         if kwargs.get("peft_config") and (model := _modules_of(model, given, options)):
             kwargs["peft_config"] = aim_adapter(kwargs["peft_config"], model, text_only=text_only)
         super().__init__(*args, **kwargs)
+        self._text_only, self._asked_revision = text_only, options.get("revision")
+        self._set_up_model()
+
+    def _set_up_model(self) -> None:
         self._loaded_base = None
         if not isinstance(inner := unwrapped(self.model), PreTrainedModel):
             return
         _suit_fused_head(inner)
-        if text_only and active_config(self.model) is None:
+        if self._text_only and active_config(self.model) is None:
             freeze_towers(inner)
         if self.args.should_save and self.model is inner:
-            revision = options.get("revision") or getattr(inner, "loaded_revision", None)
+            revision = self._asked_revision or getattr(inner, "loaded_revision", None)
             self._loaded_base = loaded_base(inner.name_or_path, revision)
             if self._loaded_base:
                 fetch_companions(self._loaded_base)  # now, since the Hub may be out of reach when training ends

@@ -78,8 +78,13 @@ class StockHooks(_Trainer):
             self._after_stock_loading(Path(resume_from_checkpoint))
 
     def _load_best_model(self) -> None:
-        super()._load_best_model()
-        self._after_stock_loading(Path(self.state.best_model_checkpoint))
+        if not self._load_weights(best := Path(self.state.best_model_checkpoint)):
+            super()._load_best_model()
+            self._after_stock_loading(best)
+
+    def _take_settings_of(self, trial: Any) -> None:
+        """Write a search's trial into the arguments, before the stock `train()` would."""
+        self._hp_search_setup(trial)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         self._before_optimizer(max_steps, None if resume_from_checkpoint is None else Path(resume_from_checkpoint))

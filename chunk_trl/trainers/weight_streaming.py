@@ -16,12 +16,12 @@ from chunk_trl.chunking.offload.settings import OffloadSettings
 from chunk_trl.chunking.streaming.stream import Stream, stream_of, stream_weights
 from chunk_trl.chunking.streaming.units import CPU, DEVICE, DISK
 from chunk_trl.errors import InputError
-from chunk_trl.model_folder.working_copies import CopiesToDisk, loading_to_disk
+from chunk_trl.model_folder.working_copies import CopiesToDisk, leave_files, loading_to_disk
 from chunk_trl.models.adapted import active_config, unwrapped
 from chunk_trl.models.own_class import on_meta, read_config
 from chunk_trl.planner import needs
 from chunk_trl.trainers.arguments import AUTO, ChunkArguments
-from chunk_trl.trainers.checkpoints.crash_safety import CrashSafety
+from chunk_trl.trainers.checkpoints.best import BestModel
 from chunk_trl.trainers.workload import asked_engine, describe_machine
 
 WAIT_LIMIT = 0.1  # of the steps' time
@@ -29,7 +29,7 @@ _JUDGED_STEPS = 8
 _ENGINES = {"ddp": "DDP", "fsdp2": "FSDP"}
 
 
-class WeightStreaming(CrashSafety):
+class WeightStreaming(BestModel):
     """`chunk_weights` is where the weights wait, and `weight_wait_share` how much of the steps' time went to that."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -40,6 +40,8 @@ class WeightStreaming(CrashSafety):
             self._place = _auto_place(config, model, kwargs)
         elif self._place != DEVICE:
             require_streamable(config, _engine(config), _unsuited(config, model, kwargs))
+        if config:
+            self._leave_files(model, config.device)  # now, since DPO's constructor already runs the model
         with ExitStack() as self._loading:
             if self._place != DEVICE and isinstance(model, str):
                 config.model_init_kwargs = {**(config.model_init_kwargs or {}), "device_map": None}
@@ -49,6 +51,9 @@ class WeightStreaming(CrashSafety):
         if self._watch:
             self.model.to(self.args.device)  # the stock trainer leaves some models where they are
             self.add_callback(self._watch)
+        for held in (self.model if self._place != CPU else None, getattr(self, "ref_model", None)):
+            if isinstance(held, nn.Module):
+                leave_files(held)
 
     @property
     def chunk_weights(self) -> str:
@@ -64,7 +69,13 @@ class WeightStreaming(CrashSafety):
 
     def _before_placing(self, model: Any) -> None:
         self._loading.close()
+        self._leave_files(model, self.args.device)
         self._streamed(model)
+
+    def _leave_files(self, model: Any, device: torch.device) -> None:
+        """Unless the weights are about to be copied anyway, to a GPU or to working copies."""
+        if isinstance(model, nn.Module) and (self._place == CPU or (self._place == DEVICE and device.type == "cpu")):
+            leave_files(model)
 
     def _streamed(self, model: Any) -> Stream | None:
         if self._place != DEVICE and stream_of(model) is None:
@@ -75,7 +86,7 @@ class WeightStreaming(CrashSafety):
         return stream_of(model)
 
     def _settings_to_keep(self) -> dict[str, Any]:
-        settings = CrashSafety._settings_to_keep(self)
+        settings = BestModel._settings_to_keep(self)
         if self.chunk_weights == DEVICE:
             return settings
         return settings | {

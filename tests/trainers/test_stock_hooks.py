@@ -32,6 +32,7 @@ EXTENDED = {
 }
 # What only one kind of trainer has stays with the class that extends it.
 ELSEWHERE = {
+    "float_base.py": (SFTTrainer, {"_metrics"}),
     "seq2seq.py": (Seq2SeqTrainer, {"_gen_kwargs"}),
     "pretrain.py": (SFTTrainer, {"_prepare_dataset", "_tokenizer"}),
     "dpo/one_model.py": (DPOTrainer, {"_prepare_dataset", "_precompute_ref_logps", "_tokenizer", "_metrics"}),
@@ -50,6 +51,7 @@ def private_names_of(kind):
 def test_the_private_trainer_methods_that_we_extend_are_as_we_expect():
     assert {name for name in vars(StockHooks) if name in vars(Trainer) and name[1] != "_"} == EXTENDED.keys()
     assert {name: parameters(getattr(Trainer, name)) for name in EXTENDED} == EXTENDED
+    assert parameters(Trainer._hp_search_setup) == "trial"
 
 
 def test_the_private_trl_methods_that_we_extend_are_as_we_expect():
@@ -86,5 +88,7 @@ def test_no_other_file_uses_a_private_name_of_a_trainer_or_of_accelerate():
                 used |= {part.name for part in node.body if isinstance(part, ast.FunctionDef)}
         found[file.relative_to(root).as_posix()] = used & theirs
     found["dpo/reference_pass.py"].discard("_save")  # a method of its own class
-    expected = {"stock_hooks.py": set(EXTENDED)} | {file: names for file, (_, names) in ELSEWHERE.items()}
+    expected = {"stock_hooks.py": {*EXTENDED, "_hp_search_setup"}} | {
+        file: names for file, (_, names) in ELSEWHERE.items()
+    }
     assert {file: names for file, names in found.items() if names} == expected

@@ -37,7 +37,7 @@ def stream_weights(
 ) -> None:
     """`place` is `cpu` or `disk`. The top `kept_bytes` of the model, and its small weights, stay on the device.
 
-    With `disk`, a frozen weight stays in the file that it was mapped from. The others get a working copy in `folder`.
+    With `disk`, each weight gets a working copy in `folder`, a frozen one too: its own file might be written over.
     """
     units = find_units(model)
     units = units[: beyond([unit.size for unit in units], kept_bytes)]
@@ -46,8 +46,7 @@ def stream_weights(
         limit, files = mapped_pages.PageLimit(), mapped_pages.private_files()
         limit.attach(model)
         for weight in (weight for unit in units for weight in unit.weights):
-            if weight.requires_grad or not (mapped_pages.is_in(files, weight) and weight.is_contiguous()):
-                weight.data = working_copy(weight.data, folder, limit)
+            weight.data = working_copy(weight.data, folder, limit)
         streamed = {weight for unit in units for weight in unit.weights}
         for weight in model.parameters() if device.type == "cpu" else ():
             if weight not in streamed and (mapped_pages.is_in(files, weight) or mapped_pages.is_shared(weight)):

@@ -25,6 +25,7 @@ _STEPS = {
     "learning_rate RATE": "the peak rate (default: derived from the model and method)",
     "per_device_train_batch_size N": "rows in one pass (default: 8)",
     "gradient_accumulation_steps N": "passes in one step",
+    "early_stopping_patience N": "stop after N held-out checks with no gain, and keep the best model",
     "seed N": "for the order of rows and of chunks (default: 42)",
 }
 _DEVICE = {

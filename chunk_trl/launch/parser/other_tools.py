@@ -144,7 +144,6 @@ ADVICE: dict[str, str | dict[str, str]] = {
     "evals_per_epoch": "Write `eval_strategy: epoch`, or give `eval_steps` in steps or as a share of the run",
     "saves_per_epoch": "Write `save_strategy: epoch`, or give `save_steps` in steps or as a share of the run",
     "auto_resume_from_checkpoints": "Write `resume_from_checkpoint: auto`",
-    "early_stopping_patience": "Remove it: `load_best_model_at_end` keeps the best checkpoint",
     **dict.fromkeys(("wandb_project", "wandb_entity", "wandb_watch", "wandb_log_model", "wandb_mode"), _WANDB),
     **dict.fromkeys(
         ("model_type", "tokenizer_type", "processor_type", "is_llama_derived_model", "is_mistral_derived_model"),

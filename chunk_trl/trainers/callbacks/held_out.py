@@ -1,10 +1,13 @@
 """How often a recipe measures the held-out loss, when the user has not said."""
 
 import math
-from collections.abc import Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import contextmanager
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from chunk_trl.errors import InputError
 
 _MOST_CHECKS = 10
 _MOST_CHECKS_BY_EPOCH = 5
@@ -41,3 +44,17 @@ class HeldOutChecks(TrainerCallback):
         due = state.global_step % interval == 0 and steps_left > interval // 4
         if due or (args.load_best_model_at_end and not steps_left):
             control.should_evaluate = True
+
+
+@contextmanager
+def any_schedule_for_best(args: Any) -> Iterator[None]:
+    """Run the stock arguments' checks inside this. They want a save at every check, which `BestModel` does not need."""
+    patience = args.early_stopping_patience
+    if patience is not None and not (isinstance(patience, int) and patience > 0):
+        raise InputError(f"early_stopping_patience is {patience!r}; use a whole number from 1 up, or leave it unset.")
+    if not (patience or getattr(args, "load_best_model_at_end", False)):
+        yield
+        return
+    args.load_best_model_at_end, args.metric_for_best_model = False, args.metric_for_best_model or "loss"
+    yield
+    args.load_best_model_at_end = True

@@ -20,7 +20,7 @@ from chunk_trl.models.adapted import active_config
 from chunk_trl.trainers.checkpoints.files import STAGING, commit, discard, is_abandoned, list_checkpoints, sweep
 from chunk_trl.trainers.checkpoints.prompt_encoder import save_prompt_encoder
 from chunk_trl.trainers.checkpoints.rehearsal import rehearse_save
-from chunk_trl.trainers.checkpoints.resuming import Resuming
+from chunk_trl.trainers.checkpoints.resuming import Resuming, without_stock_comparison
 from chunk_trl.trainers.checkpoints.stop_signals import StopSignals
 
 _PLANNED = (
@@ -57,7 +57,7 @@ class CrashSafety(Resuming):
         self._begin_record(checkpoint)
         self._prove_saving()
         self._saved_step = None
-        with self._signals:
+        with self._signals, without_stock_comparison(checkpoint):
             output = super().train(checkpoint and str(checkpoint), *args, **kwargs)
             if not self._save_follows and self._signals.arrived(self.args.device, self.args.world_size):
                 self._rescue()

@@ -1,5 +1,6 @@
 """`Resuming`: a resume takes a whole checkpoint, and either is the run that was saved or says how it differs."""
 
+import logging
 import pickle
 import warnings
 from collections.abc import Iterator, Sequence
@@ -216,6 +217,22 @@ class Resuming(StockHooks):
     def _note(self, text: str) -> None:
         if self.args.should_save:
             warnings.warn(text, stacklevel=1)
+
+
+@contextmanager
+def without_stock_comparison(checkpoint: Path | None) -> Iterator[None]:
+    """`Trainer` warns that the intervals or the batch size are not the checkpoint's. Ours are compared and applied."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "do not match the ones in the `trainer_state.json`" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.trainer_utils")
+    if checkpoint and saved_run(checkpoint):
+        logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
 
 
 def _is_score(log_entry: dict[str, Any]) -> bool:

@@ -91,7 +91,7 @@ def test_an_adapter_trains_alike_on_a_streamed_base_which_is_never_written(tmp_p
         assert_same_bits(found[place], found["device"])
         if place == "cpu":
             assert stream_of(trainer.model).traffic.written_bytes == 0
-    assert trainer.model.get_output_embeddings().weight.untyped_storage().filename is None  # no working copy
+    assert is_shared(trainer.model.get_output_embeddings().weight)  # a working copy
 
 
 def test_dpo_trains_alike_on_streamed_weights(tmp_path):

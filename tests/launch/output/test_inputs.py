@@ -137,6 +137,13 @@ def test_a_score_on_new_held_out_data_is_never_set_beside_one_on_the_old(done, s
     assert any("the held-out data differs" in warning for warning in report["warnings"])
 
 
+def test_a_resume_saves_and_scores_as_its_own_flags_say(done):
+    assert done.run(f"{AUTO} --max_steps 8 --save_steps 3 --eval_steps 7") == 0
+    log = json.loads((done.out / "trainer_state.json").read_text())["log_history"]
+    assert (done.out / "checkpoint-6").is_dir() and [e["step"] for e in log if "eval_loss" in e][-2:] == [7, 8]
+    assert next(entry for entry in log if entry["step"] == 5)["learning_rate"] == pytest.approx(5e-3)
+
+
 def test_a_finished_folder_without_checksums_is_done_with_a_note(done, capsys):
     record = json.loads((done.out / ".run.json").read_text())
     record.pop("inputs", None)
