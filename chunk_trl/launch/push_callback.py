@@ -17,7 +17,7 @@ from chunk_trl.hub.push.access import check_access, validate_id
 from chunk_trl.hub.push.publish import PublishResult, publish, push_command
 from chunk_trl.hub.saving import mend_generation_config, require_base_survives
 from chunk_trl.launch.gate import Gate, keep_back_if_poor
-from chunk_trl.model_folder.files import REPORT
+from chunk_trl.model_folder.files import forget_earlier_model
 from chunk_trl.model_folder.source import loaded_base
 from chunk_trl.models.adapted import active_config
 from chunk_trl.models.carry_over import cache_restored, carry_over
@@ -118,7 +118,7 @@ class MergeAndPushCallback(TrainerCallback):
 
     def _save(self, baseline: Baseline, args: Any, model: Any, processor: Any, loader: Any) -> None:
         folder = Path(args.output_dir)
-        (folder / REPORT).unlink(missing_ok=True)  # of an earlier model, which the card would describe
+        forget_earlier_model(folder)
         with cache_restored(model):
             model.save_pretrained(folder)
         processor.save_pretrained(folder)

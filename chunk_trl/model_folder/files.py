@@ -96,6 +96,12 @@ def run_files(folder: Path) -> list[Path]:
     return [folder / name for name in (*_present(folder, _OF_A_RUN), *licences)]
 
 
+def forget_earlier_model(folder: Path) -> None:
+    """Remove our records of a model that another is saved over. Only in a recipe's folder is report.json ours."""
+    for name in (FINGERPRINT, OBJECTIONS, *([REPORT] if (folder / RUN_RECORD).is_file() else [])):
+        (folder / name).unlink(missing_ok=True)
+
+
 def licence_checksums(folder: Path) -> dict[str, int]:
     """By these a copy of a base's licence is told from a licence that the user put in the folder."""
     return {name: zlib.crc32((folder / name).read_bytes()) for name in _present(folder, LICENCES)}

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from chunk_trl.hub.fingerprint.record import Baseline, record_fingerprint, take_baseline
 from chunk_trl.hub.fingerprint.taught_stop import taught_stop
-from chunk_trl.model_folder.files import FINGERPRINT, OBJECTIONS
+from chunk_trl.model_folder.files import FINGERPRINT, forget_earlier_model
 from chunk_trl.models.adapted import unwrapped
 from chunk_trl.models.carry_over import cache_restored
 from chunk_trl.models.widening import fp32_products
@@ -42,8 +42,7 @@ class Fingerprinting(_Trainer):
             super().save_model(output_dir, _internal_call)
         folder = Path(output_dir or self.args.output_dir)
         if self.args.should_save:
-            for name in (FINGERPRINT, OBJECTIONS):  # an earlier model's
-                (folder / name).unlink(missing_ok=True)
+            forget_earlier_model(folder)
         if not _internal_call and self._can_probe():
             with self._probing(f"The model is saved without a {FINGERPRINT}, so `chunk-trl check` can prove less"):
                 record_fingerprint(

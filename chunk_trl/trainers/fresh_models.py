@@ -4,9 +4,7 @@ from typing import Any
 
 from transformers import enable_full_determinism, set_seed
 
-from chunk_trl.hub.fingerprint.record import Baseline
 from chunk_trl.model_folder.working_copies import leave_files
-from chunk_trl.trainers.checkpoints.record import RunRecord
 
 _Trainer: Any = object  # stands for the trainer that follows
 _WORDS_OR_NUMBERS = ("chunk_num", "chunk_update_interval", "chunk_assist_rank")
@@ -21,8 +19,6 @@ class FreshModels(_Trainer):
     optimizer: Any
     lr_scheduler: Any
     _own_optimizer: Any
-    _record: RunRecord | None
-    _probed_base: Baseline | None
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self.model_init is None:
@@ -35,7 +31,9 @@ class FreshModels(_Trainer):
         if self.place_model_on_device:
             self.model.to(self.args.device)
         leave_files(self.model)
-        self.state.global_step, self._record, self._probed_base, self._has_trained = 0, None, None, False
+        self.state.global_step = 0
+        for of_the_last_model in ("_record", "_probed_base", "_has_trained"):
+            self.__dict__.pop(of_the_last_model, None)
         self._set_up_model()
         self._suit_model_to_engine()
         self._derive_learning_rate()

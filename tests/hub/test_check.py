@@ -87,6 +87,10 @@ def test_an_update_that_the_dtype_rounded_away_is_caught(tmp_path):
     assert check_model(run.folder, max_new_tokens=1).passed
 
 
+def test_another_tools_adapter_that_changes_nothing_is_caught(tmp_path):
+    assert "saved before training" in causes(adapter_run(tmp_path, size=0, fingerprint=False).folder)["update"]
+
+
 def test_a_run_that_changed_nothing_is_caught(tmp_path):
     assert "Training changed nothing" in causes(full_run(tmp_path, size=0).folder)["update"]
 

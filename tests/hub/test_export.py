@@ -130,6 +130,12 @@ def test_a_fine_tune_smaller_than_the_rounding_gets_a_warning_and_a_finer_type(t
     assert re.search(r"warn +quantizing costs more than the fine-tune changed.*; (F16|Q8_0) is finer", said.out)
 
 
+def test_by_default_the_type_is_fine_enough_for_the_fine_tune(tools, command, tmp_path):
+    run = convertible_run(tmp_path, size=5e-6)
+    result = json.loads(command("export", run.folder, tmp_path / "m.gguf", "--json", "--max_new_tokens", 1).out)
+    assert result["type"] == "F32" and "F16 is too coarse" in str(result["notes"])
+
+
 def test_a_vision_tower_becomes_an_mmproj_file_that_llama_cpp_loads(tools, command, tmp_path):
     said = command("export", save_with_tower(tmp_path / "model"), tmp_path / "m.gguf", "--max_new_tokens", 1)
     assert f"--mmproj {tmp_path / 'mmproj-m.gguf'}" in said.out

@@ -91,6 +91,12 @@ def test_a_model_whose_base_has_no_score_on_its_held_out_data_is_kept_back():
     assert not objections({"eval_loss_before": None, "eval_loss_after": None})
 
 
+def test_a_model_saved_over_a_poor_one_does_not_inherit_its_record(poor, tmp_path):
+    assert poor.run("--max_steps 8") == 0
+    trainer_for(tmp_path, None, chunks=True).save_model(str(poor.out))
+    assert not (poor.out / "report.json").exists() and not (poor.out / "objections.json").exists()
+
+
 def test_a_card_that_the_user_wrote_into_the_output_folder_outlives_a_resume(poor):
     assert poor.run("--peft_type lora") == 0
     (poor.out / "README.md").write_text("Mine.")

@@ -41,7 +41,10 @@ def test_a_prefix_refuses_checkpointing(job, capsys, flag):
     assert "--activation_checkpointing false" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("method", ["p_tuning", "prefix_tuning", "prompt_tuning"])
+PROJECTED = """prefix_tuning --peft_kwargs '{"prefix_projection": true, "encoder_hidden_size": 8}'"""
+
+
+@pytest.mark.parametrize("method", ["p_tuning", "prefix_tuning", "prompt_tuning", PROJECTED])
 def test_saved_virtual_tokens_go_on_only_by_resuming(job, capsys, method):
     assert job.run(f"--peft_type {method} --save_steps 2") == 0
     first, loss, job.out = job.out, job.report["eval_loss_after"], job.folder / "on"
@@ -57,12 +60,13 @@ def test_the_best_virtual_tokens_are_the_ones_saved(job):
     assert json.loads((job.out / "scores.json").read_text())["eval_loss"] == pytest.approx(best)
 
 
-def test_a_checkpoint_without_its_prompt_encoder_resumes_with_a_warning(job):
+def test_a_checkpoint_without_its_prompt_encoder_resumes_only_if_asked_to(job):
     assert job.run("--peft_type p_tuning --save_steps 2") == 0
     checkpoint, job.out = job.out / "checkpoint-2", job.folder / "on"
     for name in ("prompt_encoder.safetensors", "checkpoint.json"):
         (checkpoint / name).unlink()
-    assert job.run(f"--peft_type p_tuning --resume_from_checkpoint {checkpoint}") == 0
+    assert job.run(f"--peft_type p_tuning --resume_from_checkpoint {checkpoint}") == 2
+    assert job.run(f"--peft_type p_tuning --resume_from_checkpoint {checkpoint} --resume_anyway") == 0
     assert any("start untrained" in warning for warning in job.report["warnings"])
 
 

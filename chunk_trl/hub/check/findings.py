@@ -138,7 +138,10 @@ def judge_fingerprint(seen: Seen, fingerprint: Record, merge: Record) -> list[Fi
     """Two rows: whether the model reproduces the trained one, and whether it is nearer to that than to the base."""
     if fingerprint is None or "weights" not in seen:
         reason = _NO_FINGERPRINT if fingerprint is None else NOT_LOADED
-        return [Finding("fingerprint", "skip", reason), Finding("update", "skip", reason)]
+        update = Finding("update", "skip", reason)
+        if (merge or {}).get("changes_weights") is False:
+            update = Finding("update", "fail", "the adapter changes no weight", "It was saved before training.")
+        return [Finding("fingerprint", "skip", reason), update]
     if "scores" not in seen or not all(map(math.isfinite, seen["scores"])):
         detail = seen["errors"].get("scores", "the model's outputs are not finite")
         cause = "The weights are broken, or are not of the model that trained: tokens that it had may be missing."

@@ -158,6 +158,11 @@ def _modelfile_beside(target: Path) -> Path:
     return path
 
 
+def _blurs_the_update(checked: Checked) -> bool:
+    rows = (row for row in checked.check.findings if row.name in ("update", "quantization"))
+    return any(row.status in ("warn", "fail") for row in rows)
+
+
 def export_gguf(
     model: str, output: str, *, quantize: str | None, llama_cpp: str | None, base: str | None, sampling: Sampling
 ) -> tuple[Checked, list[Path]]:
@@ -181,6 +186,10 @@ def export_gguf(
         conversion = Conversion(tools, source, whole, scratch, base)
         file, tower = scratch / "model.gguf", scratch / "mmproj.gguf"
         checked = conversion.make(type_ or conversion.float_type, file, in_transformers, sampling.max_new_tokens)
+        if type_ is None and _blurs_the_update(checked):
+            conversion.notes.append(f"The file is F32, since {checked.type} is too coarse for this fine-tune.")
+            file.unlink()
+            checked = conversion.make("F32", file, in_transformers, sampling.max_new_tokens)
         moves = {}
         if checked.check.passed:
             moves = {file: target, scratch / modelfile.NAME: _modelfile_beside(target)}

@@ -16,6 +16,7 @@ _TOKENS_ASKED = 100
 _STANDARD_ERRORS = 3
 _TURNS = [*QUESTION, {"role": "assistant", "content": "Air scatters blue light."}, {"role": "user", "content": "Why?"}]
 _CHATS = (QUESTION, _TURNS, [{"role": "system", "content": "Answer briefly."}, *_TURNS])
+NO_THINKING = "--reasoning off"
 _SKEW = "Use a converter and programs of one llama.cpp version, with --llama_cpp."
 
 
@@ -69,7 +70,7 @@ class Examination:
                     detail = f"llama.cpp renders {found[at : at + 60]!r} where training had {text[at : at + 60]!r}"
                     cause = "The file has another template, or llama.cpp misreads this one."
                     return Finding("template", "fail", detail, cause)
-                found, warning = unthinking, "llama-server turns thinking on, unlike training; give it --reasoning off"
+                found, warning = unthinking, f"llama-server turns thinking on, unlike training; give it {NO_THINKING}"
             ours = tokenizer(text, add_special_tokens=False)["input_ids"]
             theirs = self.server.tokenize(found, add_special=True)
             if self._apart_from_spaces(ours) != self._apart_from_spaces(theirs):

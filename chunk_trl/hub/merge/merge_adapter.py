@@ -206,6 +206,7 @@ def merge_adapter(
             "dtype": dtype_name(used),
             "base_weights": QUANTIZED if quantization else FLOAT,
             "rounded_away": rounding.lost,
+            "changes_weights": bool(rounding.update),
             "checksums": shards.checksums(folder),
         }
         files.write_json(folder / files.MERGE_RECORD, record)

@@ -20,7 +20,11 @@ from chunk_trl.trainers.checkpoints.digests import digest_rows
 from chunk_trl.trainers.checkpoints.files import abandon_after, list_checkpoints
 from chunk_trl.trainers.checkpoints.manifest import find_damage, find_edits, saved_run
 from chunk_trl.trainers.checkpoints.optimizer_settings import Groups, group_settings, reapply, scheduled_peak
-from chunk_trl.trainers.checkpoints.prompt_encoder import load_prompt_encoder
+from chunk_trl.trainers.checkpoints.prompt_encoder import (
+    load_projected_prefix,
+    load_prompt_encoder,
+    require_prompt_encoder,
+)
 from chunk_trl.trainers.checkpoints.record import RunRecord, record_run
 from chunk_trl.trainers.checkpoints.validation import newest_whole, read_json, require_same_model
 from chunk_trl.trainers.checkpoints.weight_loading import load_weights, require_same_weights
@@ -109,6 +113,7 @@ class Resuming(StockHooks):
             require_same_weights(self.model, files)
         elif hasattr(self.model, "config") and (checkpoint / ADAPTER_CONFIG).is_file():
             require_same_model(checkpoint, self.model)
+            require_prompt_encoder(self, checkpoint)
         if getattr(self.optimizer, "optimizer", None) is self._own_optimizer:
             self.optimizer = None  # that of an earlier `train()` has that run's rate
 
@@ -194,7 +199,7 @@ class Resuming(StockHooks):
     def _load_weights(self, checkpoint: Path) -> bool:
         if files := self._whole_model_files(checkpoint):
             load_weights(self.model, files)
-        return bool(files)
+        return bool(files) or load_projected_prefix(self, checkpoint)
 
     def _whole_model_files(self, checkpoint: Path) -> list[Path]:
         names = weight_files(checkpoint) if isinstance(self.model, PreTrainedModel) else []
