@@ -1,6 +1,7 @@
 import shlex
 
 import pytest
+from safetensors.torch import load_file
 from trl import ModelConfig, get_peft_config
 
 from chunk_trl import ChunkSFTConfig, CURLoRAConfig
@@ -57,3 +58,16 @@ def test_a_flag_that_would_be_ignored_is_refused(flags, message):
     with pytest.raises(InputError) as error:
         config(flags)
     assert message in str(error.value)
+
+
+def test_lora_adapts_every_linear_layer_and_a_resume_keeps_the_layers_that_it_began_with(job):
+    def adapted(folder):
+        return {name.split(".")[-3] for name in load_file(folder / "adapter_model.safetensors")}
+
+    assert job.run("--peft_type lora") == 0 and len(adapted(job.out)) == 7
+    whole, resumed = job.folder / "whole", job.folder / "resumed"
+    assert job.run(f"--peft_type lora --lora_target_modules q_proj v_proj --save_steps 2 --output_dir {whole}") == 0
+    resume = f"--peft_type lora --resume_from_checkpoint {whole / 'checkpoint-2'} --output_dir {resumed}"
+    assert job.run(f"{resume} --lora_target_modules k_proj") == 2
+    assert job.run(resume) == 0 and adapted(resumed) == {"q_proj", "v_proj"}
+    assert (whole / "adapter_model.safetensors").read_bytes() == (resumed / "adapter_model.safetensors").read_bytes()

@@ -1,4 +1,4 @@
-"""Which layers a new adapter goes on: PEFT's default, or else every linear layer, and never a tower."""
+"""Which layers a new adapter goes on: by default every linear layer, and never a tower."""
 
 import copy
 import re
@@ -27,12 +27,10 @@ def aim_adapter(config: Any, model: Any, *, text_only: bool = True) -> Any:
     config = copy.deepcopy(config)
     defaults = getattr(PEFT_TYPE_TO_TUNER_MAPPING.get(config.peft_type), "target_module_mapping", {})
     has_targets = config.target_modules is not None or getattr(config, "target_parameters", None)
-    if not has_targets and model.config.model_type not in defaults:
+    # PEFT's default for LoRA is mostly q_proj and v_proj, a tenth of the layers' weights. Other methods keep theirs.
+    if not has_targets and (config.peft_type == PeftType.LORA or model.config.model_type not in defaults):
         _target_language_model(config, model)
-    elif not has_targets and config.peft_type == PeftType.LORA:
-        # PEFT loses its own default for a mixture whose experts transformers has fused, such as Mixtral.
-        default = defaults[model.config.model_type]
-        config.target_modules = default if isinstance(default, str) else set(default)
+        config.has_default_targets = True  # so a resume may keep those that its checkpoint trained
     if hasattr(config, "exclude_modules"):
         left_out = towers(model) if text_only else []
         _require_target_outside(config, model, left_out)

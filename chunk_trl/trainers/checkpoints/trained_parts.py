@@ -1,7 +1,8 @@
 """A resumed run trains the parts of the model that its checkpoint trained, whatever a new run would choose.
 
 The first release loaded some multimodal models as their text part, trained the towers of others, and put no adapter
-on fused experts or on untrained tokens. A stock trainer trains the towers too.
+on fused experts or on untrained tokens. Before 0.3.0, LoRA's default was PEFT's few layers. A stock trainer trains the
+towers too.
 """
 
 import copy
@@ -87,6 +88,8 @@ def _differs_in_defaults(model: Any, keys: set[str]) -> bool:
     if active_config(model).is_prompt_learning or len(model.peft_config) > 1:
         return False
     live = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
+    if getattr(active_config(model), "has_default_targets", False) and any(".lora_" in k for k in keys ^ live.keys()):
+        return True
     parts = [*towers(model), *map(plain_name, expert_modules(unwrapped(model)))]
     return any(".trainable_tokens_" in key or lies_in(key.removeprefix(PREFIX), parts) for key in keys ^ live.keys())
 

@@ -1,5 +1,5 @@
 import pytest
-from peft import LoraConfig, get_peft_model
+from peft import LoHaConfig, LoraConfig, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import AutoModelForCausalLM, MixtralConfig
 
@@ -31,10 +31,13 @@ def test_no_default_is_on_a_tower_the_head_or_a_router(kind):
         assert not any(word in name for name in targets(model) for word in TOWER_WORDS)
 
 
-def test_a_default_of_pefts_is_kept_and_without_one_every_linear_layer_is_taken():
-    assert leaves(aimed(tiny_model())) == {"q_proj", "v_proj"}
+def test_loras_default_is_every_linear_layer_and_another_method_keeps_pefts():
+    attention = {"q_proj", "k_proj", "v_proj", "o_proj"}
+    for family in ("llama", "qwen3"):
+        assert leaves(aimed(tiny_model(family))) == {*attention, "gate_proj", "up_proj", "down_proj"}
+    assert leaves(aimed(tiny_model(), LoHaConfig())) == {"q_proj", "v_proj"}
     mixtral = AutoModelForCausalLM.from_config(MixtralConfig(**CURRENT["phi3"], num_local_experts=3))
-    assert leaves(aimed(mixtral)) == {"q_proj", "v_proj"}
+    assert leaves(aimed(mixtral)) == {*attention, "experts"}
     assert leaves(aimed(current_model("phi3"))) == {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}
     assert leaves(aimed(current_model("gpt_oss"))) == {"q_proj", "k_proj", "v_proj", "o_proj", "experts"}
 
