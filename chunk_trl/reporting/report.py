@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -37,7 +37,10 @@ def write_report(
     # With load_best_model_at_end the last evaluation is of an earlier step's model, and no part of the curve.
     curve = held_out[:-1] if args.load_best_model_at_end else held_out
     before = held_out[0][1] if held_out and held_out[0][0] == 0 else None  # unknown for data given to a resume
-    verdict = judge(train, curve[-1:] if before is None else curve, args.learning_rate, coverage)
+    rates = _logged(state.log_history, "learning_rate")
+    epochs = state.epoch if isinstance(trainer.train_dataset, Sized) else None
+    judged = curve[-1:] if before is None else curve
+    verdict = judge(train, judged, args.learning_rate, coverage, rates=rates, epochs=epochs)
     kept_best = args.load_best_model_at_end and state.best_model_checkpoint
     saved_step = state.best_global_step if kept_best else state.global_step
     if saved_step < state.global_step:

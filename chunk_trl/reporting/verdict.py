@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise, takewhile
+from itertools import accumulate, pairwise, takewhile
 from statistics import fmean
 
 Curve = Sequence[tuple[int, float]]
@@ -12,9 +12,9 @@ _BLOWN_UP = 0.10  # a loss this far above its start
 _OVERFIT = 0.03  # a held-out loss this far above its lowest
 _FLAT = 0.02  # a smaller change is no change
 _UNSURE = 0.10  # noise of this share of the loss hides any trend
-_NEAR_ZERO = (
-    0.25  # a loss heading for 0 always falls by a large share, so shares are of at least this much of its start
-)
+_LATE_GAIN = 0.25  # of the whole gain; a run that made more of it late is only slow
+# A loss heading for 0 always changes by a large share, so shares are of at least this much of its start.
+_NEAR_ZERO_RISE, _NEAR_ZERO_FALL = 0.25, 0.02
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class _Run:
     train: Curve
     held_out: Curve
     learning_rate: float
+    rates: Curve
+    epochs: float | None
 
     @property
     def steps(self) -> int:
@@ -68,6 +70,13 @@ class _Run:
         return _level(self.train, self.steps * 5 / 6, self.steps)
 
     @property
+    def halfway(self) -> float:
+        """The step by which the rate had added up to half of its sum over the run: 29% of it, with linear decay."""
+        rates = self.rates or [(step, self.steps + 1 - step) for step in range(1, self.steps + 1)]
+        sums = list(accumulate((step - before) * rate for (before, _), (step, rate) in pairwise([(0, 0.0), *rates])))
+        return next(step for (step, _), so_far in zip(rates, sums, strict=True) if so_far >= sums[-1] / 2)
+
+    @property
     def spiked(self) -> bool:
         return any(min(a, b) > self.ceiling for (_, a), (_, b) in pairwise(self.train))
 
@@ -87,10 +96,22 @@ class _Run:
 _Finding = tuple[str, str, str]  # the outcome, the evidence, the advice
 
 
-def judge(train: Curve, held_out: Curve, learning_rate: float, coverage: float = 1.0) -> Verdict:
-    """Judge `(step, loss)` curves. `held_out` may be empty; if not, its first point should be from before training."""
+def judge(
+    train: Curve,
+    held_out: Curve,
+    learning_rate: float,
+    coverage: float = 1.0,
+    *,
+    rates: Curve = (),
+    epochs: float | None = 1.0,
+) -> Verdict:
+    """Judge `(step, loss)` curves. `held_out` may be empty; if not, its first point should be from before training.
+
+    `rates` are the logged learning rates; without any, the rate is taken to decay linearly. `epochs` is None for a
+    stream, whose size is not known.
+    """
     finite_train, finite_held_out = ([point for point in c if math.isfinite(point[1])] for c in (train, held_out))
-    run = _Run(finite_train, finite_held_out if len(finite_held_out) > 1 else [], learning_rate)
+    run = _Run(finite_train, finite_held_out if len(finite_held_out) > 1 else [], learning_rate, rates, epochs)
     if not all(math.isfinite(curve[-1][1]) for curve in (train, held_out) if curve):
         return Verdict("diverged", "The last loss is NaN or infinite.", f"Start again with {run.rate(0.1)}.", {})
     if not train:
@@ -129,7 +150,7 @@ def _overfitting(run: _Run) -> _Finding | None:
         return None
     step, best = run.best
     at_best = _level(run.train, step - run.steps / 12, step + run.steps / 12) if step else run.start
-    rose = run.held_out[-1][1] - best > _OVERFIT * max(best, _NEAR_ZERO * run.held_out[0][1])
+    rose = run.held_out[-1][1] - best > _OVERFIT * max(best, _NEAR_ZERO_RISE * run.held_out[0][1])
     memorised = run.held_out_change > -_FLAT and run.start.above(run.end, 0.25)
     if not (memorised or (rose and at_best.above(run.end))):
         return None
@@ -154,15 +175,20 @@ def _not_learning(run: _Run) -> _Finding | None:
 
 
 def _learning(run: _Run) -> _Finding:
-    """Tell converged from still improving by the last third: a decaying rate flattens the very end of any run."""
-    steps, caveat = run.steps, ""
-    if late := [point for point in run.held_out[:-1] if steps / 2 <= point[0] < steps]:
-        step, loss = min(late, key=lambda point: abs(point[0] - steps * 2 / 3))
-        source, first, last = "held-out", run.held_out[0][1], run.held_out[-1][1]
-        fall, error = (loss - last) * (steps / 3) / (steps - step), 0.0
+    """Tell converged from still improving.
+
+    A rate that decays flattens the end of any curve, so time is counted in the sum of the rate. The second half of
+    that sum is the last doubling of the run, and each further doubling gains less.
+    """
+    halfway, caveat = run.halfway, ""
+    early = [step for step, _ in run.held_out[1:-1] if step <= 1.1 * halfway]
+    if early:
+        late = [loss for step, loss in run.held_out if step >= max(early)]
+        source, since, first, last = "held-out", max(early), run.held_out[0][1], late[-1]
+        fall, error = max(late[0], fmean(late[:-1])) - last, 0.0  # One check may be low by chance.
     else:
-        before = _level(run.train, steps / 2, steps * 2 / 3)
-        source, first, last = "training", run.start.mean, run.end.mean
+        before = _level(run.train, halfway - run.steps / 12, halfway + run.steps / 12)
+        source, since, first, last = "training", round(halfway), run.start.mean, run.end.mean
         fall, error = before.mean - last, math.hypot(before.error, run.end.error)
         if not run.held_out:
             caveat = " Without held-out data, overfitting cannot be seen."
@@ -171,12 +197,15 @@ def _learning(run: _Run) -> _Finding:
     if run.spiked:
         caveat += f" The loss spiked on the way, which erases what a model knew: try {run.rate(0.1)}."
 
-    scale = max(last, _NEAR_ZERO * first)
-    evidence = f"Over the last third, {source} loss {'fell' if fall >= 0 else 'rose'} by about {abs(fall):.3f}"
+    flat = min(_FLAT * max(last, _NEAR_ZERO_FALL * first), _LATE_GAIN * (first - last))
+    evidence = f"Since step {since}, {source} loss {'fell' if fall >= 0 else 'rose'} by about {abs(fall):.3f}"
     longer = f"Train longer: double --max_steps or --num_train_epochs.{caveat}"
-    if fall > _FLAT * scale and fall > 2 * error:
+    if fall > max(flat, 2 * error):
         return "still improving", f"{evidence}.", longer
-    if len(run.train) < 12 or 2 * error > _UNSURE * scale:
+    if run.epochs is None or run.epochs < 1:  # A loss may rest for long, as at the words' frequencies, and fall again.
+        seen = "part of a stream" if run.epochs is None else f"only {math.floor(100 * run.epochs)}% of its data"
+        return "still improving", f"{evidence}, but the run has seen {seen}.", longer
+    if len(run.train) < 12 or max(fall, 2 * error) > flat:
         return "still improving", f"{evidence}, but the run is too short or noisy to show a plateau.", longer
     advice = f"More steps at these settings will gain little. Try the model: `chunk-trl check MODEL_DIR`.{caveat}"
     return "converged", f"{evidence}.", advice

@@ -3,6 +3,7 @@
 import math
 import random
 from functools import cache
+from itertools import accumulate
 from tempfile import TemporaryDirectory
 
 import pytest
@@ -90,7 +91,8 @@ def test_overfitting_between_two_checks_is_at_least_suspected():
 
 def test_a_run_that_recovers_from_a_spike_is_told_to_lower_its_rate():
     wild, learned = curves("wild rate")[0][:10], curves("ample")[0]
-    verdict = judge([*wild, *((10 + step, loss) for step, loss in learned)], [], 1e-2)
+    rates = [(10 + step, 121 - step) for step, _ in learned]
+    verdict = judge([*wild, *((10 + step, loss) for step, loss in learned)], [], 1e-2, rates=[(10, 0), *rates])
     assert verdict.outcome == "converged" and "spiked" in verdict.advice and "--learning_rate 0.001" in verdict.advice
 
 
@@ -121,3 +123,24 @@ def test_weights_that_had_no_turn_are_mentioned():
 def test_a_last_loss_that_is_nan_has_diverged():
     train, held_out, rate = curves("ample")
     assert judge(train, [*held_out[:-1], (120, math.nan)], rate).outcome == "diverged"
+
+
+def test_a_curve_that_only_the_decaying_rate_flattens_is_no_plateau():
+    """This loss falls by 3% for each doubling of the summed rate, for ever."""
+    rates = [(step, 201 - step) for step in range(1, 201)]
+    sums = accumulate(rate for _, rate in rates)
+    train = [(step, 7 * total ** math.log2(0.97)) for step, total in enumerate(sums, 1)]
+    for held_out in ([], [(0, 7.0), *train[19::20]]):
+        assert judge(train, held_out, 1e-3).outcome == "still improving"
+
+
+def test_a_slow_steady_fall_is_no_plateau():
+    train = [(step, 5 - 0.00075 * step) for step in range(1, 201)]
+    constant = [(step, 1e-6) for step, _ in train]
+    assert judge(train, [(0, 5.0), *train[19::20]], 1e-6, rates=constant).outcome == "still improving"
+
+
+@pytest.mark.parametrize(("epochs", "seen"), [(0.09, "only 9% of its data"), (None, "part of a stream")])
+def test_a_plateau_before_the_data_is_through_is_no_convergence(epochs, seen):
+    verdict = judge(*curves("ample"), epochs=epochs)
+    assert verdict.outcome == "still improving" and seen in verdict.reason
