@@ -16,6 +16,7 @@ from chunk_trl.launch.parser.help import COMMANDS as TAKE_RECIPE_FLAGS
 from chunk_trl.launch.parser.help import short_help
 
 _TRAINER_DEBUG = ("underflow_overflow", "tpu_metrics_debug")
+_BROKEN_PIPE = 141  # what a shell reports of a program that SIGPIPE ended
 
 Command = Callable[[list[str]], int | None]
 
@@ -55,7 +56,12 @@ def exit_status(command: Command, argv: Sequence[str] | None = None) -> int:
     escape_unencodable()
     try:
         with bars_only_on_a_terminal():
-            return command(words) or 0
+            status = command(words) or 0
+        print(end="", flush=True)
+        return status
+    except BrokenPipeError:  # The reader has had enough, as `head` does. Python flushes once more on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
     except (InputError, RunError, KeyboardInterrupt) as error:
         if words != given or os.environ.get("CHUNK_TRL_DEBUG", "").lower() not in ("", "0", "false", "no"):
             traceback.print_exception(error)

@@ -15,6 +15,11 @@ def escape_unencodable() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
+def is_text(given: str) -> bool:
+    """Python lets a stray byte in a flag or a typed line through as half a character, which no tokenizer takes."""
+    return not any("\ud800" <= char <= "\udfff" for char in given)
+
+
 @contextmanager
 def bars_only_on_a_terminal() -> Iterator[None]:
     """Keep every library's progress bars out of a log.

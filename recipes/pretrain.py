@@ -24,8 +24,7 @@ def train(run: Run, flags: Flags) -> None:
     # The data comes before the weights, so that a fault in it shows before a long download.
     tokenizer = load_tokenizer(flags)
     config = load_config(flags, tokenizer) if flags.training.from_scratch else None
-    data = prepare_pretrain(flags.data, tokenizer, mixture=flags.mixture, **pretrain_settings(flags.training))
-    run.say(data.inspection.summary())
+    data = run.read_data(prepare_pretrain, tokenizer, **pretrain_settings(flags.training))
     run.plan(data.train, data.eval, config=config)
 
     model = load_model(flags, tokenizer) if config is None else new_model(flags, config)

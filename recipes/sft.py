@@ -21,8 +21,7 @@ from chunk_trl.launch.tokenizer import load_tokenizer
 def train(run: Run, flags: Flags) -> None:
     # The data comes before the weights, so that a fault in it shows before a long download.
     tokenizer = load_tokenizer(flags)
-    data = prepare_sft(flags.data, tokenizer, mixture=flags.mixture, **sft_settings(flags.training))
-    run.say(data.inspection.summary())
+    data = run.read_data(prepare_sft, tokenizer, **sft_settings(flags.training))
     run.plan(data.train, data.eval)
 
     model = load_model(flags, tokenizer)

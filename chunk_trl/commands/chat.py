@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout, suppress
 from functools import partial
 
-from chunk_trl.commands.parser import CommandParser, positive
+from chunk_trl.commands.parser import CommandParser, positive, text_flag
 from chunk_trl.errors import InputError
 from chunk_trl.evaluation.chat import Dialogue
 from chunk_trl.evaluation.speaker import base_speaker, tuned_speaker
@@ -21,7 +21,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def main(argv: Sequence[str]) -> int:
     parser = CommandParser("chat", "Talk to a model. From a pipe, each line is a turn, and only answers are printed.")
     parser.add_argument("model", metavar="MODEL", help="a model or an adapter: a folder or a Hub id")
-    parser.flag("system", "the system prompt")
+    parser.flag("system", "the system prompt", type=text_flag)
     parser.flag("compare", "show the base's answer after each answer", action="store_true")
     parser.flag("base", "the base's folder or Hub id (default: the one that the run recorded)")
     parser.flag("max_new_tokens", "the longest answer (default: %(default)s)", type=positive, default=512)
@@ -56,7 +56,7 @@ def _open(
 ) -> dict[str, Dialogue]:
     saved = find_model(model, base=base)
     tuned = tuned_speaker(saved)
-    other = base_speaker(saved.base(base), tuned) if compare else None
+    other = base_speaker(tuned, base) if compare else None
     if not tuned.tokenizer.chat_template:
         _note("The model has no chat template, so it continues each line as text and remembers no earlier one.")
     dialogue = partial(Dialogue, system=system, max_new_tokens=max_new_tokens, temperature=temperature)
@@ -65,7 +65,7 @@ def _open(
         return {"tuned": dialogue(tuned, loaded)}
     if other.saved == saved.under and not rewrites_base(files.read_json(saved.folder / files.ADAPTER_CONFIG)):
         return {"tuned": dialogue(tuned, loaded), "base": dialogue(other, loaded, answering=loaded.disable_adapter)}
-    return {"tuned": dialogue(tuned, loaded), "base": dialogue(other, other.saved.load())}
+    return {"tuned": dialogue(tuned, loaded), "base": dialogue(other, other.load())}
 
 
 def _typed() -> Iterator[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from chunk_trl.commands.parser import CommandParser, positive
 from chunk_trl.data import DataArguments
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.evaluation.compare import Comparison, Settings, compare
+from chunk_trl.evaluation.compare import USUAL_MAX_LENGTH, Comparison, Settings, compare
 from chunk_trl.evaluation.page import write_page
 from chunk_trl.evaluation.speaker import base_speaker, tuned_speaker
 from chunk_trl.hub import figures
@@ -30,9 +30,10 @@ def _parser() -> CommandParser:
     parser.flag("general_text", "raw text on which to measure forgetting; for a Hub id with configs, ID::CONFIG")
     parser.flag("general_blocks", "blocks of 512 tokens of it (default: %(default)s)", type=positive, default=32)
     parser.flag("max_rows", "use only the first N rows, and at most N blocks", type=positive, metavar="N")
-    parser.flag("max_length", "cut a row at this many tokens (default: %(default)s)", type=positive, default=4096)
+    parser.flag("max_length", f"the longest row (default: {USUAL_MAX_LENGTH}, or the run's if more)", type=positive)
+    parser.flag("score_trained_rows", "also score rows that were trained on; never for the card", action="store_true")
     parser.flag("max_new_tokens", "the longest answer (default: a quarter over the longest reference)", type=positive)
-    parser.flag("batch_size", "answers generated at a time (default: %(default)s)", type=positive, default=16)
+    parser.flag("batch_size", "the most answers generated at a time (default: %(default)s)", type=positive, default=16)
     parser.flag("output_dir", f"where {', '.join(_FILES)} go (default: eval/ in the model's folder)")
     parser.flag("json", "print eval.json, not a table", action="store_true")
     data = {field.name: field for field in fields(DataArguments)}
@@ -52,11 +53,11 @@ def main(argv: Sequence[str]) -> int:
         saved = find_model(options["model"], base=options["base"])
         folder = _output_folder(options["output_dir"], saved, [data.dataset_name, settings.general_text])
         tuned = tuned_speaker(saved)
-        base = base_speaker(saved.base(options["base"]), tuned)
+        base = base_speaker(tuned, options["base"])
         weights = figures.weights_digest(saved.folder)
         comparison = compare(tuned, base, data, settings)
         _write(folder, comparison, saved.name, base.saved.name)
-        if saved.commit is None and os.access(saved.folder, os.W_OK):
+        if saved.commit is None and os.access(saved.folder, os.W_OK) and not comparison.figures["trained_rows"]:
             other = options["base"] and (options["base"] if is_hub_id(options["base"]) else "a local model")
             figures.keep_for_card(saved.folder, comparison.figures, weights, other)
         for note in comparison.notes:

@@ -21,6 +21,7 @@ from chunk_trl.data import (
 )
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import parse_flags
+from chunk_trl.launch.rows import read_rows
 from chunk_trl.launch.tokenizer import load_tokenizer
 
 _BAR_WIDTH = 40
@@ -49,7 +50,7 @@ def main(argv: list[str]) -> int:
         raise InputError(f"Give --task {options.task} on the command line: it decides which keys a YAML file may have.")
     with redirect_stdout(sys.stderr):  # Whatever a library prints must not end up in the JSON.
         tokenizer = load_tokenizer(flags)
-        data = prepare(flags.data, tokenizer, mixture=flags.mixture, show=options.show, **settings(flags.training))
+        data = read_rows(flags, prepare, tokenizer, settings(flags.training) | {"show": options.show})
     if options.json:
         print(json.dumps(data.inspection.to_json()))
     else:

@@ -2,9 +2,11 @@
 
 import argparse
 import difflib
+import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from chunk_trl.console import is_text
 from chunk_trl.errors import InputError
 from chunk_trl.hub.check.check_model import MAX_NEW_TOKENS
 
@@ -19,6 +21,15 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def text_flag(text: str) -> str:
+    """The type of a flag whose value goes to a tokenizer."""
+    if not is_text(text):
+        raise argparse.ArgumentTypeError(
+            f"it is not {sys.getfilesystemencoding()} text; convert it, such as with iconv"
+        )
+    return text
+
+
 class CommandParser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str) -> None:
         super().__init__(prog=f"chunk-trl {command}", description=description, allow_abbrev=False)
@@ -31,8 +42,14 @@ class CommandParser(argparse.ArgumentParser):
         self.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), help=help, **options)  # type: ignore[arg-type]
 
     def sampling_flags(self) -> None:
-        self.flag("prompt", "answer this, not the sample prompts; may be repeated", action="append", default=[])
-        self.flag("system", "the system prompt to generate with")
+        self.flag(
+            "prompt",
+            "answer this, not the sample prompts; may be repeated",
+            action="append",
+            default=[],
+            type=text_flag,
+        )
+        self.flag("system", "the system prompt to generate with", type=text_flag)
         self.flag("max_new_tokens", "the longest answer (default: %(default)s)", type=int, default=MAX_NEW_TOKENS)
 
     def read(self, argv: Sequence[str]) -> dict:

@@ -18,10 +18,12 @@ import chunk_trl
 from chunk_trl import data
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.launch.flags import Flags, parse_flags
+from chunk_trl.launch.rows import read_rows
 from chunk_trl.launch.scratch import load_config
 from chunk_trl.launch.sizing import choose_for, job_of, machine_of
 from chunk_trl.launch.tokenizer import load_tokenizer
 from chunk_trl.models.precision import autocast_dtype, choose_precision
+from chunk_trl.planner.choice import Choice
 from chunk_trl.planner.job import ENGINES, Job, Machine
 from chunk_trl.planner.plan import Plan
 from chunk_trl.planner.trace import TraceError
@@ -95,16 +97,22 @@ def _plan(flags: Flags) -> Plan:
     needs_tokenizer = has_data or (from_scratch and args.tokenizer_name_or_path)
     tokenizer = load_tokenizer(flags) if needs_tokenizer else None
     config = load_config(flags, tokenizer) if from_scratch and tokenizer is not None else None
+
+    def choose(train: Any, held_out: Any) -> Choice:
+        job = job_of(flags, machine, train, held_out, config=config)
+        if machine.gpu_bytes is not None and args.device.type != "cuda":
+            job = _on_absent_gpu(flags, job)
+        return choose_for(flags, job, machine)
+
     train = held_out = None
     if has_data:
         _, prepare, settings = _TASKS[flags.extra.task]
-        prepared = prepare(flags.data, tokenizer, mixture=flags.mixture, **settings(args))  # type: ignore[operator]
+        prepared = read_rows(flags, prepare, tokenizer, settings(args), plan=lambda rows: choose(rows, rows))  # type: ignore[arg-type]
         train, held_out = prepared.train, prepared.eval
-    job = job_of(flags, machine, train, held_out, config=config)
-    if machine.gpu_bytes is not None and args.device.type != "cuda":
-        job = _on_absent_gpu(flags, job)
+        for warning in prepared.inspection.warnings:
+            print(f"Warning: {warning}", file=sys.stderr)
     try:
-        return Plan.of(choose_for(flags, job, machine), compare=True)
+        return Plan.of(choose(train, held_out), compare=True)
     except TraceError as error:
         if isinstance(error.__cause__, InputError) or is_refusal(error.__cause__):
             raise InputError(f"the run cannot start: {' '.join(str(error.__cause__).split())}") from error

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from chunk_trl.data.readers.records import Drop
 from chunk_trl.data.tokenize.encoding import Encoded
 from chunk_trl.data.tokenize.remarks import Remark
@@ -23,6 +25,29 @@ def rows(count: int) -> str:
 
 
 @dataclass
+class SourceCount:
+    """What became of one source. In pretraining, `read` and `left_out` count documents, and the others blocks."""
+
+    name: str
+    read: int = 0
+    left_out: int = 0
+    stored: int = 0
+    held_out: int = 0
+    not_sampled: int = 0
+    train_rows: int | None = None  # in one epoch, repeats included
+
+    def to_json(self) -> dict[str, Any]:
+        counts = {"read": self.read, "used": self.read - self.left_out, "left_out": self.left_out}
+        return {"name": self.name, **counts, "held_out": self.held_out, "train_rows": self.train_rows}
+
+    def line(self, noun: str, total: int | None) -> str:
+        line = f"  {self.name}: {self.read:,} read, {self.read - self.left_out:,} used, {self.left_out:,} left out"
+        if total and self.train_rows is not None:
+            line += f"; {counted(self.train_rows, noun)} of an epoch ({self.train_rows / total:.0%})"
+        return f"{line}."
+
+
+@dataclass
 class Tally:
     """Counts for one side of the data, training or held-out. Its size does not grow with the rows."""
 
@@ -31,11 +56,13 @@ class Tally:
     sequences: int = 0
     tokens: int = 0
     supervised_tokens: int = 0
+    overlap: int = 0  # held-out rows, or lines of held-out text, that were left out for being trained on
     shortest_lost_prompt: int | None = None
     lengths: Counter[int] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
     remarks: Counter[Remark] = field(default_factory=Counter)
     first_place: dict[str | Remark, str] = field(default_factory=dict)
+    first_of_length: dict[int, str] = field(default_factory=dict)
     bad_rows: list[str] = field(default_factory=list)
     stops: Counter[str] = field(default_factory=Counter)
     examples: list[tuple[str, dict[str, list[int]]]] = field(default_factory=list)
@@ -52,6 +79,7 @@ class Tally:
         self.tokens += encoded.tokens
         self.supervised_tokens += encoded.supervised_tokens
         self.lengths[encoded.length] += 1
+        self.first_of_length.setdefault(encoded.length, place)
         self.stops.update(sorted(encoded.stops))
         for remark in encoded.remarks:
             self.remarks[remark] += 1
@@ -73,7 +101,26 @@ class Tally:
         self.first_place.setdefault(str(reason), place)
         if reason.length:
             self.lengths[reason.length] += 1
+        if reason.prompt_length:
             self.shortest_lost_prompt = min(self.shortest_lost_prompt or reason.prompt_length, reason.prompt_length)
+
+    def count_overlap(self) -> None:
+        self.overlap += 1
+
+    def take_back(self, reason: str, sizes: np.ndarray) -> None:
+        """Count rows as dropped that were counted as kept. `sizes` are their entries in `Stored.sizes`."""
+        self.kept -= len(sizes)
+        self.dropped[reason] += len(sizes)
+        self.sequences -= int(sizes["sequences"].sum())
+        self.tokens -= int(sizes["tokens"].sum())
+        self.supervised_tokens -= int(sizes["supervised_tokens"].sum())
+
+    def drop_by_length(self, reason: str, sizes: np.ndarray) -> None:
+        """`take_back` every row of these lengths."""
+        self.take_back(reason, sizes)
+        self.first_place.setdefault(reason, self.first_of_length[int(sizes["length"][0])])
+        places = {self.first_of_length[length] for length in sizes["length"].tolist()}
+        self.examples = [example for example in self.examples if example[0] not in places]
 
     def skip(self, problem: str) -> None:
         self.dropped[BAD_ROW] += 1
@@ -87,7 +134,7 @@ class Tally:
                 named = "".join(f"\n  {problem}" for problem in self.bad_rows)
                 more = f"\n  and {count - len(self.bad_rows):,} more" if count > len(self.bad_rows) else ""
                 found.append(f"{prefix}{rows(count)} skipped as broken:{named}{more}")
-            else:
+            elif reason in self.first_place:  # Rows that a mixture did not sample have a warning of their own.
                 found.append(f"{prefix}{rows(count)} dropped: {reason} (first: {self.first_place[reason]}).")
         return found + [prefix + line for remark in Remark for line in self._told(remark)]
 
@@ -117,6 +164,7 @@ class Inspection:
     format: str
     max_length: int | None
     tally: Tally
+    sources: list[SourceCount]
     train_rows: int | None
     eval_rows: int
     overlap: int
@@ -126,7 +174,10 @@ class Inspection:
 
     def summary(self) -> str:
         remarks = [*(f"Note: {note}" for note in self.notes), *(f"Warning: {warning}" for warning in self.warnings)]
-        return "\n".join([*self._counts(), *remarks])
+        first, *rest = self._counts()
+        noun = "block" if self.task == "pretrain" else "row"
+        sources = [source.line(noun, self.train_rows) for source in self.sources] if len(self.sources) > 1 else []
+        return "\n".join([first, *sources, *rest, *remarks])
 
     def _counts(self) -> list[str]:
         tally = self.tally
@@ -153,6 +204,7 @@ class Inspection:
             "rows_read": tally.read,
             "rows_kept": tally.kept,
             "dropped": dict(tally.dropped),
+            "sources": [source.to_json() for source in self.sources],
             "truncated": tally.remarks[Remark.TRUNCATED],
             "max_length": self.max_length,
             "sequences": tally.sequences,

@@ -11,6 +11,7 @@ from chunk_trl.data.layouts.samples import Chat, Pair
 from chunk_trl.data.readers.records import BadRow, Broken, Drop
 from chunk_trl.data.sources.locate import Part
 from chunk_trl.data.tokenize.encoding import Encoded, Encoder
+from chunk_trl.data.trained_rows import row_digests
 from chunk_trl.errors import InputError
 
 _ROWS_PER_TASK = 128
@@ -21,7 +22,13 @@ _worker_encoder: Encoder
 class Kept:
     place: str
     identity: int
+    digests: tuple[int, ...]
     encoded: Encoded
+
+    @property
+    def content(self) -> int:
+        """The same for rows that teach the same, also where their `identity` differs, as by a rejected answer."""
+        return sum(self.digests) % 2**64
 
 
 Outcome = Kept | Dropped | Broken
@@ -34,9 +41,9 @@ class Pipeline:
     skip_bad_rows: bool
     processes: int
 
-    def run(self, parts: list[Part], tally: Tally, limit: int | None) -> Iterator[Kept]:
-        """Yield the rows that are kept among the first `limit`, and count all of them in `tally`."""
-        rows = islice(self._read(parts), limit)
+    def run(self, parts: list[Part], tally: Tally, most: int | None) -> Iterator[Kept]:
+        """Yield the rows that are kept among the first `most`, and count all of them in `tally`."""
+        rows = islice(self._read(parts), most)
         outcomes = self._in_parallel(rows) if self.processes > 1 else (_encode(self.encoder, row) for row in rows)
         for outcome in outcomes:
             if isinstance(outcome, Kept):
@@ -77,7 +84,7 @@ def _encode(encoder: Encoder, row: Row | Dropped | Broken) -> Outcome:
     if not isinstance(row, Row):
         return row
     try:
-        return Kept(row.place, row.identity, encoder(row.sample))
+        return Kept(row.place, row.identity, row_digests(row.sample), encoder(row.sample))
     except Drop as reason:
         return Dropped(row.place, reason)
     except BadRow as problem:

@@ -1,21 +1,26 @@
 """The entry points that recipes and `chunk-trl inspect` share: flags and a tokenizer in, token data sets out."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
+import numpy as np
 from datasets import Dataset, IterableDataset
 
 from chunk_trl.data.arguments import DataArguments
 from chunk_trl.data.inspection import Inspection, Tally
 from chunk_trl.data.layouts.reader import SampleReader
 from chunk_trl.data.layouts.samples import EMPTY_PROMPT
-from chunk_trl.data.pipeline import Pipeline
-from chunk_trl.data.sides import Unit, load_sides
+from chunk_trl.data.pipeline import Kept, Pipeline
+from chunk_trl.data.row_limit import BEYOND_THE_LIMIT, BEYOND_THE_MODEL, TOO_LONG, RowLimit
+from chunk_trl.data.sides import load_sides
 from chunk_trl.data.sources.holdout import FEWEST_ROWS
-from chunk_trl.data.tokenize.encoding import Encoder, SFTEncoder
+from chunk_trl.data.sources.locate import Part
+from chunk_trl.data.store import Stored
+from chunk_trl.data.tokenize.encoding import SFTEncoder
 from chunk_trl.data.tokenize.options import unread_options, with_defaults
 from chunk_trl.data.tokenize.pairs import PairEncoder
+from chunk_trl.data.trained_rows import TrainedRows, among
 from chunk_trl.errors import InputError
 
 STREAM_ROWS_INSPECTED = 1000
@@ -27,11 +32,16 @@ class PreparedData:
     eval: Dataset | None
     stop_token_ids: list[int]
     inspection: Inspection
+    trained_rows: TrainedRows
     # The tokenizer, and the --chat_template_kwargs that become its template's defaults.
     template_defaults: tuple[Any, dict[str, Any]] | None = None
 
     def configure(self, model: Any, config: Any) -> None:
-        """Make the model stop, and its template render, as in training, and keep TRL from redoing our work."""
+        """Make the model stop, and its template render, as in training, and keep TRL from redoing our work.
+
+        A chunk trainer then saves the digests of the training rows with the model, for `chunk-trl eval`.
+        """
+        model.trained_rows = self.trained_rows
         if self.template_defaults:
             tokenizer, options = self.template_defaults
             tokenizer.chat_template = with_defaults(tokenizer.chat_template, options)
@@ -79,10 +89,12 @@ def prepare_sft(
     truncation_mode: str = "keep_start",
     dataset_num_proc: int | None = None,
     show: int = 0,
+    row_limit: RowLimit | None = None,
 ) -> PreparedData:
     """Read, check and tokenize data into `input_ids` and `labels`. A tokenizer that needs a chat template gets one.
 
     `mixture` is TRL's `DatasetMixtureConfig`; `show` is the number of rows that the inspection keeps as examples.
+    With a `row_limit`, no row is cut: it takes the place of `max_length`, and `inspection.max_length` is what it chose.
 
     Example:
         data = prepare_sft(DataArguments(dataset_name="train.jsonl"), tokenizer, **sft_settings(config))
@@ -91,7 +103,8 @@ def prepare_sft(
     answers_only, keep_end = completion_only_loss is not False, truncation_mode == "keep_end"
     encoder = SFTEncoder(tokenizer, max_length, answers_only=answers_only, keep_end=keep_end)
     reader = SampleReader(data_args, task="sft", text_column=dataset_text_field)
-    return _prepare(data_args, mixture, reader, encoder, seed, dataset_num_proc or 1, show)
+    pipeline = Pipeline(reader, encoder, data_args.skip_bad_rows, dataset_num_proc or 1)
+    return _prepare(data_args, mixture, pipeline, row_limit, seed, show)
 
 
 def prepare_dpo(
@@ -104,22 +117,26 @@ def prepare_dpo(
     truncation_mode: str = "keep_start",
     dataset_num_proc: int | None = None,
     show: int = 0,
+    row_limit: RowLimit | None = None,
 ) -> PreparedData:
     """As `prepare_sft`, for preference pairs: the columns are `prompt_ids`, `chosen_ids` and `rejected_ids`."""
     if truncation_mode != "keep_start":
         raise InputError(f"--truncation_mode {truncation_mode} would give a pair's answers different prompts.")
-    reader = SampleReader(data_args, task="dpo")
-    return _prepare(data_args, mixture, reader, PairEncoder(tokenizer, max_length), seed, dataset_num_proc or 1, show)
+    reader, encoder = SampleReader(data_args, task="dpo"), PairEncoder(tokenizer, max_length)
+    pipeline = Pipeline(reader, encoder, data_args.skip_bad_rows, dataset_num_proc or 1)
+    return _prepare(data_args, mixture, pipeline, row_limit, seed, show)
 
 
 def _prepare(
-    args: DataArguments, mixture: Any, reader: SampleReader, encoder: Encoder, seed: int, processes: int, show: int
+    args: DataArguments, mixture: Any, pipeline: Pipeline, row_limit: RowLimit | None, seed: int, show: int
 ) -> PreparedData:
-    run, limit = Pipeline(reader, encoder, args.skip_bad_rows, processes).run, encoder.max_length
-    unit = Unit("row", encoder.columns, run, partial(_nothing_left, limit), FEWEST_ROWS, (STREAM_ROWS_INSPECTED,) * 2)
+    reader, encoder, unit = pipeline.reader, pipeline.encoder, _Rows(pipeline, row_limit)
     sides = load_sides(args, mixture, reader, unit, seed, tally := Tally(show=show))
+    limit = encoder.max_length
     stops = {stop: encoder.vocabulary.id_of(stop) for stop, _ in (tally.stops + sides.held_tally.stops).most_common()}
     inspection = Inspection(max_length=limit, stop_tokens=stops, **sides.counts)
+    if any(counts.dropped[reason] for counts in (tally, sides.held_tally) for reason in TOO_LONG):
+        inspection.notes.append(f"Rows are kept whole, up to {limit:,} tokens. To cut longer ones, give --max_length.")
     if encoder.gave_template:
         inspection.notes.append(
             'The model has no chat template, so it gets a plain one ("### User:", "### Assistant:"), saved with it.'
@@ -128,23 +145,74 @@ def _prepare(
     for name in unread_options(tokenizer.chat_template if templated else None, reader.option_names):
         why = "the chat template does not read it" if templated else "no row goes through the chat template"
         inspection.warnings.append(f'"{name}" of chat_template_kwargs is not used: {why}.')
-    if limit is not None and min(max(tally.lengths), limit) > (most := tokenizer.model_max_length):
+    if (
+        row_limit is None
+        and limit is not None
+        and min(max(tally.lengths), limit) > (most := tokenizer.model_max_length)
+    ):
         inspection.warnings.append(
             f"The model is made for {most:,} tokens and some rows are longer. Use --max_length {most}."
         )
     defaults = (tokenizer, reader.options) if templated and reader.options else None
-    return PreparedData(sides.train, sides.held_out, list(stops.values()), inspection, defaults)
+    return PreparedData(sides.train, sides.held_out, list(stops.values()), inspection, unit.trained, defaults)
 
 
-def _nothing_left(max_length: int | None, names: str, tally: Tally) -> str:
-    if not tally.read:
-        return f"{names} holds no rows."
-    message = f"No row of {names} is left. " + " ".join(tally.warnings())
-    if tally.dropped[EMPTY_PROMPT] == tally.read:
-        message += "\nTo train on the answers as plain text, map their column: --column_map completion=text."
-    if tally.shortest_lost_prompt is not None:
-        message += (
-            f"\nmax_length is {max_length}, and the shortest prompt alone has {tally.shortest_lost_prompt:,} tokens. "
-            f"--max_length {max(tally.lengths)} keeps every row whole."
+class _Rows:
+    """Rows, as the `Unit` of `load_sides`."""
+
+    noun, fewest = "row", FEWEST_ROWS
+
+    def __init__(self, pipeline: Pipeline, row_limit: RowLimit | None) -> None:
+        self.read, self._encoder, self._row_limit = pipeline.run, pipeline.encoder, row_limit
+        self.columns, self.trained = self._encoder.columns, TrainedRows()
+        self.streamed = (STREAM_ROWS_INSPECTED, STREAM_ROWS_INSPECTED)
+        if row_limit:
+            self._encoder.max_length, self._encoder.too_long = row_limit.positions, BEYOND_THE_MODEL
+
+    def read_held_out(self, parts: list[Part], tally: Tally, most: int | None, trained: np.ndarray) -> Iterator[Kept]:
+        for row in self.read(parts, tally, most):
+            if among(row.digests, trained).all():
+                tally.count_overlap()
+            else:
+                yield row
+
+    def within_limit(self, stored: Stored, source_of: np.ndarray, tally: Tally) -> np.ndarray:
+        lengths = stored.sizes["length"]
+        if self._row_limit is None:
+            return np.ones(len(lengths), bool)
+        if tally.dropped[BEYOND_THE_MODEL] > tally.kept:
+            raise InputError(f"Most rows are {BEYOND_THE_MODEL}. {self._how_to_cut()}")
+        limit, beyond = self._row_limit.choose(lengths, source_of, lambda length: stored.select(lengths <= length))
+        self._row_limit = None  # A stream pickles this object, and `fits` may hold a whole run.
+        for reason, rows in beyond.items():
+            if rows.any():
+                tally.drop_by_length(reason, stored.sizes[rows])
+        # For the held-out rows, and the rest of a stream.
+        self._encoder.max_length, self._encoder.too_long = limit, BEYOND_THE_LIMIT
+        if not tally.kept:
+            raise InputError(f"Every row is {BEYOND_THE_LIMIT}. {self._how_to_cut()}")
+        return lengths <= limit
+
+    def given_away(self, stored: Stored, aside: np.ndarray, rest: np.ndarray) -> np.ndarray:
+        return stored.contained_in(stored.digests_of(rest))
+
+    def nothing_left(self, names: str, tally: Tally) -> str:
+        if not tally.read:
+            return f"{names} holds no rows."
+        message = f"No row of {names} is left. " + " ".join(tally.warnings())
+        if tally.dropped[EMPTY_PROMPT] == tally.read:
+            message += "\nTo train on the answers as plain text, map their column: --column_map completion=text."
+        if any(tally.dropped[reason] for reason in TOO_LONG):
+            message += f"\n{self._how_to_cut()}"
+        if tally.shortest_lost_prompt is not None:
+            message += (
+                f"\nmax_length is {self._encoder.max_length}, and the shortest prompt alone has "
+                f"{tally.shortest_lost_prompt:,} tokens. --max_length {max(tally.lengths)} keeps every row whole."
+            )
+        return message
+
+    def _how_to_cut(self) -> str:
+        return (
+            f"A row may have {self._encoder.max_length:,} tokens. Give --max_length to cut rows at a length, or, for "
+            "long plain text, use `chunk-trl pretrain`."
         )
-    return message

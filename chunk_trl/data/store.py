@@ -1,9 +1,6 @@
 """Tokenized rows on disk. Each run writes its own file and deletes it on exit, so there is no cache to go stale."""
 
-import atexit
 import os
-import shutil
-import tempfile
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,21 +10,44 @@ import pyarrow as pa
 from datasets import Dataset, Features, List, Value
 
 from chunk_trl.data.pipeline import Kept
+from chunk_trl.data.scratch import scratch_folder
+from chunk_trl.data.trained_rows import among
 from chunk_trl.errors import RunError
 
 _TOKENS_PER_BATCH = 200_000
+_SIZES = np.dtype([(name, np.uint32) for name in ("sequences", "length", "tokens", "supervised_tokens", "digests")])
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A memory-mapped data set, with the identity of each row read and the number of sequences that it became."""
+    """A memory-mapped data set of sequences, and what is known of the rows that they came from."""
 
     dataset: Dataset
     identities: np.ndarray
-    sequences_per_row: np.ndarray
+    sizes: np.ndarray  # for each row, the fields of `_SIZES`
+    digests: np.ndarray  # of one row after another
 
-    def select(self, rows: np.ndarray) -> Dataset:
-        return self.dataset.select(np.flatnonzero(np.repeat(rows, self.sequences_per_row)))
+    def select(self, times: np.ndarray) -> Dataset:
+        """Each row so many times, or those of a mask. A row's repeats come in later passes."""
+        if (times == 1).all():
+            return self.dataset
+        times = np.repeat(times, self.sizes["sequences"])
+        return self.dataset.select(np.concatenate([np.flatnonzero(times > done) for done in range(int(times.max()))]))
+
+    def digests_of(self, rows: np.ndarray) -> np.ndarray:
+        """Sorted, and each once."""
+        return np.unique(self.digests[np.repeat(rows, self.sizes["digests"])])
+
+    def contents(self) -> np.ndarray:
+        """Each row's `Kept.content`."""
+        return np.add.reduceat(self.digests, self._first_digests())
+
+    def contained_in(self, trained: np.ndarray) -> np.ndarray:
+        """A mask of the rows whose digests are all among those sorted ones."""
+        return np.logical_and.reduceat(among(self.digests, trained), self._first_digests())
+
+    def _first_digests(self) -> np.ndarray:
+        return np.cumsum(self.sizes["digests"], dtype=np.int64) - self.sizes["digests"]
 
 
 def features(columns: tuple[str, ...]) -> Features:
@@ -36,10 +56,9 @@ def features(columns: tuple[str, ...]) -> Features:
 
 def store(rows: Iterable[Kept], columns: tuple[str, ...]) -> Stored:
     # TRL's own passes (truncation, packing) cache their results beside this file, and so go with it.
-    folder = tempfile.mkdtemp(prefix="chunk-trl-data-")
-    atexit.register(_remove, folder, os.getpid())
+    folder = scratch_folder()
     path, schema = os.path.join(folder, "rows.arrow"), features(columns).arrow_schema
-    identities, counts = array("Q"), array("I")
+    identities, sizes, digests = array("Q"), array("I"), array("Q")
     batch: list[dict[str, list[int]]] = []
     tokens = 0
     with pa.OSFile(path, "wb") as file, pa.ipc.new_stream(file, schema) as writer:
@@ -54,18 +73,22 @@ def store(rows: Iterable[Kept], columns: tuple[str, ...]) -> Stored:
             batch.clear()
 
         for row in rows:
+            encoded = row.encoded
             identities.append(row.identity)
-            counts.append(len(row.encoded.sequences))
-            batch += row.encoded.sequences
-            tokens += row.encoded.tokens
+            digests.extend(row.digests)
+            sizes.extend(
+                (len(encoded.sequences), encoded.length, encoded.tokens, encoded.supervised_tokens, len(row.digests))
+            )
+            batch += encoded.sequences
+            tokens += encoded.tokens
             if tokens >= _TOKENS_PER_BATCH:
                 flush()
                 tokens = 0
         if batch:
             flush()
-    return Stored(Dataset.from_file(path), np.frombuffer(identities, np.uint64), np.frombuffer(counts, np.uint32))
-
-
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # A forked worker inherits the exit handlers.
-        shutil.rmtree(folder, ignore_errors=True)
+    return Stored(
+        Dataset.from_file(path),
+        np.frombuffer(identities, np.uint64),
+        np.frombuffer(sizes, _SIZES),
+        np.frombuffer(digests, np.uint64),
+    )

@@ -13,6 +13,10 @@ from chunk_trl.models.adapted import unwrapped
 from chunk_trl.models.widening import fp32_products
 
 _POSITIONS_IN_FP32 = 256
+_BATCH_TOKENS = 8192  # of prompts, padding included
+_FREE_PADDING = 512  # tokens of padding that any batch may have; a large one may have a fifth of its tokens
+# Beyond these, dividing by the temperature overflows. A colder one is greedy, and a hotter one uniform, in any case.
+_COLDEST, _HOTTEST = 1e-5, 1e5
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,9 @@ def generate(
     width, pad = max(map(len, prompts)), (stops or [0])[0]
     ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    sampling: dict[str, Any] = {"do_sample": False}
+    if temperature >= _COLDEST:
+        sampling = {"do_sample": True, "temperature": min(temperature, _HOTTEST)}
     model.generation_config = unwrapped(model).generation_config = GenerationConfig(
         eos_token_id=stops or None, pad_token_id=pad, max_new_tokens=limit, use_cache=True, **sampling
     )
@@ -59,16 +65,15 @@ def generate(
 
 
 def generate_all(
-    model: Any, prompts: dict[int, list[int]], stops: list[int], limit: int, positions: int, batch_size: int
+    model: Any, prompts: dict[int, list[int]], limits: dict[int, int], stops: list[int], batch_size: int
 ) -> Iterator[tuple[int, Answer]]:
-    """Each prompt's key and answer. The longest come first, so that a lack of memory shows at once."""
-    waiting = sorted(prompts, key=lambda key: -len(prompts[key]))
+    """Each prompt's key and answer, of at most that key's limit. Long prompts come first, to fail early if at all."""
+    waiting = sorted(prompts, key=lambda key: (-limits[key], -len(prompts[key])))
     while waiting:
-        room = positions - len(prompts[waiting[0]])
-        # A prompt near the model's last position goes alone, or it would shorten its neighbours' answers.
-        batch = waiting[: batch_size if room >= limit else 1]
+        limit = limits[waiting[0]]
+        batch = waiting[: _rows_in_batch([len(prompts[key]) for key in waiting[:batch_size] if limits[key] == limit])]
         try:
-            answers = generate(model, [prompts[key] for key in batch], stops, min(limit, room))
+            answers = generate(model, [prompts[key] for key in batch], stops, limit)
         except torch.OutOfMemoryError:
             if len(batch) == 1:
                 raise RunError("One row does not fit in the GPU's memory; lower --max_length.") from None
@@ -76,3 +81,12 @@ def generate_all(
             continue
         yield from zip(batch, answers, strict=True)
         del waiting[: len(batch)]
+
+
+def _rows_in_batch(lengths: list[int]) -> int:
+    """How many of these prompts, the longest first, go together: each is padded to the first one's length."""
+    for rows in range(2, len(lengths) + 1):
+        padded = rows * lengths[0]
+        if padded > _BATCH_TOKENS or padded - sum(lengths[:rows]) > max(_FREE_PADDING, padded // 5):
+            return rows - 1
+    return len(lengths)

@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import TextStreamer
 
+from chunk_trl.console import is_text
 from chunk_trl.data.layouts.samples import Chat
 from chunk_trl.data.readers.records import BadRow
 from chunk_trl.data.tokenize.template import Template
@@ -64,6 +65,8 @@ class Dialogue:
 
     def answer(self, text: str, show: Callable[[str], None]) -> list[str]:
         """Stream the answer to `show`, and return what the user should be told about it."""
+        if not is_text(text):
+            raise InputError("This turn is not valid text in the terminal's encoding; type it again.")
         turns, positions, notes = [*self.turns, {"role": "user", "content": text}], self.speaker.positions, []
         wanted = min(self.max_new_tokens, positions // 2)
         while len(prompt := self._prompt(turns)) + wanted > positions and len(turns) > 1:

@@ -13,15 +13,20 @@ import torch
 from tqdm import tqdm
 
 from chunk_trl.data import DataArguments
+from chunk_trl.data.inspection import counted
+from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.evaluation.answers import generate_all, surprise
 from chunk_trl.evaluation.intervals import Estimate, estimate_interval, per_token, share_interval
 from chunk_trl.evaluation.rows import BLOCK_TOKENS, Case, read_general_text, read_held_out
+from chunk_trl.evaluation.run_record import trained_rows
 from chunk_trl.evaluation.speaker import Speaker
 from chunk_trl.hub.figures import FORMAT_VERSION
+from chunk_trl.hub.fingerprint.record import read_fingerprint
 from chunk_trl.tasks.answers import answer_scores
 
-_LONGEST_DEFAULT_ANSWER = 1024
+USUAL_MAX_LENGTH = 4096
+_LONGEST_SHARED_LIMIT = 1024
 _SECONDS_BETWEEN_LINES = 30
 _Item = TypeVar("_Item")
 
@@ -31,9 +36,10 @@ class Settings:
     general_text: str | None
     general_blocks: int
     max_rows: int | None
-    max_length: int
+    max_length: int | None
     max_new_tokens: int | None
     batch_size: int
+    score_trained_rows: bool
 
 
 @dataclass(frozen=True)
@@ -51,8 +57,14 @@ class _Scores:
     general: list[tuple[float, int]]
 
     def estimates(self) -> dict[str, Estimate]:
-        loss = {"loss": per_token([(row["loss"] * row["tokens"], row["tokens"]) for row in self.rows])}
+        name, unit = ("loss", "tokens") if "loss" in self.rows[0] else ("loss_per_byte", "bytes")
+        loss = {name: per_token([(row[name] * row[unit], row[unit]) for row in self.rows])}
         return loss | ({"general_perplexity": per_token(self.general).exp()} if self.general else {})
+
+    def count_per_byte(self, sizes: list[int]) -> None:
+        """Spread each row's loss over the bytes of its answers, which do not depend on the tokenizer."""
+        for row, size in zip(self.rows, sizes, strict=True):
+            row |= {"loss_per_byte": row.pop("loss") * row["tokens"] / size, "bytes": size}
 
     def shares(self) -> dict[str, list[float]]:
         names = {name: name for name in ("exact_match", "token_f1", "stopped")}
@@ -64,26 +76,44 @@ def compare(tuned: Speaker, base: Speaker, data: DataArguments, settings: Settin
     """All data is read before any weights, and one model is in memory at a time."""
     same_tokens, positions = base.tokenizer is tuned.tokenizer, min(tuned.positions, base.positions)
     tokenizers = [tuned.tokenizer] if same_tokens else [tuned.tokenizer, base.tokenizer]
-    held = read_held_out(data, tokenizers, min(settings.max_length, positions), settings.max_rows)
-    notes, blocks = [*held.notes], []
+    trained = trained_rows(tuned.saved, base.saved)
+    max_length = min(settings.max_length or max(USUAL_MAX_LENGTH, _trained_length(tuned)), positions)
+    held = read_held_out(
+        data, tokenizers, max_length, settings.max_rows, trained.digests, keep_trained=settings.score_trained_rows
+    )
+    notes, blocks = [*held.notes], list[list[int]]()
     if not same_tokens:
-        notes.append("The base has another vocabulary, so each model had its own template, and a loss per own token.")
+        notes.append("The base has another vocabulary, so each model had its own template.")
     if settings.general_text:
         if not base.tokenizer.get_vocab().items() <= tuned.tokenizer.get_vocab().items():
             raise InputError("--general_text compares perplexities, which needs a base with the model's tokenizer.")
         count = min(settings.general_blocks, settings.max_rows or settings.general_blocks)
-        blocks = read_general_text(data, settings.general_text, base.tokenizer, min(BLOCK_TOKENS, positions), count)
-    longest = max(len(case.reference) for cases in held.cases for case in cases)
-    limit = settings.max_new_tokens or min(longest + longest // 4 + 16, _LONGEST_DEFAULT_ANSWER)
+        size = min(BLOCK_TOKENS, positions)
+        blocks, left_out = read_general_text(data, settings.general_text, base.tokenizer, size, count, trained.digests)
+        if left_out:
+            notes.append(f"General text: {counted(left_out, 'line')} also in the training data, and so not scored.")
+    limits = _answer_limits(held.cases, settings.max_new_tokens)
 
-    scores = []
-    for name, speaker, cases in (("tuned", tuned, held.cases[0]), ("base", base, held.cases[-1])):
-        scores.append(_score(name, speaker, cases, blocks, limit, settings.batch_size))
+    scores: list[_Scores] = []
+    # The base goes first, since loading it may show that it has been replaced.
+    for name, speaker, cases in (("base", base, held.cases[-1]), ("tuned", tuned, held.cases[0])):
+        scores.insert(0, _score(name, speaker, cases, blocks, limits, settings.batch_size))
         gc.collect()
         if torch.accelerator.is_available():
             torch.get_device_module().empty_cache()
 
-    figures = {"format_version": FORMAT_VERSION, "rows": len(held.places), "max_new_tokens": limit}
+    if any(mine["tokens"] != theirs["tokens"] for mine, theirs in zip(scores[0].rows, scores[1].rows, strict=True)):
+        sizes = [_answer_bytes(tuned, case) for case in held.cases[0]]
+        for side in scores:
+            side.count_per_byte(sizes)
+
+    figures = {
+        "format_version": FORMAT_VERSION,
+        "rows": len(held.places),
+        "skipped": held.skipped,
+        "trained_rows": held.trained if trained.known or held.trained else None,
+        "max_new_tokens": max(limits),
+    }
     figures |= {"general_tokens": sum(len(block) - 1 for block in blocks)} if blocks else {}
     rows = [
         {
@@ -97,6 +127,24 @@ def compare(tuned: Speaker, base: Speaker, data: DataArguments, settings: Settin
         for place, case, mine, theirs in zip(held.places, held.cases[0], scores[0].rows, scores[1].rows, strict=True)
     ]
     return Comparison(figures | _summary(*scores), rows, notes)
+
+
+def _trained_length(tuned: Speaker) -> int:
+    fingerprint = read_fingerprint(tuned.saved.folder) or {}
+    return fingerprint.get("run", {}).get("settings", {}).get("max_length", 0)
+
+
+def _answer_limits(cases: list[list[Case]], asked: int | None) -> list[int]:
+    """For each row: a quarter over the longest reference. A very long one raises the limit of its own row alone."""
+    longest = [max(len(case.reference) for case in row) for row in zip(*cases, strict=True)]
+    own = [tokens + tokens // 4 + 16 for tokens in longest]
+    shared = min(max(own), _LONGEST_SHARED_LIMIT)
+    return [asked or max(limit, shared) for limit in own]
+
+
+def _answer_bytes(speaker: Speaker, case: Case) -> int:
+    answers = ([label for label in labels if label != IGNORED] for _, labels in case.wanted)
+    return max(1, sum(len(speaker.tokenizer.decode(ids, skip_special_tokens=True).encode()) for ids in answers))
 
 
 def _text(speaker: Speaker, tokens: list[int]) -> str:
@@ -115,15 +163,16 @@ def _progress(items: Iterable[_Item], total: int, title: str) -> Iterator[_Item]
 
 
 def _score(
-    name: str, speaker: Speaker, cases: list[Case], blocks: list[list[int]], limit: int, batch_size: int
+    name: str, speaker: Speaker, cases: list[Case], blocks: list[list[int]], limits: list[int], batch_size: int
 ) -> _Scores:
-    model = speaker.saved.load()
+    model = speaker.load()
     rows = [_likelihood(model, case) for case in _progress(cases, len(cases), f"{name}: loss")]
     general = [surprise(model, block, block) for block in _progress(blocks, len(blocks), f"{name}: general text")]
     if not all(map(math.isfinite, [*(row["loss"] for row in rows), *(loss for loss, _ in general)])):
         raise RunError(f"{speaker.saved.name} gives a loss that is not a number; `chunk-trl check` names the cause.")
     prompts = {at: case.prompt for at, case in enumerate(cases) if case.prompt}
-    answers = generate_all(model, prompts, speaker.stops, limit, speaker.positions, batch_size)
+    room = {at: min(limits[at], speaker.positions - len(prompt)) for at, prompt in prompts.items()}
+    answers = generate_all(model, prompts, room, speaker.stops, batch_size)
     for at, answer in _progress(answers, len(prompts), f"{name}: answers"):
         text, reference = _text(speaker, answer.tokens), _text(speaker, cases[at].reference)
         rows[at] |= {
@@ -146,7 +195,7 @@ def _likelihood(model: Any, case: Case) -> dict[str, Any]:
 
 
 def _summary(tuned: _Scores, base: _Scores) -> dict[str, Any]:
-    summary: dict[str, Any] = {"tuned": {}, "base": {}, "intervals": {}}
+    summary: dict[str, Any] = {side: {"loss": None} for side in ("tuned", "base", "intervals")}
 
     def add(name: str, *values: Any) -> None:
         for side, value in zip(("tuned", "base", "intervals"), values, strict=True):

@@ -35,7 +35,11 @@ def change(row: dict[str, Any]) -> tuple[float, ...]:
     """How much better the tuned model did: by preference, then exact match, token F1 and loss."""
     tuned, base = row["tuned"], row["base"]
     gains = (tuned.get(name, 0) - base.get(name, 0) for name in ("prefers_chosen", "exact_match", "token_f1"))
-    return (*gains, base["loss"] - tuned["loss"])
+    return (*gains, _loss(base) - _loss(tuned))
+
+
+def _loss(scores: dict[str, Any]) -> float:
+    return scores["loss"] if "loss" in scores else scores["loss_per_byte"]
 
 
 def write_page(comparison: Comparison, tuned: str, base: str) -> str:
@@ -87,7 +91,7 @@ def _article(row: dict[str, Any]) -> str:
     )
     for side in ("tuned", "base"):
         scores = row[side]
-        facts = [f"loss {scores['loss']:.2f}"]
+        facts = [f"loss {_loss(scores):.2f}{' a byte' * ('loss_per_byte' in scores)}"]
         if "answer" in scores:
             facts.append("exact" if scores["exact_match"] else f"F1 {scores['token_f1']:.0%}")
             facts += [] if scores["stopped"] else ["did not stop"]

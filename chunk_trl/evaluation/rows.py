@@ -5,21 +5,26 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from chunk_trl.data import DataArguments
 from chunk_trl.data.inspection import Tally
 from chunk_trl.data.layouts.reader import Dropped, Row, SampleReader
-from chunk_trl.data.layouts.samples import Raw, Sample
+from chunk_trl.data.layouts.samples import Pair, Raw, Sample
 from chunk_trl.data.pipeline import count_lost
 from chunk_trl.data.readers.records import BadRow, Broken, Drop
+from chunk_trl.data.row_limit import BEYOND_THE_LIMIT
 from chunk_trl.data.sources.locate import Part, open_place
 from chunk_trl.data.sources.selection import held_out_split
 from chunk_trl.data.tokenize.blocks import DocumentEncoder, pack
 from chunk_trl.data.tokenize.documents import Passage
 from chunk_trl.data.tokenize.encoding import IGNORED, Encoded, Encoder, SFTEncoder
 from chunk_trl.data.tokenize.pairs import PairEncoder
+from chunk_trl.data.trained_rows import among, row_digests, untrained_text
 from chunk_trl.errors import InputError
 
 BLOCK_TOKENS = 512
+TRAINED_ON, COPY = "trained on", "copy of an earlier row"
 Labelled = tuple[list[int], list[int]]
 """Tokens, and their labels."""
 
@@ -41,11 +46,22 @@ class HeldOut:
     places: list[str]
     cases: list[list[Case]]
     """For each tokenizer, every row."""
+    trained: int
+    """How many of the rows were trained on."""
+    skipped: dict[str, int]
     notes: list[str]
 
 
-def read_held_out(args: DataArguments, tokenizers: list[Any], max_length: int, max_rows: int | None) -> HeldOut:
-    """The first `max_rows` rows that every tokenizer can take."""
+def read_held_out(
+    args: DataArguments,
+    tokenizers: list[Any],
+    max_length: int,
+    max_rows: int | None,
+    trained: np.ndarray,
+    *,
+    keep_trained: bool,
+) -> HeldOut:
+    """The first `max_rows` different rows that every tokenizer can take, and whose digests are not in `trained`."""
     scout = SampleReader(args, task="sft")
     parts = _parts(str(args.dataset_name), args.dataset_config, args.dataset_test_split, scout)
     for part in parts:
@@ -56,26 +72,52 @@ def read_held_out(args: DataArguments, tokenizers: list[Any], max_length: int, m
         PairEncoder(each, max_length) if pairs else SFTEncoder(each, max_length, answers_only=True, keep_end=False)
         for each in tokenizers
     ]
-    tally, held = Tally(), HeldOut([], [[] for _ in encoders], [])
+    tally, places, seen, kept_trained = Tally(), [], set(), 0
+    cases: list[list[Case]] = [[] for _ in encoders]
     for row in (row for part in parts for row in reader.read(part)):
-        outcome = _encode(row.place, row.sample, encoders) if isinstance(row, Row) else row
-        if not isinstance(outcome, list):
-            count_lost(outcome, tally, args.skip_bad_rows)
+        if not isinstance(row, Row):
+            count_lost(row, tally, args.skip_bad_rows)
             continue
-        tally.keep(row.place, outcome[0])
-        held.places.append(row.place)
-        for cases, encoder, encoded in zip(held.cases, encoders, outcome, strict=True):
-            cases.append(_case(encoded, encoder))
+        digests = row_digests(row.sample)
+        was_trained = bool(among(digests, trained).all())
+        content = (digests, row_digests(row.sample.rejected) if isinstance(row.sample, Pair) else ())
+        if was_trained and not keep_trained:
+            tally.drop(Drop(TRAINED_ON), row.place)
+        elif content in seen:
+            tally.drop(Drop(COPY), row.place)
+        elif not isinstance(outcome := _encode(row.place, row.sample, encoders), list):
+            count_lost(outcome, tally, args.skip_bad_rows)
+        else:
+            seen.add(content)
+            tally.keep(row.place, outcome[0])
+            places.append(row.place)
+            kept_trained += was_trained
+            for own, encoder, encoded in zip(cases, encoders, outcome, strict=True):
+                own.append(_case(encoded, encoder))
         if tally.kept == max_rows:
             break
     if not tally.kept:
-        raise InputError(" ".join([f"{args.dataset_name} holds no row that can be scored.", *tally.warnings()]))
-    held.notes.extend([*reader.notes(), *tally.warnings(), *reader.warnings()])
+        raise InputError(_nothing_to_score(str(args.dataset_name), tally))
+    notes = [*reader.notes(), *tally.warnings(), *reader.warnings()]
     if encoders[0].gave_template:
-        held.notes.append(
+        notes.append(
             'The model has no chat template, and these rows are conversations, so a plain one ("### User:") was used.'
         )
-    return held
+    return HeldOut(places, cases, kept_trained, dict(tally.dropped), notes)
+
+
+def _nothing_to_score(name: str, tally: Tally) -> str:
+    sentences = [f"{name} holds no row that can be scored.", *tally.warnings()]
+    if tally.dropped[TRAINED_ON]:
+        sentences.append(
+            "Give rows that the model has not seen. To score these all the same, which shows only what it has "
+            "memorised, add --score_trained_rows."
+        )
+    if tally.dropped[BEYOND_THE_LIMIT]:
+        sentences.append(
+            f"The shortest has {min(tally.lengths):,} tokens: raise --max_length, if the model takes that."
+        )
+    return " ".join(sentences)
 
 
 def _parts(name: str, config: str | None, split: str, reader: SampleReader) -> list[Part]:
@@ -84,6 +126,10 @@ def _parts(name: str, config: str | None, split: str, reader: SampleReader) -> l
 
 
 def _encode(place: str, sample: Sample, encoders: list[Encoder]) -> list[Encoded] | Dropped | Broken:
+    # A cut answer cannot be matched, and two tokenizers would cut a text in different places.
+    may_be_cut = isinstance(sample, Raw) and not sample.prompt and len(encoders) == 1
+    for encoder in encoders:
+        encoder.too_long = None if may_be_cut else BEYOND_THE_LIMIT
     try:
         return [encoder(sample) for encoder in encoders]
     except Drop as reason:
@@ -107,8 +153,13 @@ def _case(encoded: Encoded, encoder: Encoder) -> Case:
     return Case(wanted, rejected, ids[:start], ids[start : end - (ids[end - 1] in stops)])
 
 
-def read_general_text(args: DataArguments, name: str, tokenizer: Any, size: int, blocks: int) -> list[list[int]]:
-    """The text's first `blocks` blocks of `size` tokens. Each opens with BOS, if the model expects one."""
+def read_general_text(
+    args: DataArguments, name: str, tokenizer: Any, size: int, blocks: int, trained: np.ndarray
+) -> tuple[list[list[int]], int]:
+    """The first `blocks` blocks of `size` tokens, and the number of lines that were left out for being trained on.
+
+    Each block opens with BOS, if the model expects one.
+    """
     args = DataArguments(
         dataset_format="text", dataset_encoding=args.dataset_encoding, skip_bad_rows=args.skip_bad_rows
     )
@@ -123,9 +174,11 @@ def read_general_text(args: DataArguments, name: str, tokenizer: Any, size: int,
             elif not isinstance(row, Row):
                 count_lost(row, Tally(), args.skip_bad_rows)
 
-    opening = encoder.vocabulary.opening
-    packed = islice(pack(encoder(passages()), size - len(opening)), blocks)
+    opening, tally = encoder.vocabulary.opening, Tally()
+    packed = islice(
+        pack(encoder(untrained_text(passages(), trained, tally.count_overlap)), size - len(opening)), blocks
+    )
     found = [ids if ids[: len(opening)] == opening else opening + ids for ids in packed]
     if not (found := [ids for ids in found if len(ids) > 1]):
-        raise InputError(f"--general_text {name} holds no text.")
-    return found
+        raise InputError(f"--general_text {name} holds no text{' that was not trained on' * bool(tally.overlap)}.")
+    return found, tally.overlap

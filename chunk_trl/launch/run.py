@@ -13,6 +13,7 @@ from typing import Any, Self
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.integrations import get_available_reporting_integrations
 
+from chunk_trl.data import PreparedData
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.hub.fingerprint.record import Baseline, record_fingerprint, take_baseline
 from chunk_trl.hub.mergeable import require_mergeable
@@ -25,8 +26,10 @@ from chunk_trl.launch.device import claim_device, device_warnings, free_optimize
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.gate import Gate, keep_back_if_poor
 from chunk_trl.launch.output.folder import OutputFolder
+from chunk_trl.launch.rows import read_rows
 from chunk_trl.launch.sizing import settle
 from chunk_trl.models.widening import fp32_products
+from chunk_trl.planner.choice import Choice
 from chunk_trl.planner.job import gib
 from chunk_trl.planner.plan import Plan
 from chunk_trl.planner.trace import TraceError
@@ -35,6 +38,7 @@ from chunk_trl.reporting.meter import Meter
 from chunk_trl.reporting.progress import Progress, banner, summary
 from chunk_trl.reporting.report import write_report
 from chunk_trl.trainers.callbacks.held_out import HeldOutChecks
+from chunk_trl.trainers.checkpoints.files import saved_settings
 from chunk_trl.trainers.checkpoints.validation import require_same_model
 from chunk_trl.trainers.distributed.parallel import splits_weights
 
@@ -94,6 +98,19 @@ class Run:
         if self._main:
             print(text, flush=True)
 
+    def read_data(self, prepare: Callable[..., PreparedData], tokenizer: Any, **settings: Any) -> PreparedData:
+        """Read the data with `prepare`, such as `prepare_sft`, and print what became of it.
+
+        An unset `--max_length` becomes that of the longest row that the model and the memory allow.
+        """
+
+        def plan(rows: Any) -> Choice:
+            return settle(self.flags, rows, rows, None, None, self.peft_config)[0]
+
+        data = read_rows(self.flags, prepare, tokenizer, settings, plan=plan, checkpoint=self._start.checkpoint)
+        self.say(data.inspection.summary())
+        return data
+
     def plan(self, train: Any, held_out: Any, *, auto_class: Any = None, config: Any = None) -> Plan | None:
         """Print and return the plan, whose choices `flags.training` takes. Call it before the weights are loaded.
 
@@ -139,6 +156,8 @@ class Run:
             self._folder.decide()  # another run may have filled the folder while this one was loading
         if checkpoint:
             require_same_model(checkpoint, trainer.model)
+            is_older = "row_limit" not in saved_settings(checkpoint)  # than 0.3.0, which changed how rows are read
+            trainer._has_same_files = is_older and self._folder.reads_same_files(checkpoint)
         if self.flags.hub:
             require_mergeable(trainer.model)
         if not splits_weights(trainer):

@@ -2,17 +2,19 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from transformers import PrinterCallback, ProgressCallback
 
+from chunk_trl.data import PreparedData
 from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import method_name
 from chunk_trl.launch.adjust import adjust_loss
 from chunk_trl.launch.device import claim_device
 from chunk_trl.launch.flags import Flags
+from chunk_trl.launch.rows import read_rows
 from chunk_trl.launch.run import Run
 from chunk_trl.reporting.failures import explain
 
@@ -53,6 +55,11 @@ class Scoring:
     def say(self, text: str) -> None:
         if self.flags.training.should_save:
             print(text, flush=True)
+
+    def read_data(self, prepare: Callable[..., PreparedData], tokenizer: Any, **settings: Any) -> PreparedData:
+        data = read_rows(self.flags, prepare, tokenizer, settings)
+        self.say(data.inspection.summary())
+        return data
 
     def plan(self, *args: Any, **kwargs: Any) -> None:
         """Nothing trains, so there is nothing to plan."""

@@ -8,11 +8,20 @@ from chunk_trl.errors import InputError
 from chunk_trl.models.own_class import AutoLanguageModel, has_text_class
 
 
-def require_context(config: Any, max_length: int) -> None:
-    """Every block is `max_length` long, so a model that cannot take that would fail, or learn nonsense, at once."""
+def context_length(config: Any) -> int | None:
+    """The most tokens that the model is made for, if its config says."""
     config = config.get_text_config()
     limit, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
-    if limit and 0 < limit * (rope.get("factor") or 1) < max_length:
+    if not limit or limit < 0:
+        return None
+    # Llama 3's factor is in its limit already, and so is that of a config which names the original one.
+    stretched = rope.get("original_max_position_embeddings") or limit
+    return max(limit, int(stretched * (rope.get("factor") or 1))) if rope.get("rope_type") != "llama3" else limit
+
+
+def require_context(config: Any, max_length: int) -> None:
+    """Every block is `max_length` long, so a model that cannot take that would fail, or learn nonsense, at once."""
+    if (limit := context_length(config)) and limit < max_length:
         raise InputError(
             f"max_length is {max_length:,}, but the model is made for {limit:,} tokens. Set max_length to {limit}, or "
             "raise max_position_embeddings in model_init_kwargs."

@@ -33,13 +33,14 @@ from chunk_trl.trainers.fingerprinting import Fingerprinting
 from chunk_trl.trainers.fresh_models import FreshModels
 from chunk_trl.trainers.model_setup import ModelSetup
 from chunk_trl.trainers.rates import choose_learning_rate, is_ours
+from chunk_trl.trainers.row_recording import RowRecording
 from chunk_trl.trainers.stock_hooks import StockHooks, freeze_unsaved
 from chunk_trl.trainers.weight_streaming import WeightStreaming
 
 _Trainer: Any = object  # stands for the trainer that follows the mixin
 
 
-class ChunkUpdateMixin(FreshModels, Fingerprinting, ModelSetup, WeightStreaming, StockHooks, _Trainer):
+class ChunkUpdateMixin(FreshModels, Fingerprinting, RowRecording, ModelSetup, WeightStreaming, StockHooks, _Trainer):
     """Gives a `Trainer` chunk updates. List it first, and pass arguments that extend `ChunkArguments`.
 
     ```python

@@ -150,3 +150,23 @@ def test_a_file_of_one_endless_line_is_never_held_whole(tmp_path, monkeypatch):
 def test_a_stray_nul_does_not_make_a_text_binary(tmp_path):
     (tmp_path / "a.txt").write_text("Scraped\0 text.")
     assert text_of(pack(tmp_path / "a.txt").train) == "Scraped\0 text.</s>"
+
+
+def random_lines(count, seed):
+    draw = random.Random(seed)
+    return "".join("".join(draw.choices("abcdefgh", k=draw.randrange(60, 90))) + "\n" for _ in range(count))
+
+
+def test_held_out_text_loses_the_lines_that_are_trained_on_but_not_a_short_heading(tmp_path):
+    trained, new = random_lines(3, 0), random_lines(2, 1)
+    (tmp_path / "train.txt").write_text(f"Notes\n{trained}")
+    (tmp_path / "test.txt").write_text(f"Notes\n{new}{trained}")
+    data = pack(tmp_path, held_out=None)
+    assert text_of(data.eval) == f"Notes\n{new}</s>" and data.inspection.overlap == 3
+
+
+def test_no_block_is_set_aside_whose_text_is_trained_on_in_another_copy(tmp_path):
+    (tmp_path / "a.txt").write_text(random_lines(40, 0) * 2 + random_lines(40, 1))
+    data = pack(tmp_path / "a.txt", held_out=12, max_length=128)
+    trained = text_of(data.train)
+    assert 2 < len(data.eval) < 12 and not any(text_of([block])[32:96] in trained for block in data.eval)

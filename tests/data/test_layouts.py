@@ -149,7 +149,9 @@ def test_unknown_columns_are_named_and_can_be_mapped(tmp_path):
 
 
 def test_a_mapped_column_that_no_row_has_gets_a_warning(tmp_path):
-    assert 'No row has the column "typo"' in said(one(tmp_path, {"question": Q, "answer": A}, column_map="typo=answer"))
+    assert 'No row has the column "typo"' in said(one(tmp_path, {"question": Q, "answer": A}, column_map="typo=unused"))
+    with pytest.raises(InputError, match='--column_map names "pasage"'):
+        one(tmp_path, {"passage": "p", "question": Q, "answer": A}, column_map="pasage=context")
 
 
 def test_a_known_column_can_be_left_out(tmp_path):

@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import datasets
 import pytest
@@ -6,8 +7,9 @@ from datasets import Dataset, DatasetDict, IterableDataset
 from trl import DatasetMixtureConfig
 
 from chunk_trl.data import prepare as entry_points
+from chunk_trl.data import prepare_dpo, prepare_pretrain
 from chunk_trl.errors import InputError
-from tests.data.small import answers, chat, numbered, prepare, said, write_jsonl
+from tests.data.small import answers, chat, learned, numbered, prepare, said, write_jsonl
 from tests.tiny import tiny_tokenizer
 
 
@@ -85,7 +87,50 @@ def test_a_mixture_takes_its_fractions_from_data_sets_of_different_layouts(tmp_p
         {"path": str(write_jsonl(tmp_path / "a.jsonl", numbered(3))), "fraction": 0.75},
         {"path": "json", "data_files": str(chats), "fraction": 0.25, "columns": ["messages"]},
     ]
-    assert answers(prepare(None, mixture=DatasetMixtureConfig(entries)).train) == ["a0", "a1", "a2", "b0"]
+    counts = Counter(answers(prepare(None, mixture=DatasetMixtureConfig(entries)).train))
+    assert counts == {f"a{at}": 9 for at in range(3)} | {f"b{at}": 1 for at in range(9)}
+
+
+def mixed(folder, large, small, fractions=(0.8, 0.2), **options):
+    paths = [write_jsonl(folder / "large.jsonl", large), write_jsonl(folder / "small.jsonl", small)]
+    entries = [{"path": str(path), "fraction": share} for path, share in zip(paths, fractions, strict=True)]
+    return prepare(None, mixture=DatasetMixtureConfig(entries, test_split_size=options.pop("held_out", 0)), **options)
+
+
+def test_a_mixture_uses_every_row_and_repeats_none_that_is_held_out(tmp_path):
+    data = mixed(tmp_path, [*numbered(220), {"question": "q", "answer": ""}], numbered(10, 1000), held_out=0.2)
+    trained, held_out, report = Counter(answers(data.train)), answers(data.eval), data.inspection.to_json()
+    assert sorted([*trained, *held_out]) == sorted(row["answer"] for row in numbered(220) + numbered(10, 1000))
+    small = [count for answer, count in trained.items() if int(answer[1:]) >= 1000]
+    assert sum(small) / len(data.train) == pytest.approx(0.2, abs=0.003) and max(small) - min(small) <= 1
+    counts = [[source[key] for key in ("read", "used", "left_out", "train_rows")] for source in report["sources"]]
+    assert counts == [[221, 220, 1, len(data.train) - sum(small)], [10, 10, 0, sum(small)]]
+    assert report["rows_read"] == 231 and "small.jsonl: 10 read, 10 used, 0 left out" in said(data)
+
+
+def test_beyond_the_cap_on_repeats_the_larger_source_is_sampled_and_the_rest_counted(tmp_path):
+    data = mixed(tmp_path, numbered(200), numbered(2, 1000))
+    trained, report = Counter(answers(data.train)), data.inspection.to_json()
+    assert (trained.pop("a1000"), trained.pop("a1001"), trained.total(), len(trained)) == (10, 10, 80, 80)
+    assert 25 < sum(int(answer[1:]) < 100 for answer in trained) < 55
+    assert (report["rows_read"], sum(report["dropped"].values()), report["sources"][0]["left_out"]) == (202, 120, 120)
+    assert answers(mixed(tmp_path, numbered(200), numbered(2, 1000)).train) == answers(data.train)
+
+
+def test_a_source_with_a_fraction_and_no_row_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"small\.jsonl has no row left"):
+        mixed(tmp_path, numbered(2), [{"question": "q", "answer": ""}])
+
+
+def test_the_sources_of_a_stream_take_turns(tmp_path):
+    data = mixed(tmp_path, numbered(3), numbered(1, 7), (None, None), dataset_streaming=True)
+    assert answers(data.train) == ["a0", "a7", "a1", "a2"]
+
+
+def test_in_pretraining_a_fraction_is_of_the_tokens(tmp_path):
+    texts = [{"text": "a" * 319}], [{"text": "b"}] * 8
+    ids = list(mixed(tmp_path, *texts, task=prepare_pretrain, max_length=8).train["input_ids"])
+    assert (len(ids), sum("b" in tiny_tokenizer().decode(block) for block in ids)) == (50, 10)
 
 
 def test_a_small_seeded_share_is_set_aside_with_its_copies(tmp_path):
@@ -108,10 +153,37 @@ def test_few_rows_are_all_trained_on_unless_a_share_is_asked_for(tmp_path):
         prepare(path, mixture=DatasetMixtureConfig(test_split_size=10))
 
 
-def test_rows_on_both_sides_get_a_warning_whatever_their_layout(tmp_path):
+def test_held_out_rows_that_are_trained_on_are_not_scored_whatever_their_layout(tmp_path):
     held_out = write_jsonl(tmp_path / "b.jsonl", [{"messages": chat("q1", "a1")}, {"messages": chat("q9", "a9")}])
     data = prepare(write_jsonl(tmp_path / "a.jsonl", numbered(3)), eval_dataset_name=str(held_out))
-    assert data.inspection.warnings[0].startswith("1 of the 2 rows held out are also in the training data")
+    assert (answers(data.train), answers(data.eval)) == (["a0", "a1", "a2"], ["a9"])
+    assert data.inspection.overlap == 1 and "1 row also in the training data" in said(data)
+
+
+def test_the_training_file_as_held_out_data_gives_way_to_a_share_of_it(tmp_path):
+    data = prepare(path := write_jsonl(tmp_path / "a.jsonl", numbered(100)), eval_dataset_name=str(path))
+    assert (len(data.train), len(data.eval)) == (95, 5) and set(answers(data.eval)).isdisjoint(answers(data.train))
+
+
+def test_no_row_is_set_aside_that_a_training_row_begins_with(tmp_path):
+    rows = [{"messages": chat(f"q{at}", f"a{at}", "more?", f"b{at}")[:turns]} for at in range(20) for turns in (2, 4)]
+    data = prepare(write_jsonl(tmp_path / "a.jsonl", rows), mixture=DatasetMixtureConfig(test_split_size=0.3))
+    last = [learned(tiny_tokenizer(), row)[-1].removesuffix("</s>") for row in data.eval]
+    assert last and set(last).isdisjoint(answers(data.train)) and len(data.train) + len(data.eval) == 40
+
+
+def test_pairs_with_one_chosen_answer_are_set_aside_together(tmp_path):
+    rows = [{"question": f"q{at}", "chosen": f"c{at}", "rejected": other} for at in range(10) for other in "xyz"]
+    path, share = write_jsonl(tmp_path / "a.jsonl", rows), DatasetMixtureConfig(test_split_size=2)
+    data = prepare(path, task=prepare_dpo, mixture=share)
+    assert len(data.eval) in (3, 6) and not any(ids in data.train["chosen_ids"][:] for ids in data.eval["chosen_ids"])
+
+
+def test_a_stream_passes_over_a_held_out_row_that_comes_after_the_inspected_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(entry_points, "STREAM_ROWS_INSPECTED", 2)
+    held_out = str(write_jsonl(tmp_path / "b.jsonl", numbered(1, 3)))
+    data = prepare(write_jsonl(tmp_path / "a.jsonl", numbered(5)), eval_dataset_name=held_out, dataset_streaming=True)
+    assert (answers(data.train), answers(data.eval)) == (["a0", "a1", "a2", "a4"], ["a3"])
 
 
 def test_a_stream_goes_past_the_inspected_rows_without_the_held_out_ones(tmp_path, monkeypatch, capsys):

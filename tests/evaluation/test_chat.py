@@ -1,4 +1,5 @@
 import io
+import os
 import shutil
 
 import pytest
@@ -105,3 +106,22 @@ def test_a_classifier_is_refused_with_the_command_that_asks_it(chat, tmp_path):
     config.architectures = ["LlamaForSequenceClassification"]
     config.save_pretrained(tmp_path)
     assert "chunk-trl check --prompt" in chat("hi\n", tmp_path, status=2).err
+
+
+@pytest.mark.parametrize("temperature", ["1e-40", "1e300"])
+def test_any_temperature_gives_an_answer_and_the_coldest_is_greedy(taught, chat, temperature):
+    assert (chat("a?\n", taught.folder, "--temperature", temperature).out == "yes\n") == (temperature == "1e-40")
+
+
+def test_a_stray_byte_is_refused_in_the_system_prompt_and_in_a_typed_turn(taught, chat):
+    assert "--system: it is not" in chat("a?\n", taught.folder, "--system", "caf\udce9", status=2).err
+    said = chat("caf\udce9\na?\n", taught.folder, stream=Terminal)
+    assert "not valid text" in said.err and "yes" in said.out
+
+
+def test_a_reader_that_has_had_enough_ends_the_chat_quietly(taught, chat, monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe, monkeypatch.context() as patched:
+        patched.setattr("sys.stdout", pipe)
+        assert "Traceback" not in chat("a?\n", taught.folder, status=141).err

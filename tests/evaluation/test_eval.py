@@ -119,7 +119,8 @@ def test_an_adapter_with_new_tokens_is_compared_with_its_base_one_model_at_a_tim
 def test_a_recipes_output_knows_its_local_base_and_gets_the_files(taught, write_rows, tmp_path, capsys):
     data, run = str(write_rows(ROWS)), tmp_path / "run"
     flags = ["--model_name_or_path", taught.base, "--output_dir", str(run), "--max_steps", "1", "--chunk_num", "1"]
-    assert cli.main(["sft", "--dataset_name", data, "--eval_dataset_name", data, *flags]) == 0
+    trained = str(write_rows([{"question": "c?", "answer": "no"}], "train.jsonl"))
+    assert cli.main(["sft", "--dataset_name", trained, "--eval_dataset_name", data, *flags]) == 0
     assert cli.main(["eval", str(run), "--dataset_name", data]) == 0
     said = capsys.readouterr()
     assert "95% interval" in said.out and "base: answers, 4 of 4" in said.err

@@ -59,7 +59,7 @@ def test_a_resume_without_held_out_data_stays_worse_than_its_base(poor, hub, cap
 
 def test_a_run_that_recovers_is_pushed_and_its_poor_checkpoint_stays_marked(poor, hub, tmp_path):
     assert poor.run("--max_steps 8") == 0
-    write_rows(tmp_path / "held_out.jsonl", SUMS[:3])
+    write_rows(tmp_path / "held_out.jsonl", [chat(f"4+{b}?", f"It is {4 + b}.") for b in range(3)])
     assert poor.run(f"{RESUME} {PUSH}") == 0
     assert b"Warning" not in hub.repos[REPO].files["README.md"]
     assert objections_to(poor.out / "checkpoint-8") and not objections_to(poor.out / "checkpoint-10")

@@ -120,11 +120,13 @@ def recipe(tmp_path, monkeypatch):
     """Runs `chunk-trl sft --push_to_hub` in this process, and notes the logits of each model that it trains."""
     data = tmp_path / "train.jsonl"
     data.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    held_out = tmp_path / "other.jsonl"
+    held_out.write_text(data.read_text().replace("?", "??"))
     record = launch.record_fingerprint
 
     def run(model, *flags):
         paths = ["--model_name_or_path", model, "--dataset_name", str(data), "--output_dir", str(tmp_path / "run")]
-        paths += ["--eval_dataset_name", str(data)]
+        paths += ["--eval_dataset_name", str(held_out)]
         steps = ["--max_steps", "2", "--per_device_train_batch_size", "1", "--gradient_accumulation_steps", "1"]
         return cli.main(["sft", *paths, *steps, "--dtype", "float32", "--push_to_hub", "--hub_model_id", REPO, *flags])
 

@@ -55,6 +55,7 @@ class SampleReader:
         self.task, self.forced = task, args.dataset_format
         renames = parse_map(args.column_map, "--column_map", COLUMNS | {"unused"})
         self.columns = Renaming(renames | ({} if text_column == "text" else {fold(text_column): "text"}), COLUMNS)
+        self._mapped = {column for column, target in renames.items() if target != "unused"}
         self.roles = parse_map(args.role_map, "--role_map", ROLES)
         wanted = COLUMNS.union(self.columns.renames)
         self.reading = Reading(wanted, args.dataset_encoding, text_column, corpus=task == "pretrain", marks=_MAY_JUDGE)
@@ -96,6 +97,11 @@ class SampleReader:
         pairs = "These are preference pairs. SFT trains on the chosen answers; `inspect --task dpo` shows both."
         chosen_only = self.task == "sft" and any(name.startswith("preference") for name in self.formats)
         return self.reading.notes + unused + [pairs] * chosen_only
+
+    def require_mapped_columns(self) -> None:
+        """Once the data is read. With a mistyped name, the column that was meant would be left out."""
+        if unseen := sorted(self.columns.unseen & self._mapped):
+            raise InputError(f"--column_map names {quoted(unseen[0])}, but the data has no such column.")
 
     def warnings(self) -> list[str]:
         return [f"No row has the column {quoted(name)}, which a flag names." for name in sorted(self.columns.unseen)]

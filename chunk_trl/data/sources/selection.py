@@ -1,5 +1,6 @@
 """Choose the training and the held-out data from the flags: splits, a second source, or TRL's mixture."""
 
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from chunk_trl.data.readers.records import Broken, Reading, Record
-from chunk_trl.data.sources.locate import UNSPLIT, Part, file_part, matching_files, open_place, usual_name
+from chunk_trl.data.sources.locate import UNSPLIT, Part, file_part, listed, matching_files, open_place, usual_name
 from chunk_trl.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,8 +20,17 @@ _BUILDERS = ("json", "csv", "parquet", "text")
 
 
 @dataclass(frozen=True)
+class Source:
+    """`--dataset_name`, or one entry of a mixture. Either all of a mixture's entries have a fraction, or none."""
+
+    name: str
+    parts: list[Part]
+    fraction: float | None = None
+
+
+@dataclass(frozen=True)
 class Sources:
-    train: list[Part]
+    train: list[Source]
     held_out: list[Part]
     streaming: bool
 
@@ -38,7 +48,7 @@ def find_sources(args: "DataArguments", mixture: Any, reading: Reading) -> Sourc
     elif args.dataset_name:
         name = str(args.dataset_name)
         splits = open_named(name, config=args.dataset_config)
-        train = choose_split(splits, name, train_split, "train", "--dataset_train_split")
+        train = [Source(name, choose_split(splits, name, train_split, "train", "--dataset_train_split"))]
         trained = choose_split(splits, name, wanted[0], "train", "--dataset_train_split")
         others = {split: parts for split, parts in splits.items() if parts is not trained}
         if not args.eval_dataset_name and not (mixture and mixture.test_split_size is not None):
@@ -96,21 +106,19 @@ def _read_slice(parts: list[Part], start: str, stop: str, reading: Reading) -> I
     return islice((record for part in parts for record in part.read(reading)), *bounds)
 
 
-def _mix(entries: list[Any], streaming: bool, reading: Reading) -> list[Part]:
+def _mix(entries: list[Any], streaming: bool, reading: Reading) -> list[Source]:
     """TRL's mixture, except that each data set keeps its own layout, and local files go through our readers."""
     groups = [_entry_parts(entry, streaming, reading) for entry in entries]
     fractions = [entry.fraction for entry in entries]
+    names = [listed([part.name for part in group]) for group in groups]
     if all(fraction is None for fraction in fractions):
-        return [part for group in groups for part in group]
+        return list(map(Source, names, groups))
     if streaming:
         raise InputError("A `fraction` needs the size of each data set, which a stream lacks; remove one of the two.")
-    if not all(isinstance(fraction, int | float) and fraction >= 0 for fraction in fractions) or not any(fractions):
+    if not all(isinstance(each, int | float) and 0 <= each < math.inf for each in fractions) or not any(fractions):
         raise InputError(f"`fraction` must be a share for every entry of `datasets` or for none, not {fractions}.")
-    scale = min(_count(group, reading) / share for group, share in zip(groups, fractions, strict=True) if share)
     return [
-        Part(str(entry.path), partial(_read_slice, group, "", str(round(entry.fraction * scale))), None, tuple(group))
-        for entry, group in zip(entries, groups, strict=True)
-        if round(entry.fraction * scale)
+        Source(name, group if share else [], share) for name, group, share in zip(names, groups, fractions, strict=True)
     ]
 
 

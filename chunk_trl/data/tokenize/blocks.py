@@ -102,4 +102,5 @@ def pack(runs: Iterable[list[int]], size: int) -> Iterator[list[int]]:
 def as_rows(blocks: Iterable[list[int]]) -> Iterator[Kept]:
     """Blocks in the form that `store` takes."""
     for number, block in enumerate(blocks, 1):
-        yield Kept(f"block {number}", digest(array("i", block)), Encoded([{"input_ids": block}], tokens=len(block)))
+        identity = digest(array("i", block))
+        yield Kept(f"block {number}", identity, (identity,), Encoded([{"input_ids": block}], tokens=len(block)))

@@ -37,9 +37,14 @@ class Encoder:
     def __init__(self, tokenizer: Any, max_length: int | None) -> None:
         self.vocabulary, self.max_length = Vocabulary(tokenizer), max_length
         self.gave_template = False
+        self.too_long: str | None = None  # if set, a row beyond `max_length` is dropped for this reason, and not cut
 
     def __call__(self, sample: Sample) -> Encoded:
         raise NotImplementedError
+
+    def _require_whole(self, length: int) -> None:
+        if self.too_long and self.max_length is not None and length > self.max_length:
+            raise Drop(self.too_long, length)
 
     @cached_property
     def template(self) -> Template:
@@ -103,6 +108,7 @@ class SFTEncoder(Encoder):
         if not any(any(sequence.learn[1:]) for sequence in sequences):
             raise Drop("no supervised token")
 
+        self._require_whole(max(len(sequence.input_ids) for sequence in sequences))
         for sequence in sequences:
             self._add(sequence, encoded)
         if not encoded.sequences:

@@ -32,6 +32,7 @@ class PairEncoder(Encoder):
             raise Drop(EQUAL_ANSWERS)
 
         encoded.length = max(len(first), len(second))
+        self._require_whole(encoded.length)
         if self.max_length is not None and encoded.length > self.max_length:
             room = self.max_length - start
             if room <= 0:

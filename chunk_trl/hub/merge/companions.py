@@ -11,7 +11,7 @@ from chunk_trl.hub.push.objections import leave_objections, objections_to
 from chunk_trl.model_folder import files
 from chunk_trl.model_folder.companions import add_companions
 
-_OF_THE_RUN = (files.FINGERPRINT, files.REPORT, files.PLOT)
+_OF_THE_RUN = (files.FINGERPRINT, files.REPORT, files.PLOT, files.TRAINED_ROWS)
 
 
 def _copy(source: Path | None, target: Path) -> None:

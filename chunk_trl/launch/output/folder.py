@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -141,6 +141,13 @@ class OutputFolder:
         draft = self.path / f"{RUN_RECORD}.new"
         draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
         draft.replace(self.path / RUN_RECORD)
+
+    def reads_same_files(self, checkpoint: Path) -> bool:
+        """Whether the checkpoint's run had the same data flags, and no input is known to have changed since."""
+        record = read_json(checkpoint.parent / RUN_RECORD)
+        names = [each.name for group in (self._flags.data, self._flags.mixture) for each in fields(group)]
+        same_flags = all(record.get("flags", {}).get(name) == self._settings.get(name) for name in names)
+        return same_flags and bool(record.get("inputs")) and not self._changed_inputs(record)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._nearest()).free

@@ -68,6 +68,11 @@ def checksums_of(inputs: list[Input]) -> dict[str, str]:
     return checksums
 
 
+def model_checksum(name: str) -> str | None:
+    """What a run that started now would record of this local model."""
+    return checksums_of(list(_model(MODEL, name, None))[:1]).get(MODEL)
+
+
 def require_inputs_survive(inputs: list[Input], output_dir: Path) -> None:
     """A run deletes or replaces its folder's checkpoints and model files. A link there is removed, not followed."""
     doomed = {path.parent.resolve() / path.name for path in (*list_checkpoints(output_dir), *run_files(output_dir))}

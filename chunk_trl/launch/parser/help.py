@@ -51,7 +51,7 @@ _PACKING = {"packing": "fill each sequence with several rows"}
 _TEMPLATE = {"chat_template_path FILE|NAME": "a .jinja file, or a model to borrow the chat template from"}
 _PREDICT = {"predict_dataset_name DATA": "rows to write predictions for"}
 _LABELS = {"labels NAME...": "the labels' names, in the order of their numbers"}
-_TARGET = {"max_target_length N": "the most tokens in a target (default: 64)"}
+_TARGET = {"max_target_length N": "the most tokens in a target (default: the longest's)"}
 _TASK = {"task sft|dpo|pretrain": "the recipe that is meant (default: sft)", "json": "print one JSON object"}
 _OWN: Groups = {
     "sft": _PACKING | _TEMPLATE,

@@ -155,7 +155,8 @@ class CrashSafety(Resuming):
 
     def _settings_to_keep(self) -> dict[str, Any]:
         dtype = str(getattr(self.model, "dtype", "")).removeprefix("torch.")
-        return {"dtype": dtype} | {name: getattr(self.args, name) for name in _PLANNED}
+        limit = getattr(self.args, "row_limit", None)  # what an unset max_length came to, in a recipe
+        return {"dtype": dtype, "row_limit": limit} | {name: getattr(self.args, name) for name in _PLANNED}
 
     def _rotate(self, newest: Path) -> None:
         """As the stock trainer does, but a checkpoint loses its name before its first file."""

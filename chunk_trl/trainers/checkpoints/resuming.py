@@ -42,6 +42,7 @@ class Resuming(StockHooks):
     _record: RunRecord | None = None
     _changed: frozenset[str] = frozenset()  # the arguments that differ from the checkpoint's
     _fresh_groups: Groups
+    _has_same_files = False  # a recipe knows that an earlier release's checkpoint read the very files that it reads
     _needs_base_score = False  # a recipe judges its run by it
     _base_scores: Sequence[dict[str, Any]] = ()  # log entries
 
@@ -134,6 +135,11 @@ class Resuming(StockHooks):
                 f"{checkpoint} holds the state of optim={before}, which optim={after} cannot use. Resume with "
                 f"optim={before}, or {_NEW_RUN}."
             )
+        if self._has_same_files and then.data != now.data:
+            self._note(
+                f"This release reads the data otherwise than {checkpoint.name} did, and goes on with its own rows."
+            )
+            now = replace(now, data=then.data)
         added = from_first_process(self, partial(self._only_added_rows, checkpoint, then, now))
         differences = list(dict.fromkeys(find_differences(then, now, only_added_rows=added)))
         unsound = [difference.text for difference in differences if difference.consequence is None]

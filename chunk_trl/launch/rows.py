@@ -1,0 +1,76 @@
+"""A recipe's data, and what an unset `--max_length` comes to."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from peft import PeftConfig
+from transformers import PreTrainedTokenizerBase
+
+from chunk_trl.data import PreparedData, prepare_pretrain
+from chunk_trl.data.row_limit import USUAL_LENGTH, RowLimit
+from chunk_trl.errors import InputError
+from chunk_trl.launch.adapter import adapter_config
+from chunk_trl.launch.flags import Flags
+from chunk_trl.launch.task_model import read_config
+from chunk_trl.model_folder.files import is_adapter
+from chunk_trl.models.random_init import context_length
+from chunk_trl.planner.choice import Choice
+from chunk_trl.planner.trace import TraceError
+from chunk_trl.trainers.checkpoints.files import saved_settings
+from chunk_trl.trainers.checkpoints.manifest import saved_run
+
+
+def read_rows(
+    flags: Flags,
+    prepare: Callable[..., PreparedData],
+    tokenizer: PreTrainedTokenizerBase,
+    settings: dict[str, Any],
+    *,
+    plan: Callable[[Dataset], Choice] | None = None,
+    checkpoint: Path | None = None,
+) -> PreparedData:
+    """Call `prepare`. For SFT and DPO, an unset `--max_length` keeps the rows whole, and is set to fit them.
+
+    `plan` chooses how to train on some rows; without it, memory sets no limit. A run that goes on from `checkpoint`
+    keeps that one's limit, or cuts its rows if that one did.
+    """
+    args = flags.training
+    # The settings have another length if the recipe has set one, and none if packing carries long rows over.
+    is_unset = "max_length" not in flags.given and settings["max_length"] == USUAL_LENGTH
+    resumed = saved_settings(checkpoint).get("row_limit") if checkpoint else None
+    if is_unset and checkpoint and not resumed and (run := saved_run(checkpoint)):
+        args.max_length = run["settings"]["max_length"]
+        settings = settings | {"max_length": args.max_length}
+
+    def fits(rows: Dataset, length: int) -> bool:
+        args.max_length = length
+        with suppress(TraceError):
+            # Where weights are sharded, the plan is only an estimate.
+            if plan and not (choice := plan(rows)).machine.sharded:
+                return choice.fits_device and choice.fits_host
+        return True
+
+    if is_unset and prepare is not prepare_pretrain and (resumed or not checkpoint):
+        limit = RowLimit(_positions(flags), fits, resumed)
+        data = prepare(flags.data, tokenizer, mixture=flags.mixture, row_limit=limit, **settings)
+        args.max_length = args.row_limit = data.inspection.max_length
+    else:
+        data = prepare(flags.data, tokenizer, mixture=flags.mixture, **settings)
+    if is_adapter(start := Path(str(flags.model.model_name_or_path)).expanduser()):
+        data.trained_rows.add_saved(start)  # The trainer knows only the adapter's base.
+    return data
+
+
+def _positions(flags: Flags) -> int | None:
+    try:
+        config, saved_adapter = read_config(flags)
+    except InputError:  # `inspect` takes a tokenizer alone, and a run is told when the model loads.
+        return None
+    new_adapter: PeftConfig | None = adapter_config(flags)
+    virtual = (vars(new_adapter) if new_adapter else saved_adapter or {}).get("num_virtual_tokens") or 0
+    config.update(flags.training.model_init_kwargs or {})
+    positions = context_length(config)
+    return positions and positions - virtual

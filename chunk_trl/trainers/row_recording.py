@@ -1,0 +1,71 @@
+"""`RowRecording`: a saved model carries digests of its training rows, which `chunk-trl eval` then does not score."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+from chunk_trl.data.arguments import DataArguments
+from chunk_trl.data.layouts.reader import SampleReader
+from chunk_trl.data.readers.columnar import read_dataset
+from chunk_trl.data.sources.locate import Part
+from chunk_trl.data.trained_rows import TrainedRows
+from chunk_trl.errors import InputError
+from chunk_trl.model_folder.files import TRAINED_ROWS
+from chunk_trl.models.adapted import unwrapped
+
+_Trainer: Any = object  # stands for the trainer that follows
+
+
+class RowRecording(_Trainer):
+    """The digests come from `PreparedData.configure`, or from a `Dataset` in a layout that we read.
+
+    Of any other data nothing is known, and no record is saved.
+    """
+
+    _trained_rows: TrainedRows | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # TRL replaces the rows by their tokens.
+        given = kwargs.get("train_dataset", next((value for value in args if isinstance(value, Dataset)), None))
+        self._unrecorded = given if isinstance(given, Dataset) else None
+        super().__init__(*args, **kwargs)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        if self.args.should_save:
+            self._record_rows()
+        return super().train(*args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if not self.args.should_save:
+            return
+        folder = Path(output_dir or self.args.output_dir)
+        (folder / TRAINED_ROWS).unlink(missing_ok=True)  # an earlier model's
+        # The stock `push_to_hub` can upload a checkpoint with all that is in it.
+        if self._trained_rows and folder.is_dir() and not (_internal_call and self.args.push_to_hub):
+            self._trained_rows.save(folder)
+
+    def _after_resuming(self, checkpoint: Path) -> None:
+        super()._after_resuming(checkpoint)
+        if self._trained_rows:
+            self._trained_rows.add_saved(checkpoint)
+
+    def _record_rows(self) -> None:
+        prepared: TrainedRows | None = getattr(self.model, "trained_rows", None)
+        record, rows, self._unrecorded = prepared or self._trained_rows or TrainedRows(), self._unrecorded, None
+        if (rows is not None and self._add_rows(record, rows)) or prepared:
+            self._trained_rows = record
+            if base := getattr(unwrapped(self.model), "name_or_path", None):
+                record.add_saved(Path(base))  # what an earlier run trained on
+
+    def _add_rows(self, record: TrainedRows, rows: Dataset) -> bool:
+        rows = rows.remove_columns([name for name in rows.column_names if name.endswith("_ids") or name == "labels"])
+        reader = SampleReader(DataArguments(), task="sft", text_column=getattr(self.args, "dataset_text_field", "text"))
+        try:
+            return bool(rows.column_names) and record.add_part(
+                reader, Part("rows", partial(read_dataset, rows, "rows"))
+            )
+        except InputError:
+            return False
