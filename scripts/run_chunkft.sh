@@ -77,12 +77,12 @@ case $mode in
         value dataset_name "${DATASET_NAME:-}"
         value max_length "${MODEL_MAX_LENGTH:-512}"
         value max_source_length "${MAX_SOURCE_LENGTH:-1024}"
-        value max_target_length "${MAX_TARGET_LENGTH:-64}"
+        value max_target_length "${MAX_TARGET_LENGTH:-}"
         ;;
     instruct)
         recipe=sft
         value dataset_name "${DATASET_DIR:-data}/*.json"
-        value max_length "${MAX_SEQ_LENGTH:-512}"
+        value max_length "${MAX_SEQ_LENGTH:-}"
         ;;
     pretrain)
         value dataset_name "${DATASET_DIR:-data}/*.txt"
@@ -100,6 +100,7 @@ value lora_task_type "${TASK_TYPE:-}"
 value peft_type "${PEFT_TYPE:-}"
 case ${PEFT_TYPE:-} in
     '' | ia3 | p_tuning | prefix_tuning | prompt_tuning) ;;
+    curlora) value lora_r "${LORA_RANK:-}" ;;
     *) value lora_r "${LORA_RANK:-8}" ;;
 esac
 

@@ -51,6 +51,11 @@ def test_unset_variables_leave_our_defaults(handed):
     assert "--task_name" not in handed(DATASET_NAME="mine.csv")[2] + handed("--", "--train_file=mine.csv")[2]
 
 
+def test_no_default_of_the_launcher_cuts_answers_or_shrinks_curlora(handed):
+    assert not {"--max_length", "--lora_r"} & set(handed(TASK_MODE="instruct", PEFT_TYPE="curlora")[2])
+    assert "--max_target_length" not in handed(TASK_MODE="generation", DATASET_NAME="a.csv")[2]
+
+
 def test_every_variable_reaches_its_flag_and_extra_flags_win(handed):
     variables = """TASK_MODE=instruct NUM_GPUS=2 PORT=29555 PEFT_TYPE=lora LORA_RANK=4 TASK_TYPE=CAUSAL_LM
         MODEL_TYPE=opt
@@ -114,7 +119,7 @@ def test_each_mode_trains_through_torchrun_in_folders_with_spaces(tmp_path, mode
     save_small(tmp_path / "my model", family) if family else save_tiny(tmp_path / "my model")
     write(tmp_path / "my data" / f"train.{ending}", content)
     if metric:
-        write(tmp_path / "my data" / "dev.jsonl", content[:5])
+        write(tmp_path / "my data" / "dev.jsonl", small.in_capitals(content[:5]))
     variables = variables | dict(TASK_MODE=mode, MODEL_NAME_OR_PATH="my model", OUTPUT_DIR="my run", MAX_STEPS="4")
     variables |= {"DATASET_NAME" if metric else "DATASET_DIR": "my data", "DO_PREDICT": "1"}
     done = launch(tmp_path, "2", "1", "--", "--per_device_eval_batch_size", "2", **variables)

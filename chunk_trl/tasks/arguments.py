@@ -43,7 +43,7 @@ class ExtractionArguments(TaskArguments):
 @dataclass
 class SequenceArguments(TaskArguments):
     max_source_length: int = flag("Most tokens of a source or prompt.", 1024)
-    max_target_length: int = flag("Most tokens of a target, in training and in generating.", 64)
+    max_target_length: int | None = flag("Most tokens of a target, trained or generated. Unset: the longest's.")
 
 
 @dataclass

@@ -75,19 +75,18 @@ def prepare(
             unanswered += examples
         else:
             held_out[variant] = reader.answered(examples, parts)
-    main = held_out.pop(next(iter(held_out)), []) if held_out else []
+    given = held_out.pop(next(iter(held_out)), []) if held_out else []
+    trained = set(map(_question, train))
+    main = _untrained(given, trained)
+    held_out = {variant: left for variant, examples in held_out.items() if (left := _untrained(examples, trained))}
     if train and scores and not main:
         train, main = _set_aside(task, train, share, seed)
         main = main[: args.max_eval_samples]
-    elif shared := len({example.inputs for example in train} & {example.inputs for example in main}):
-        warnings.warn(
-            f"{rows(shared)} of the held-out data are trained on too, which flatters the score.", stacklevel=1
-        )
 
     wanted = []
     if predicts:
         wanted = reader.read(sources.predict, args.max_predict_samples)
-        wanted = wanted if sources.predict else (main or unanswered)[: args.max_predict_samples]
+        wanted = wanted if sources.predict else (given or main or unanswered)[: args.max_predict_samples]
         if not wanted:
             raise InputError("--do_predict has no rows to predict. Give them with --predict_dataset_name.")
     reader.require_renames_seen()
@@ -109,6 +108,18 @@ def prepare(
     lines += [f"Note: {note}" for note in reader.notes()]
     lines += [f"Note: in {rows(count)}, {remark}." for remark, count in task.remarks.items() if count]
     return TaskData(training, scored, variants, predicted, "\n".join(lines))
+
+
+def _question(example: Example) -> tuple[str, ...]:
+    """What the model is given, white space apart."""
+    return tuple(" ".join(text.split()) for text in (*example.inputs, *example.choices))
+
+
+def _untrained(examples: list[Example], trained: set[tuple[str, ...]]) -> list[Example]:
+    left = [example for example in examples if _question(example) not in trained]
+    if shared := len(examples) - len(left):
+        warnings.warn(f"Held-out data: {rows(shared)} also in the training data, and so not scored.", stacklevel=1)
+    return left
 
 
 def _set_aside(task: Task, examples: list[Example], share: float | None, seed: int) -> tuple[list[Example], ...]:

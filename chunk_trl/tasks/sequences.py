@@ -4,26 +4,45 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
+
+from chunk_trl.data.row_limit import outlier_bound
 from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.errors import InputError
 from chunk_trl.tasks.arguments import SequenceArguments
-from chunk_trl.tasks.task import Frame, Task
+from chunk_trl.tasks.task import Example, Frame, Task
 
 # What comes before the passage, the passage, and what follows it. Only the passage is cut to fit.
 Prompt = Sequence[str]
+_USUAL_TARGET = 64  # tokens
+_BLOCK = 1000  # targets measured at a time
 
 
 class SequenceTask(Task):
     def __init__(self, args: SequenceArguments, frame: Frame) -> None:
         super().__init__(args, frame)
-        total = frame.limit(args.max_length or args.max_source_length + args.max_target_length)
-        self.target_limit = min(args.max_target_length, total if frame.encoder_decoder else total // 2)
-        self._source_limit = min(args.max_source_length, total - self.target_limit * (not frame.encoder_decoder))
+        self._set_limits(args.max_target_length or _USUAL_TARGET)
         self._eos = self.tokenizer.eos_token_id
         if self._eos is None:
             raise InputError("The model's tokenizer has no end-of-text token, so generation could never stop.")
         if min(self.target_limit, self._source_limit) < 2:
             raise InputError("--max_length, --max_source_length or --max_target_length leaves no room for text.")
+
+    def settle(self, train: Sequence[Example], held_out: Sequence[Example]) -> None:
+        """With `--max_target_length` unset, make room for whole targets: one that is cut teaches no right end."""
+        texts = self.frame.clipped((each.target[0] for each in (*train, *held_out) if each.target), _USUAL_TARGET)
+        if self.args.max_target_length is None and texts:
+            blocks = (texts[start : start + _BLOCK] for start in range(0, len(texts), _BLOCK))
+            encoded = (ids for block in blocks for ids in self.tokenizer(block, verbose=False)["input_ids"])
+            lengths = np.fromiter(map(len, encoded), int) + 2  # the stop token, and a space that may not merge
+            usual = lengths[lengths <= outlier_bound(lengths, _USUAL_TARGET)]
+            self._set_limits(max(_USUAL_TARGET, int(usual.max())))
+
+    def _set_limits(self, target: int) -> None:
+        args, apart = self.args, self.frame.encoder_decoder
+        total = self.frame.limit(args.max_length or args.max_source_length + target)
+        self.target_limit = min(target, total if apart else total // 2)
+        self._source_limit = min(args.max_source_length, total if apart else total - self.target_limit)
 
     def sequences(self, prompts: Sequence[Prompt], answers: Sequence[str] | None, *, end: bool) -> Iterator[dict]:
         """`end` closes each answer with the end-of-text token."""
@@ -44,12 +63,13 @@ class SequenceTask(Task):
         encoded = self.tokenizer(sources, truncation=True, max_length=self._source_limit)["input_ids"]
         targets = None
         if answers:
-            targets = self.tokenizer(text_target=list(answers), truncation=True, max_length=self.target_limit)
+            targets = self.tokenizer(text_target=list(answers), truncation=True, max_length=self.target_limit + 1)
         for number, ids in enumerate(encoded):
             labels = targets["input_ids"][number] if targets else []
-            self._count_cuts(len(ids) == self._source_limit, len(labels) == self.target_limit)
             if labels and self._eos not in labels:
-                labels = [*labels[: self.target_limit - 1], self._eos]
+                labels = [*labels, self._eos]
+            self._count_cuts(len(ids) == self._source_limit, len(labels) > self.target_limit)
+            labels = labels[: self.target_limit]  # A target that is cut must not teach the model to stop there.
             yield {"input_ids": ids, "attention_mask": [1] * len(ids), **({"labels": labels} if targets else {})}
 
     def _joined(self, prompts: Sequence[Prompt], answers: Sequence[str] | None, end: bool) -> Iterator[dict]:

@@ -31,7 +31,9 @@ def command(folder, recipe):
     family, rows, flags, _ = JOBS[recipe]
     model, data, out = save_small(folder / "model", family), folder / "data", folder / "out"
     write(data / "train.jsonl", rows)
-    write(data / "dev.jsonl", rows[:0:-1])  # an odd number, so the processes cannot share them evenly
+    write(
+        data / "dev.jsonl", small.in_capitals(rows[:0:-1])
+    )  # an odd number, so the processes cannot share them evenly
     argv = [recipe, "--model_name_or_path", str(model), "--dataset_name", str(data), "--output_dir", str(out)]
     quiet = "--use_cpu --disable_tqdm true --save_strategy no --do_predict"
     batches = "--per_device_train_batch_size 4 --per_device_eval_batch_size 2"

@@ -14,7 +14,6 @@ from tests.tasks import small
 from tests.tasks.small import predictions, run_recipe, save_small, write
 
 LEARN = "--chunk_num 3 --learning_rate 1e-2"
-pytestmark = pytest.mark.filterwarnings("ignore:.*are trained on too")
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +24,7 @@ def models(tmp_path_factory):
 
 def both_splits(folder, rows):
     write(folder / "data" / "train.jsonl", rows)
-    write(folder / "data" / "dev.jsonl", rows[::-1])
+    write(folder / "data" / "dev.jsonl", small.in_capitals(rows[::-1]))
     return folder / "data"
 
 

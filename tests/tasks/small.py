@@ -99,6 +99,17 @@ def sst2():
     return [{"sentence": row["text"], "label": int(row["label"] == "yes"), "idx": n} for n, row in enumerate(reviews())]
 
 
+def in_capitals(rows):
+    """Other rows, which can be held out, and which `word_tokenizer` gives the same tokens."""
+    texts = ("text", "question", "source", "sentence")
+    return [
+        row
+        | ({"tokens": [*map(str.upper, row["tokens"])]} if "tokens" in row else {})
+        | {name: row[name].upper() for name in texts if name in row}
+        for row in rows
+    ]
+
+
 def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(content, str):

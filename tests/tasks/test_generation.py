@@ -51,3 +51,20 @@ def test_bleu_is_sacrebleus_as_a_share_and_rouge_stems():
 @pytest.mark.parametrize("text", ["кошка сидит на ковре", "猫坐在垫子上"])
 def test_a_perfect_text_scores_one_in_any_script(text):
     assert list(text_scores([text], [[text]]).values()) == pytest.approx([1] * 4)
+
+
+@pytest.mark.parametrize("encoder_decoder", [False, True])
+def test_targets_stay_whole_unless_one_is_an_outlier_and_a_cut_one_teaches_no_stop(encoder_decoder, tmp_path):
+    rows = [{"source": f"s{at}", "target": "t" * length} for at, length in enumerate([100] * 10 + [900])]
+    frame = Frame(tiny_tokenizer(), encoder_decoder=encoder_decoder)
+    task, data = prepared(Generation, write(tmp_path / "a.jsonl", rows), frame=frame)
+    assert [labels[-1] == 2 for labels in data.train.dataset["labels"]] == [True] * 10 + [False]
+    assert task.target_limit < 110 and "in 1 row, the target is cut" in data.summary
+
+
+def test_held_out_rows_that_are_trained_on_are_predicted_but_not_scored(tmp_path):
+    train, held_out = write(tmp_path / "a.jsonl", descriptions()[:3]), write(tmp_path / "b.jsonl", descriptions()[1:5])
+    with pytest.warns(UserWarning, match="2 rows also in the training data"):
+        _, data = prepared(Generation, train, held_out, frame=T5, predicts=True)
+    assert [example.inputs[0] for example in data.held_out.examples] == [row["source"] for row in descriptions()[3:5]]
+    assert len(data.predict.examples) == 4
