@@ -21,6 +21,7 @@ from chunk_trl import CURLoRAConfig, merge_adapter
 from chunk_trl.hub.check import findings
 from chunk_trl.hub.fingerprint import probe
 from chunk_trl.hub.fingerprint.record import read_fingerprint, record_fingerprint, take_baseline
+from chunk_trl.model_folder import files
 
 ROWS = ["Natalia sold 48 clips in April and half as many in May: 72 in all.", "A robe takes 2 + 1 = 3 bolts of fibre."]
 # What each does to U. Flipping it pairs its entries with other columns of C and other rows of R.
@@ -51,7 +52,7 @@ def passes(label: str, adapter: Path, dtype: str) -> bool:
     model = AutoModelForCausalLM.from_pretrained(merged.folder)
     scores = probe.pick(probe.score(model, record["probes"]), record["columns"])
     seen = {"weights": {"dtype": dtype, "quantized": False, "experts": False}, "scores": scores, "changed": {}}
-    rows = findings.judge_fingerprint(seen, record, None)
+    rows = findings.judge_fingerprint(seen, record, files.read_record(merged.folder / files.MERGE_RECORD))
     print(f"{label}, {dtype} ({merged.rounded_away:.0%} rounded away)")
     for row in rows:
         print(f"    {row.status}  {row.detail}. {row.cause}")
