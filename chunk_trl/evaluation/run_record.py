@@ -1,5 +1,6 @@
 """What a tuned model's folder says of its run: whether its base is still the same, and which rows it trained on."""
 
+import ast
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
@@ -41,6 +42,7 @@ def trained_rows(tuned: SavedModel, base: SavedModel) -> Trained:
 
 def _add_named_data(rows: TrainedRows, flags: dict[str, Any]) -> None:
     """A run without digests still names its data, which is taken as it is now. A stream may have no end."""
+    flags = flags | {"datasets": [_mixture_entry(entry) for entry in flags.get("datasets") or ()]}
     data, mixture = (
         kind(**{each.name: flags[each.name] for each in fields(kind) if each.name in flags})
         for kind in (DataArguments, DatasetMixtureConfig)
@@ -51,6 +53,12 @@ def _add_named_data(rows: TrainedRows, flags: dict[str, Any]) -> None:
         for source in find_sources(data, mixture, reader.reading).train:
             for part in source.parts:
                 rows.add_part(reader, part)
+
+
+def _mixture_entry(text: str) -> dict[str, Any]:
+    """The run's record has each entry as the repr of TRL's `DatasetConfig`."""
+    call = ast.parse(text, mode="eval").body
+    return {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in getattr(call, "keywords", ())}
 
 
 def require_same_files(tuned: SavedModel, base: SavedModel) -> None:

@@ -122,6 +122,16 @@ def test_a_run_without_digests_goes_by_the_data_that_it_names_and_claims_no_held
     assert "held-out" not in method(figures_for_card(run)) and "not known" in method(figures)
 
 
+def test_a_mixture_without_digests_is_read_from_its_entries(evaluate, tmp_path):
+    paths = [str(write_jsonl(tmp_path / f"{at}.jsonl", TRAINED[at::2])) for at in range(2)]
+    entries = [{"path": paths[0], "fraction": 0.5}, {"path": "json", "data_files": [paths[1]], "fraction": 0.5}]
+    (tmp_path / "mix.yaml").write_text(json.dumps({"datasets": entries}))
+    flags = ["--config", tmp_path / "mix.yaml", "--model_name_or_path", save_base(tmp_path / "base"), "--use_cpu"]
+    assert cli.main(["sft", *map(str, flags), "--max_steps", "1", "--output_dir", str(tmp_path / "run")]) == 0
+    (tmp_path / "run" / TRAINED_ROWS).unlink()
+    assert evaluate(tmp_path / "run", TRAINED + UNSEEN)["skipped"] == {"trained on": 6}
+
+
 @pytest.mark.parametrize("keep", [0, 40, -40])
 def test_a_damaged_record_is_named(run, evaluate, keep):
     (run / TRAINED_ROWS).write_bytes((run / TRAINED_ROWS).read_bytes()[:keep])

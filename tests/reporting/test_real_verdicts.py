@@ -26,3 +26,9 @@ def test_a_short_run_on_a_new_language_is_still_improving(train):
     flags = "--max_length 64 --learning_rate 1e-4"
     (verdict, loss), (_, longer) = (train("pretrain", "ntrex/swa.txt", steps, flags) for steps in (24, 96))
     assert verdict == "still improving" and longer < 0.95 * loss
+
+
+def test_after_converged_four_times_the_steps_gain_under_five_percent(train):
+    flags = "--max_length 192 --learning_rate 2e-5 --dataset_train_split train[:90]"
+    (verdict, loss), (_, longer) = (train("sft", "alpaca/instruction-data.json", steps, flags) for steps in (192, 768))
+    assert verdict == "converged" and longer > 0.95 * loss
