@@ -26,8 +26,6 @@ def objections(report: dict[str, Any]) -> list[str]:
     saved_earlier = report.get("saved_step") not in (None, report.get("steps"))
     if saved_earlier and compared and after < (1 - _LEAST_GAIN) * before:  # type: ignore[operator]
         verdict = None  # it tells of steps that the saved model did not take
-    if verdict == "diverged":
-        found.append("the run diverged")
     if verdict == "not learning":
         found.append('the verdict of the run is "not learning"')
     if compared and after > before:  # type: ignore[operator]
@@ -38,6 +36,8 @@ def objections(report: dict[str, Any]) -> list[str]:
         found.append(f"all {ONE_ANSWER}")
     if isinstance(metrics, dict) and metrics.get("reward_accuracy") == 0:
         found.append("the model prefers the chosen answer in no held-out pair (reward accuracy 0)")
+    if verdict == "diverged":
+        found.append("the run diverged")
     return found
 
 
