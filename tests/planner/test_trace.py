@@ -73,7 +73,7 @@ def test_a_pair_costs_two_rows_and_a_reference_model_its_weights():
 
 
 def test_a_quantized_base_shrinks_the_linear_layers_alone():
-    job = replace(JOB, adapter=LoraConfig(r=1), dtype=torch.bfloat16)
+    job = replace(JOB, adapter=LoraConfig(r=1, target_modules=["q_proj"]), dtype=torch.bfloat16)
     whole, packed = (trace(replace(job, bits=bits), 1, True, True).parts["weights"] for bits in (None, 4.5))
     linear = 3 * 128 * (128 + 64 + 64 + 128 + 3 * 384)
     assert whole - packed == pytest.approx(linear * (2 - 4.5 / 8), rel=0.01)
