@@ -37,7 +37,7 @@ def wikitext(source: Path, flags: list[str]) -> dict[str, bool]:
 def take_every_block(path: Path, streaming: bool) -> int:
     """Returns the documents read, which `in_a_fork` checks."""
     data = prepare_pretrain(DataArguments(str(path), dataset_streaming=streaming), AutoTokenizer.from_pretrained(MODEL))
-    blocks = [data.train, data.eval]
+    blocks = [data.train, data.eval or ()]  # Of copies of one text, no block can be held out.
     eos = data.stop_token_ids[0]
     return sum(block["input_ids"].count(eos) for part in blocks for block in part)
 

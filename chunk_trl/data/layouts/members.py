@@ -35,6 +35,8 @@ def as_text(value: Any, what: str) -> str:
 
 def as_weight(value: Any) -> float | None:
     """A number or a truth value, however it was typed."""
+    if value is None:
+        return None
     try:
         return _TRUTHS[text] if (text := str(value).strip().lower()) in _TRUTHS else float(text)
     except ValueError:

@@ -24,6 +24,12 @@ _MARKED = (
     'A row with a column such as "label" or "kto_tag" false, or with a weight of 0, is not trained on. If that column '
     "means something else, add --column_map COLUMN=unused."
 )
+# In the layouts of KTO's data, 0 and 1 may be verdicts as well as classes.
+_OF_KTO = ("messages", "sharegpt", "prompt_completion")
+_UNCLEAR_LABEL = (
+    '"label" holds 0 and 1. If 0 marks an answer that is not to be learned, add --column_map label=kto_tag; if it is '
+    "a class, add --column_map label=unused."
+)
 # These may judge the answer, or be what the answer is to say, as in a verifier's data.
 _MAY_JUDGE = frozenset(
     prefix + word
@@ -74,16 +80,17 @@ class SampleReader:
         if not head:
             self.reading.notes.append(f"{part.name} holds no readable row.")
         layout, voters = None, [voter for voter in head if isinstance(voter, Record)]
-        has_classes = any(map(self._has_class, voters))
+        has_classes = any(_is_class(self._label(voter)) for voter in voters)
         for record in chain(head, records):
             if isinstance(record, Broken):
                 yield record
                 continue
             try:
                 layout = layout or self._layout(voters)
-                has_classes = has_classes or self._has_class(record)
-                if not has_classes:
-                    self._refuse_unclear_label(record, layout)
+                if layout.format in _OF_KTO and not has_classes:
+                    has_classes = _is_class(label := self._label(record))
+                    if as_weight(label) == 0:
+                        raise InputError(f"{record.place}: {_UNCLEAR_LABEL}")
                 yield self._row(record, layout)
             except Drop as reason:
                 if str(reason) == NOT_TO_BE_LEARNED and _MARKED not in self.reading.notes:
@@ -132,18 +139,6 @@ class SampleReader:
         is_verdict = "kto_tag" in row or str(row.get("label")).strip().lower() in ("true", "false")
         return None if is_verdict else row.get("label")
 
-    def _has_class(self, record: Record) -> bool:
-        label = self._label(record)
-        return not is_empty(label) and as_weight(label) not in (0, 1)
-
-    def _refuse_unclear_label(self, record: Record, layout: Layout) -> None:
-        """In the layouts of KTO's data, 0 and 1 may be verdicts as well as classes."""
-        if layout.format in ("messages", "sharegpt", "prompt_completion") and as_weight(self._label(record)) == 0:
-            raise InputError(
-                f'{record.place}: "label" holds 0 and 1. If 0 marks an answer that is not to be learned, add '
-                "--column_map label=kto_tag; if it is a class, add --column_map label=unused."
-            )
-
     def _refuse_unclear_verdict(self, row: dict[str, Any], place: str) -> None:
         """A stream is asked about at once, since its first false row may come hours into the run."""
         for name in sorted(_MAY_JUDGE.intersection(row)):
@@ -174,3 +169,7 @@ class SampleReader:
         if isinstance(chat := sample.chosen if isinstance(sample, Pair) else sample, Chat):
             self.option_names.update(dict.fromkeys(chat.options if len(self.option_names) < 100 else ()))
         return Row(record.place, sample, identity(sample), record.continues)
+
+
+def _is_class(label: Any) -> bool:
+    return not is_empty(label) and as_weight(label) not in (0, 1)
