@@ -23,7 +23,6 @@ METHODS: dict[str, tuple[str, dict[str, Any]]] = {
     "dense": ("dense", {}),
     "lora": ("lora", {}),
     "badam": ("badam", {}),
-    "floor": ("floor", {"chunk_num": CHUNKS}),  # a bare loop that does only what `no-assist` must; with --two_rows
 }
 TARGETS = {"dense": 1.5, "lora": 1.2}
 EQUAL_STEPS = 3  # packed batches are all one size, so a method without cycles costs the same at every step
@@ -36,14 +35,14 @@ def measure(name: str, packed: bool, data: Path) -> tuple[float, int]:
     steps = 1 + EQUAL_STEPS if is_even else LAYERS if name == "badam" else CHUNKS
     settings = settings | {"activation_checkpointing": packed}
     result = Trial("gsm8k-packed" if packed else "gsm8k", method, rate=1e-4, steps=steps, settings=settings).run(data)
-    return mean(result["seconds"][is_even:]), result.get("peak_bytes", 0)
+    return mean(result["seconds"][is_even:]), result["peak_bytes"]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="the folder that benchmarks/README.md describes")
     parser.add_argument("--two_rows", action="store_true")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS)[:-1])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--repeats", type=int, default=2)
     options = parser.parse_args()
 
@@ -58,7 +57,7 @@ def main() -> int:
     print("\n| Method | Seconds a step, by repeat | Time against ours | Peak MiB |\n|---|---|---|---|")
     for name, times in seconds.items():
         each = ", ".join(f"{time:.2f}" for time in times)
-        print(f"| {name} | {each} | {ratios[name]:.2f} | {peaks[name] // 2**20 or ''} |")
+        print(f"| {name} | {each} | {ratios[name]:.2f} | {peaks[name] // 2**20} |")
     checks = {f"{target} times as fast as {name}": ratios[name] >= target for name, target in TARGETS.items()}
     checks["no more memory than lora"] = peaks["chunks"] <= peaks["lora"]
     for check, met in checks.items():

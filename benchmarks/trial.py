@@ -23,7 +23,7 @@ from trl import SFTConfig, SFTTrainer
 @dataclass(frozen=True)
 class Trial:
     job: str
-    # "chunks", "widened" (chunks on bf16 weights, computed in fp32), "curlora", "dense", "badam", "floor", "lora", or
+    # "chunks", "widened" (chunks on bf16 weights, computed in fp32), "curlora", "dense", "badam", "lora", or
     # "lora+ends" (with the embedding and the head trained in full)
     method: str
     rate: float | None = None
@@ -163,10 +163,6 @@ def measure(trial: Trial, data: Path, folder: str) -> dict[str, Any]:
     train, held_out = job.rows(data, job.tokenizer())
     random.Random(trial.seed).shuffle(train)
     train = train[: (trial.steps or job.steps) * job.batch_size]
-    if trial.method == "floor":
-        from floor import floor_seconds
-
-        return {"seconds": floor_seconds(job.load(trial.seed), train, job.batch_size, trial.settings["chunk_num"])}
     first = job.held_out_rows if trial.tuning_rows else 0
     meter = Meter(held_out[first : first + job.held_out_rows], trial.evaluate_at, trial.counted_steps)
     trainer = build_trainer(trial, train, folder)
