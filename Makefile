@@ -35,7 +35,7 @@ test-gpu: $(VENV)/.installed-dev
 	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -rs tests/gpu $(PYTEST_FLAGS)
 
 bench-gpu: $(VENV)/.installed-dev
-	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu.py
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.speed.gpu
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """How well the check tells good merges of a real model from bad ones.
 
-    python benchmarks/check.py [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--load_in_4bit]
+    python -m benchmarks.artifacts.check [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--load_in_4bit]
 
 Trains CURLoRA for two steps, since a small update is the hard case, and prints the check's two fingerprint rows
 for good merges in each dtype and for three wrong ones. Exits 1 if a good merge fails or a wrong one passes.

@@ -1,6 +1,6 @@
 """Whether a GGUF file answers in llama.cpp as its model does in transformers, and whether a spoilt one is caught.
 
-    python benchmarks/export.py [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--output_dir outputs/export]
+    python -m benchmarks.artifacts.export [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--output_dir outputs/export]
 
 Tunes the model on demo/, by chunks and by CURLoRA, exports each in three types, and puts the held-out rows to
 llama-server's chat endpoint. Exits 1 if an export fails, an answer does not stop, F16 or Q8_0 gets more than one row

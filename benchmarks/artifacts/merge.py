@@ -1,6 +1,6 @@
 """Peak memory and time of `merge_adapter`, beside PEFT's load, `merge_and_unload` and save.
 
-    python benchmarks/merge.py
+    python -m benchmarks.artifacts.merge
 
 The model is a Llama of 2.2 GB in bf16 shards of 500 MB, with random weights and LoRA on all its linear layers. Each
 merge runs in a process of its own, in turn. Time leaves out the imports, which are the same; memory does not.

@@ -12,13 +12,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from curlora_jobs import SMOLLM, Row, gsm8k, load_base, make_optimizer, make_parser, remembered, take_step
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoTokenizer
 
+from benchmarks.curlora.jobs import SMOLLM, Row, gsm8k, load_base, make_optimizer, make_parser, remembered, take_step
 from chunk_trl import CURLoRAConfig
 
 WIDTH = 4096

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from curlora_jobs import SMOLLM, Row, evaluate, load_base, make_parser, remembered, tokenize, train
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
+from benchmarks.curlora.jobs import SMOLLM, Row, evaluate, load_base, make_parser, remembered, tokenize, train
 from chunk_trl import CURLoRAConfig
 from chunk_trl.curlora.sampling import GAIN
 

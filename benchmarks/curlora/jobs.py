@@ -18,7 +18,7 @@ Row = tuple[list[int], list[int]]  # the prompt's tokens, and the completion's, 
 
 def make_parser(description: str | None, results: Path | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, required=True, help="a folder with the files that docs/curlora.md lists")
+    parser.add_argument("--data", type=Path, required=True, help="the folder that benchmarks/README.md describes")
     parser.add_argument("--results", type=Path, default=results, help="keeps finished runs, which are not repeated")
     return parser
 

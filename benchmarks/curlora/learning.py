@@ -1,18 +1,18 @@
 """Does CURLoRA learn at its defaults? GSM8K answers, steps of 2 rows, loss on the first 32 test rows.
 
-python benchmarks/curlora_learning.py --data DIR --ranks 16 64 128
-python benchmarks/curlora_learning.py --data DIR --model distilbert/distilgpt2 --steps 24
-python benchmarks/curlora_learning.py --data DIR --bases float nf4 --steps 12
+python -m benchmarks.curlora.learning --data DIR --ranks 16 64 128
+python -m benchmarks.curlora.learning --data DIR --model distilbert/distilgpt2 --steps 24
+python -m benchmarks.curlora.learning --data DIR --bases float nf4 --steps 12
 """
 
 import argparse
 from pathlib import Path
 
 import torch
-from curlora_jobs import SMOLLM, evaluate, gsm8k, load_base, make_parser, remembered, train
 from peft import get_peft_model
 from transformers import AutoTokenizer
 
+from benchmarks.curlora.jobs import SMOLLM, evaluate, gsm8k, load_base, make_parser, remembered, train
 from chunk_trl import CURLoRAConfig
 from chunk_trl.curlora.sampling import GAIN
 

@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from jobs import JOBS, Row, held_out_loss
 from peft import LoraConfig
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
+
+from benchmarks.harness.jobs import JOBS, Row, held_out_loss
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Trial:
 
     def run(self, data: Path) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, __file__, json.dumps(asdict(self)), str(data), folder]
+            command = [sys.executable, "-m", __spec__.name, json.dumps(asdict(self)), str(data), folder]
             done = subprocess.run(command, capture_output=True, text=True)
             if done.returncode:
                 raise SystemExit(f"{self} failed:\n{done.stderr[-3000:]}")

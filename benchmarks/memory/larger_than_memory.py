@@ -1,6 +1,6 @@
 """Llama-2-7B's shape from disk on a CPU, as a user runs it: plan, train, save and check. Needs no download.
 
-    python benchmarks/larger_than_memory.py [--layers N] [FLAG...]    # flags go to the plan and to the recipe
+    python -m benchmarks.memory.larger_than_memory [--layers N] [FLAG...]    # flags go to the plan and to the recipe
 
 Exits 1 if a command fails, holds 5 GiB or more (mapped files included), or is more than 10% from its plan. It needs
 40 GB in $TMPDIR, which must be a disk. The weights and the words are random.
@@ -16,11 +16,11 @@ import tempfile
 from pathlib import Path
 
 import torch
-from memory import GIB, LLAMA_7B
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, set_seed
 
+from benchmarks.memory.plan import GIB, LLAMA_7B
 from chunk_trl.hub.fingerprint.record import TEXTS
 
 MOST_BYTES, LARGEST_ERROR, LENGTH = 5 * GIB, 0.1, 1024

@@ -1,7 +1,7 @@
 """The planner's peak beside that of real runs, as torch's CPU allocator reports it. Needs no download.
 
-    python benchmarks/memory.py        # small runs of each method; exits 1 if a plan is off by more than 5%
-    python benchmarks/memory.py 7b     # Llama-2-7B's shape in bf16: needs 15 GiB of RAM, and minutes with native bf16
+    python -m benchmarks.memory.plan     # small runs of each method; exits 1 if a plan is off by more than 5%
+    python -m benchmarks.memory.plan 7b  # Llama-2-7B's shape in bf16: needs 15 GiB of RAM, and minutes with native bf16
 
 The models have random weights. Every token is scored, and one row is a token short, as in the planner's worst batch.
 """

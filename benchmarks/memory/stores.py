@@ -1,6 +1,6 @@
 """For each state store: the time spent waiting on switches, memory over ten cycles, and the memory of a resume.
 
-    python benchmarks/stores.py    # Linux only; exits 1 if a target is missed
+    python -m benchmarks.memory.stores    # Linux only; exits 1 if a target is missed
 
 Each run is a process of its own, on a random-weight Llama in bf16 with 8 chunks and the assist.
 """
@@ -16,9 +16,9 @@ from typing import Any
 import psutil
 import torch
 from datasets import Dataset, disable_progress_bars
-from memory import live_tensor_bytes, tokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig, PrinterCallback, TrainerCallback
 
+from benchmarks.memory.plan import live_tensor_bytes, tokenizer
 from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer
 from chunk_trl.reporting.meter import peak_memory_bytes
 

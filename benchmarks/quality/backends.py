@@ -1,6 +1,6 @@
 """Does a real model learn on every back end? SmolLM2-135M on the first 125 GSM8K rows, as text in blocks of 512.
 
-    python benchmarks/backends.py --data DIR [--steps N]   # one epoch by default; exits 1 if a check fails
+    python -m benchmarks.quality.backends --data DIR [--steps N]   # one epoch by default; exits 1 if a check fails
 
 llama.cpp's fine-tuning once learned on CUDA and not on the CPU, and no test noticed. Here the loss on a block that no
 run trains on must fall, `chunk_num=1` must follow TRL's dense curve, and a GPU's fp32 curves must follow the CPU's.

@@ -1,7 +1,7 @@
 """DPO on SmolLM2-135M-Instruct and pref_alpaca: does it learn, and what does it cost beside TRL's full DPO?
 
-    python benchmarks/dpo.py accuracy --data DIR  # the recipe: 8 chunks, 48 steps of 4 pairs, the default rate
-    python benchmarks/dpo.py cost --data DIR      # one epoch over --pairs, each trainer in a process of its own
+    python -m benchmarks.quality.dpo accuracy --data DIR  # the recipe: 8 chunks, 48 steps of 4 pairs, the default rate
+    python -m benchmarks.quality.dpo cost --data DIR      # one epoch over --pairs, each trainer in a process of its own
 
 Both trainers get the same text and batches, and TRL's defaults in fp32, but that TRL precomputes its reference's
 scores, as ours does. The time runs from before the model loads to the last step, so it counts the reference. On a CPU
@@ -18,7 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CONFIG = Path(__file__).resolve().parents[1] / "recipes" / "configs" / "dpo_135m.yaml"
+CONFIG = Path(__file__).resolve().parents[2] / "recipes" / "configs" / "dpo_135m.yaml"
 LEAST_ACCURACY, LEAST_SPEED, MOST_MEMORY = 0.75, 1.5, 0.5
 
 

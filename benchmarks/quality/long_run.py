@@ -1,7 +1,7 @@
 """A long run in which rank matters: an English model learns Swahili, Somali and Zulu.
 
-    python benchmarks/long_run.py --data DIR --jobs small   # about an hour on one core; exits 1 on a missed target
-    python benchmarks/long_run.py --data DIR --jobs larger  # about five hours
+    python -m benchmarks.quality.long_run --data DIR --jobs small   # about an hour on one core; exits 1 on a miss
+    python -m benchmarks.quality.long_run --data DIR --jobs larger  # about five hours
 
 Chunks are beside dense training and LoRA with a trained embedding and head, each in its real trainer. Each method
 tries its rates with the first seed, and takes the best to the others. Time is the process's CPU time. Finished runs are
@@ -21,12 +21,12 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from jobs import held_out_loss
-from ledger import Ledger
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
+from benchmarks.harness.jobs import held_out_loss
+from benchmarks.harness.ledger import Ledger
 from chunk_trl import ChunkPretrainConfig, ChunkPretrainTrainer
 
 CHUNKS, BATCH, BLOCK, WARMUP = 24, 4, 128, 16

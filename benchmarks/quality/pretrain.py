@@ -1,7 +1,7 @@
 """Pretraining: does held-out loss fall on WikiText-2, and does memory stay flat from 10 MB of text to 100 MB?
 
-    python benchmarks/pretrain.py wikitext --data DIR  # the recipe: SmolLM2-135M, 8 chunks, 32 blocks of 512
-    python benchmarks/pretrain.py memory --data DIR    # one document, packed to disk and streamed; Linux only
+    python -m benchmarks.quality.pretrain wikitext --data DIR  # the recipe: SmolLM2-135M, 8 chunks, 32 blocks of 512
+    python -m benchmarks.quality.pretrain memory --data DIR    # one document, packed to disk and streamed; Linux only
 
 The memory part takes every block as a trainer would, with no model. Exits 1 if a target is missed.
 """
@@ -11,14 +11,14 @@ import json
 import tempfile
 from pathlib import Path
 
-from data import in_a_fork, resident_mib
 from transformers import AutoTokenizer
 
+from benchmarks.speed.data import in_a_fork, resident_mib
 from chunk_trl import cli
 from chunk_trl.data import DataArguments, prepare_pretrain
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-CONFIG = Path(__file__).resolve().parents[1] / "recipes" / "configs" / "pretrain_135m.yaml"
+CONFIG = Path(__file__).resolve().parents[2] / "recipes" / "configs" / "pretrain_135m.yaml"
 LEAST_FALL, MOST_MEMORY_RATIO = 0.05, 1.1
 MEGABYTES = (10, 100)
 

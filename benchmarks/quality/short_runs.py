@@ -1,7 +1,7 @@
 """Held-out loss of chunk updates at their defaults, beside dense training, LoRA and BAdam on the same batches.
 
-    python benchmarks/quality.py --data DIR                  # about three hours on one core; exits 1 on a missed target
-    python benchmarks/quality.py --data DIR --jobs wikitext  # one job
+    python -m benchmarks.quality.short_runs --data DIR                  # three hours on one core; exits 1 on a miss
+    python -m benchmarks.quality.short_runs --data DIR --jobs wikitext  # one job
 
 A peer runs at each of its rates with the first seed, and at the best of them with the others. Finished runs are kept
 in --ledger and not repeated; delete that file after changing the code.
@@ -15,10 +15,11 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from jobs import JOBS
-from ledger import Ledger
 from matplotlib.figure import Figure
-from trial import Trial
+
+from benchmarks.harness.jobs import JOBS
+from benchmarks.harness.ledger import Ledger
+from benchmarks.harness.trial import Trial
 
 RATES = {
     "gsm8k": {"dense": (5e-5, 1e-4, 2e-4), "lora": (5e-4, 1e-3, 2e-3), "badam": (3e-4, 1e-3, 3e-3)},

@@ -1,6 +1,6 @@
 """Scores and training time of the task recipes with 4 chunks, beside dense training in equal steps.
 
-    python benchmarks/tasks.py --data DIR [--jobs poem_sentiment squad] [--methods dense chunks] [--seeds 0 1]
+    python -m benchmarks.quality.tasks --data DIR [--jobs poem_sentiment squad] [--methods dense chunks] [--seeds 0 1]
 
 DIR holds these public files, each from the repository on GitHub that is named beside it:
 

@@ -1,6 +1,6 @@
 """What checksums cost in a save, for each state store.
 
-    python benchmarks/checksums.py    # exits 1 if a save waits for them for 5% of its time or more
+    python -m benchmarks.resuming.checksums    # exits 1 if a save waits for them for 5% of its time or more
 
 Checksums are taken in a thread while the files are synced. Two saves differ by more than they cost, so both figures
 are shares of one and the same save: how long it waits for that thread, and the thread's CPU time, which is the most
@@ -14,9 +14,9 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
-from stores import CHUNKS, MIB, build
 from transformers import TrainerCallback
 
+from benchmarks.memory.stores import CHUNKS, MIB, build
 from chunk_trl.trainers.checkpoints import files
 
 SAVES = 5

@@ -1,6 +1,6 @@
 """Kills `chunk-trl sft` at random moments, resumes it, and compares its weights with an unbroken run's. Linux only.
 
-    python benchmarks/crashes.py [KILLS]    # 20 by default; exits 1 if any result differs
+    python -m benchmarks.resuming.crashes [KILLS]    # 20 by default; exits 1 if any result differs
 
 The model is tiny and saves at every step, so that many kills land inside a save.
 """

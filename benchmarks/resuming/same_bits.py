@@ -1,6 +1,6 @@
 """Whether seeded runs end with the same weights, to the bit, here and in another checkout of this project.
 
-    python benchmarks/same_bits.py OTHER_CHECKOUT    # exits 1 if any tensor differs
+    python -m benchmarks.resuming.same_bits OTHER_CHECKOUT    # exits 1 if any tensor differs
 
 It is the test of a change that should leave training as it is. The assist and the rate are given, since a release may
 change their defaults.
@@ -54,7 +54,7 @@ def main(other: Path) -> int:
         raise SystemExit(f"{other} is not a checkout of this project.")
     with tempfile.TemporaryDirectory() as name:
         write_inputs(folder := Path(name))
-        results = train(Path(__file__).resolve().parents[1], folder, "ours"), train(other.resolve(), folder, "other")
+        results = train(Path(__file__).resolve().parents[2], folder, "ours"), train(other.resolve(), folder, "other")
     print("| Run | Tensors | That differ |\n|---|---|---|")
     failed = False
     for run, ours, theirs in zip(RUNS, *results, strict=True):

@@ -1,6 +1,6 @@
 """Does memory stay flat, and time linear, from 22,000 rows to 220,000? And what do extreme files cost?
 
-    python benchmarks/data.py --data DIR [--only rows|extremes]
+    python -m benchmarks.speed.data --data DIR [--only rows|extremes]
 
 DIR holds alpaca/instruction-data.json, from github.com/rasbt/LLMs-from-scratch.
 

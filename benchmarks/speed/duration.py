@@ -1,6 +1,6 @@
 """The plan's time estimate beside real runs on one thread of this CPU. Needs no download.
 
-    python benchmarks/duration.py [WORD...]    # exits 1 if an estimate is off by more than 30%
+    python -m benchmarks.speed.duration [WORD...]    # exits 1 if an estimate is off by more than 30%
 
 The models have random weights, and the rows random lengths. A run is timed in CPU seconds from its first step to its
 last, with DPO's reference pass, so other programs disturb it little.
@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 from datasets import Dataset, disable_progress_bars
-from memory import Case, shape, tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback, TrainerCallback
 
 import chunk_trl
+from benchmarks.memory.plan import Case, shape, tokenizer
 from chunk_trl.launch.adapter import adapter_config
 from chunk_trl.launch.choices import Choices
 from chunk_trl.launch.flags import parse_flags

@@ -1,7 +1,7 @@
 """Llama-3-8B's shape at 2,048 tokens on one GPU held to a 4090's memory: our methods beside LoRA and dense training.
 
-    make bench-gpu                       # exits 1 if a target is missed, and 0 with a reason where there is no GPU
-    python benchmarks/gpu.py --rehearse  # a small shape on any device, to try this script; its figures mean nothing
+    make bench-gpu                             # exits 1 on a miss, and 0 with a reason where there is no GPU
+    python -m benchmarks.speed.gpu --rehearse  # a small shape on any device, to try it; its figures mean nothing
 
 The weights and tokens are random. Each method runs in a process of its own, with activation checkpointing on. A first
 cycle warms up and counts the arithmetic, and a second is timed. Chunks take the planner's count for the card. Dense
@@ -18,10 +18,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jobs import JOBS
-from memory import Case
-from streaming import compare
-from trial import Trial
+
+from benchmarks.harness.jobs import JOBS
+from benchmarks.harness.trial import Trial
+from benchmarks.memory.plan import Case
+from benchmarks.speed.streaming import compare
 
 # Name -> the method, and the flags that ask the planner about it.
 METHODS: dict[str, tuple[str, dict[str, Any] | None]] = {

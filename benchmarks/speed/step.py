@@ -1,7 +1,7 @@
 """Step time and peak memory of 24 chunks, with all else default, beside dense training, LoRA and BAdam.
 
-    python benchmarks/speed.py --data DIR            # 1,024 packed tokens, checkpointing on; exits 1 on a missed target
-    python benchmarks/speed.py --data DIR --two_rows # 2 GSM8K rows a step, without checkpointing
+    python -m benchmarks.speed.step --data DIR            # 1,024 packed tokens, checkpointing on; exits 1 on a miss
+    python -m benchmarks.speed.step --data DIR --two_rows # 2 GSM8K rows a step, without checkpointing
 
 Every run is a process of its own and takes the same batches, with no padding. Chunks and BAdam make one whole cycle.
 `one-chunk` is dense training in our trainer, which tells the gain of our head from that of chunks.
@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from trial import Trial
+from benchmarks.harness.trial import Trial
 
 CHUNKS, LAYERS = 24, 30
 METHODS: dict[str, tuple[str, dict[str, Any]]] = {

@@ -1,6 +1,6 @@
 """A step on streamed weights beside the same step on resident ones. Needs no download.
 
-    python benchmarks/streaming.py [WORD...]    # on one thread of a CPU, from disk; exits 1 above 1.15 times
+    python -m benchmarks.speed.streaming [WORD...]    # on one thread of a CPU, from disk; exits 1 above 1.15 times
 
 Every layer streams, under the full assist. Both runs take the same chunks and rows, and the first step is not counted.
 A step's time is the wall's, less what the thread waited for a core: waits for the disk count, other programs do not.
@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from memory import Case, random_model, random_rows, shape, tokenizer
 from transformers import AutoConfig, PrinterCallback, TrainerCallback
 
+from benchmarks.memory.plan import Case, random_model, random_rows, shape, tokenizer
 from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer
 from chunk_trl.launch.choices import Choices
 from chunk_trl.launch.device import limit_fragmentation

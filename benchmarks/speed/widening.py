@@ -1,6 +1,6 @@
 """Step time of bf16 weights computed in fp32, as on a CPU without native bf16, beside fp32 weights.
 
-    python benchmarks/widening.py --data DIR  # SmolLM2-135M, 1,024 tokens, 4 chunks; exits 1 above 1.5 times
+    python -m benchmarks.speed.widening --data DIR  # SmolLM2-135M, 1,024 tokens, 4 chunks; exits 1 above 1.5 times
 
 On a CPU that has bf16 instructions, oneDNN is kept from using them.
 """
@@ -9,7 +9,7 @@ import argparse
 import os
 from pathlib import Path
 
-from trial import Trial
+from benchmarks.harness.trial import Trial
 
 TARGET = 1.5
 

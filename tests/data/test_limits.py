@@ -1,4 +1,4 @@
-"""A small file may unpack to a great deal. The work is counted here, and timed in benchmarks/data.py."""
+"""A small file may unpack to a great deal. The work is counted here, and timed in benchmarks/speed/data.py."""
 
 import gzip
 import io

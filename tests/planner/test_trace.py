@@ -7,7 +7,7 @@ import transformers
 from peft import LoraConfig
 from transformers import AutoConfig
 
-from benchmarks.memory import Case, measure
+from benchmarks.memory.plan import Case, measure
 from chunk_trl.planner.job import Batch, Job
 from chunk_trl.planner.objective import DPO, OTHER, SFT
 from chunk_trl.planner.trace import trace

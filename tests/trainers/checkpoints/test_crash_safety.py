@@ -14,8 +14,8 @@ import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 
-from benchmarks.crashes import SETTINGS, Job
-from benchmarks.memory import live_tensor_bytes
+from benchmarks.memory.plan import live_tensor_bytes
+from benchmarks.resuming.crashes import SETTINGS, Job
 from chunk_trl import ChunkSFTTrainer
 from chunk_trl.errors import InputError, RunError
 from tests.chunk_runs import assert_same_bits, make_rows, make_trainer, weights_of
