@@ -1,1 +1,0 @@
-"""From a checked folder to one commit on the Hub."""
