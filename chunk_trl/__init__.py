@@ -28,9 +28,9 @@ _HOMES = {
     "ChunkQuestionAnsweringTrainer": "chunk_trl.trainers.question_answering",
     "plan_run": "chunk_trl.commands.plan",
     "MergeAndPushCallback": "chunk_trl.launch.push_callback",
-    "check_model": "chunk_trl.hub.check.check_model",
-    "merge_adapter": "chunk_trl.hub.merge.merge_adapter",
-    "publish": "chunk_trl.hub.push.publish",
+    "check_model": "chunk_trl.artifacts.check.check_model",
+    "merge_adapter": "chunk_trl.artifacts.merge.merge_adapter",
+    "publish": "chunk_trl.hub.publish",
 }
 
 __all__ = [*_HOMES]

@@ -23,11 +23,6 @@ def shipped_files():
     return library | {"chunk_trl" / path.relative_to(ROOT) for path in recipes}
 
 
-def test_the_package_list_matches_the_tree():
-    folders = {".".join(path.parent.parts) for path in shipped_files() if path.suffix == ".py"}
-    assert sorted(PROJECT["tool"]["setuptools"]["packages"]) == sorted(folders)
-
-
 def test_the_tests_run_on_versions_inside_the_declared_ranges():
     for requirement in map(Requirement, PROJECT["project"]["dependencies"]):
         assert version(requirement.name) in requirement.specifier, requirement

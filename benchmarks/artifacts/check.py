@@ -18,9 +18,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from chunk_trl import CURLoRAConfig, merge_adapter
-from chunk_trl.hub.check import findings
-from chunk_trl.hub.fingerprint import probe
-from chunk_trl.hub.fingerprint.record import read_fingerprint, record_fingerprint, take_baseline
+from chunk_trl.artifacts.check import findings
+from chunk_trl.artifacts.fingerprint import probe
+from chunk_trl.artifacts.fingerprint.record import read_fingerprint, record_fingerprint, take_baseline
 from chunk_trl.model_folder import files
 
 ROWS = ["Natalia sold 48 clips in April and half as many in May: 72 in all.", "A robe takes 2 + 1 = 3 bolts of fibre."]

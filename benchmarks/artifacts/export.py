@@ -19,11 +19,11 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from chunk_trl import cli
-from chunk_trl.hub.check.check_model import CheckResult
-from chunk_trl.hub.gguf.export import Conversion, check_file
-from chunk_trl.hub.gguf.programs import find_llama_cpp
-from chunk_trl.hub.gguf.server import serving
-from chunk_trl.hub.saved import find_model
+from chunk_trl.artifacts.check.check_model import CheckResult
+from chunk_trl.artifacts.gguf.export import Conversion, check_file
+from chunk_trl.artifacts.gguf.programs import find_llama_cpp
+from chunk_trl.artifacts.gguf.server import serving
+from chunk_trl.artifacts.saved import find_model
 
 METHODS = {"chunks": [], "CURLoRA": ["--peft_type", "curlora", "--chunk_num", "1"]}
 TYPES = ("F16", "Q8_0", "Q4_K_M")

@@ -21,7 +21,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, set_seed
 
 from benchmarks.memory.plan import GIB, LLAMA_7B
-from chunk_trl.hub.fingerprint.record import TEXTS
+from chunk_trl.artifacts.fingerprint.record import TEXTS
 
 MOST_BYTES, LARGEST_ERROR, LENGTH = 5 * GIB, 0.1, 1024
 CHUNK_TRL = Path(sys.executable).with_name("chunk-trl")

@@ -1,1 +1,1 @@
-"""From a finished run to the Hub: merge, prove by inference that the model works, and only then push."""
+"""A finished model on disk: its fingerprint, its merge, its check and its GGUF file."""

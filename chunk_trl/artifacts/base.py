@@ -6,9 +6,7 @@ from collections.abc import Callable
 import torch
 
 from chunk_trl.errors import InputError
-from chunk_trl.model_folder.source import Base, cached_commit, find_base, is_hub_id
-
-__all__ = ["SAMPLE", "Base", "cached_commit", "differing", "find_base", "is_hub_id", "mark", "wrong_base"]
+from chunk_trl.model_folder.source import Base
 
 SAMPLE = 1024
 """How many leading values of each weight identify it."""

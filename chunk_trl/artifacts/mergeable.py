@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from chunk_trl.artifacts.fingerprint.provenance import method_name
 from chunk_trl.errors import InputError
-from chunk_trl.hub.fingerprint.provenance import method_name
 
 _ROUTED = ("POLY", "XLORA", "LILY", "SHADOW")
 

@@ -14,12 +14,13 @@ from peft import PeftModel, load_peft_weights
 from safetensors import SafetensorError
 from transformers.utils import cached_file
 
+from chunk_trl.artifacts.base import SAMPLE, differing
+from chunk_trl.artifacts.fingerprint import provenance
+from chunk_trl.artifacts.fingerprint.probe import as_list, end_of_turn
+from chunk_trl.artifacts.fingerprint.record import read_fingerprint
 from chunk_trl.errors import InputError
-from chunk_trl.hub.base import SAMPLE, Base, differing, is_hub_id
-from chunk_trl.hub.fingerprint import provenance
-from chunk_trl.hub.fingerprint.probe import as_list, end_of_turn
-from chunk_trl.hub.fingerprint.record import read_fingerprint
 from chunk_trl.model_folder import files, shards
+from chunk_trl.model_folder.source import Base, is_hub_id
 from chunk_trl.models.own_class import auto_class
 
 _BESIDE_WEIGHTS = (*files.TOKENIZER, *files.PROCESSOR, files.GENERATION_CONFIG, files.FINGERPRINT, files.CARD)

@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
+from chunk_trl.artifacts.fingerprint.provenance import scrub
 from chunk_trl.errors import InputError
-from chunk_trl.hub.fingerprint.provenance import scrub
 from chunk_trl.model_folder import files, shards
 
 _SCRUBBED = (files.CONFIG, files.GENERATION_CONFIG, "tokenizer_config.json", *files.PROCESSOR)

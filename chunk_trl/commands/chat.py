@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout, suppress
 from functools import partial
 
+from chunk_trl.artifacts.fingerprint.record import rewrites_base
+from chunk_trl.artifacts.saved import find_model
 from chunk_trl.commands.parser import CommandParser, positive, text_flag
 from chunk_trl.errors import InputError
 from chunk_trl.evaluation.chat import Dialogue
 from chunk_trl.evaluation.speaker import base_speaker, tuned_speaker
-from chunk_trl.hub.fingerprint.record import rewrites_base
-from chunk_trl.hub.saved import find_model
 from chunk_trl.model_folder import files
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Sequence
 
+from chunk_trl.artifacts.check.check_model import check_model
 from chunk_trl.commands.parser import CommandParser
-from chunk_trl.hub.check.check_model import check_model
 
 
 def main(argv: Sequence[str]) -> int:

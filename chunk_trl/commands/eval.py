@@ -8,15 +8,15 @@ from contextlib import redirect_stdout
 from dataclasses import fields
 from pathlib import Path
 
+from chunk_trl.artifacts import figures
+from chunk_trl.artifacts.saved import SavedModel, find_model
 from chunk_trl.commands.parser import CommandParser, positive
 from chunk_trl.data import DataArguments
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.evaluation.compare import USUAL_MAX_LENGTH, Comparison, Settings, compare
 from chunk_trl.evaluation.page import write_page
 from chunk_trl.evaluation.speaker import base_speaker, tuned_speaker
-from chunk_trl.hub import figures
-from chunk_trl.hub.base import is_hub_id
-from chunk_trl.hub.saved import SavedModel, find_model
+from chunk_trl.model_folder.source import is_hub_id
 
 _FILES = ("eval.json", "answers.jsonl", "eval.html")
 _TEXT_FLAGS = ("dataset_config", "dataset_test_split", "dataset_format", "dataset_encoding", "chat_template_kwargs")

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
+from chunk_trl.artifacts.check.check_model import Sampling
+from chunk_trl.artifacts.gguf.export import export_gguf
+from chunk_trl.artifacts.gguf.findings import NO_THINKING
 from chunk_trl.commands.parser import LLAMA_CPP_HELP, CommandParser
-from chunk_trl.hub.check.check_model import Sampling
-from chunk_trl.hub.gguf.export import export_gguf
-from chunk_trl.hub.gguf.findings import NO_THINKING
 
 
 def main(argv: Sequence[str]) -> int:

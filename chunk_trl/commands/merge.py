@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from chunk_trl.artifacts.merge.merge_adapter import merge_adapter
+from chunk_trl.artifacts.merge.quantized import BASE_WEIGHTS
 from chunk_trl.commands.parser import DTYPE_HELP, CommandParser
-from chunk_trl.hub.merge.merge_adapter import merge_adapter
-from chunk_trl.hub.merge.quantized import BASE_WEIGHTS
 
 
 def main(argv: Sequence[str]) -> int:

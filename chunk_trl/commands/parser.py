@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from chunk_trl.artifacts.check.check_model import MAX_NEW_TOKENS
 from chunk_trl.console import is_text
 from chunk_trl.errors import InputError
-from chunk_trl.hub.check.check_model import MAX_NEW_TOKENS
 
 DTYPE_HELP = "float32, bfloat16 or float16 (default: that of training, or float32 if that would lose the update)"
 LLAMA_CPP_HELP = "llama.cpp's checkout or install prefix (default: $LLAMA_CPP, then PATH)"

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from chunk_trl.commands.parser import DTYPE_HELP, LLAMA_CPP_HELP, CommandParser
-from chunk_trl.hub.push.changes import OLD_EXPORTS
-from chunk_trl.hub.push.publish import publish
+from chunk_trl.hub.changes import OLD_EXPORTS
+from chunk_trl.hub.publish import publish
 
 
 def main(argv: Sequence[str]) -> int:

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 from tqdm import tqdm
 
+from chunk_trl.artifacts.figures import FORMAT_VERSION
+from chunk_trl.artifacts.fingerprint.record import read_fingerprint
 from chunk_trl.data import DataArguments
 from chunk_trl.data.inspection import counted
 from chunk_trl.data.tokenize.encoding import IGNORED
@@ -21,8 +23,6 @@ from chunk_trl.evaluation.intervals import Estimate, estimate_interval, per_toke
 from chunk_trl.evaluation.rows import BLOCK_TOKENS, Case, read_general_text, read_held_out
 from chunk_trl.evaluation.run_record import trained_rows
 from chunk_trl.evaluation.speaker import Speaker
-from chunk_trl.hub.figures import FORMAT_VERSION
-from chunk_trl.hub.fingerprint.record import read_fingerprint
 from chunk_trl.tasks.answers import answer_scores
 
 USUAL_MAX_LENGTH = 4096

@@ -3,8 +3,8 @@
 from html import escape
 from typing import Any
 
+from chunk_trl.artifacts import figures
 from chunk_trl.evaluation.compare import Comparison
-from chunk_trl.hub import figures
 
 MOST_ROWS = 1000
 _PROMPT_SHOWN = 600

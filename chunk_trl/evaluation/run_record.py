@@ -9,15 +9,15 @@ import numpy as np
 from transformers import PreTrainedModel
 from trl import DatasetMixtureConfig
 
+from chunk_trl.artifacts.fingerprint.distance import compare
+from chunk_trl.artifacts.fingerprint.probe import dtype_name, main_dtype, pick, score
+from chunk_trl.artifacts.fingerprint.record import read_fingerprint
+from chunk_trl.artifacts.saved import SavedModel
 from chunk_trl.data import DataArguments
 from chunk_trl.data.layouts.reader import SampleReader
 from chunk_trl.data.sources.selection import find_sources
 from chunk_trl.data.trained_rows import TrainedRows, read_trained_rows
 from chunk_trl.errors import InputError
-from chunk_trl.hub.fingerprint.distance import compare
-from chunk_trl.hub.fingerprint.probe import dtype_name, main_dtype, pick, score
-from chunk_trl.hub.fingerprint.record import read_fingerprint
-from chunk_trl.hub.saved import SavedModel
 from chunk_trl.launch.output.inputs import MODEL, model_checksum
 from chunk_trl.model_folder import files
 

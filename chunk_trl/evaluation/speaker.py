@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from chunk_trl.artifacts.saved import SavedModel
 from chunk_trl.evaluation.run_record import require_same_answers, require_same_files
-from chunk_trl.hub.saved import SavedModel
 
 
 @dataclass(frozen=True)

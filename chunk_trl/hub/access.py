@@ -8,9 +8,9 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub.push.changes import parse_old_exports, refuse_foreign_exports, refuse_public
-from chunk_trl.hub.push.contents import Remote, find_repo
-from chunk_trl.hub.push.retry import HUB_ERRORS, explain, is_passing, status_of, with_retries
+from chunk_trl.hub.changes import parse_old_exports, refuse_foreign_exports, refuse_public
+from chunk_trl.hub.contents import Remote, find_repo
+from chunk_trl.hub.retry import HUB_ERRORS, explain, is_passing, status_of, with_retries
 
 
 def validate_id(repo_id: str | None) -> str:

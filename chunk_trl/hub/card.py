@@ -9,16 +9,16 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
+from chunk_trl.artifacts import figures
+from chunk_trl.artifacts.check.check_model import CheckResult, printable
+from chunk_trl.artifacts.fingerprint import provenance
+from chunk_trl.artifacts.fingerprint.record import read_fingerprint
+from chunk_trl.artifacts.gguf.export import Checked
+from chunk_trl.artifacts.objections import objections_to
 from chunk_trl.errors import InputError
-from chunk_trl.hub import figures
-from chunk_trl.hub.base import find_base, is_hub_id
-from chunk_trl.hub.check.check_model import CheckResult, printable
-from chunk_trl.hub.fingerprint import provenance
-from chunk_trl.hub.fingerprint.record import read_fingerprint
-from chunk_trl.hub.gguf.export import Checked
-from chunk_trl.hub.push.card_edits import Card
-from chunk_trl.hub.push.objections import objections_to
+from chunk_trl.hub.card_edits import Card
 from chunk_trl.model_folder import files
+from chunk_trl.model_folder.source import find_base, is_hub_id
 
 _TASKS = {
     "ForSequenceClassification": ("AutoModelForSequenceClassification", "text-classification"),

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub.push.contents import as_bytes
+from chunk_trl.hub.contents import as_bytes
 
 FORMAT_VERSION = 1
 _RECORD = re.compile(r"<!-- chunk-trl (\{.*\}) -->")

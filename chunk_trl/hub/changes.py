@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from chunk_trl.artifacts.gguf import modelfile
 from chunk_trl.errors import InputError
-from chunk_trl.hub.gguf import modelfile
-from chunk_trl.hub.push.card_edits import Card, EarlierCard, Sent, card_text, read_card, with_warnings
-from chunk_trl.hub.push.contents import LocalFile, Remote, as_bytes
+from chunk_trl.hub.card_edits import Card, EarlierCard, Sent, card_text, read_card, with_warnings
+from chunk_trl.hub.contents import LocalFile, Remote, as_bytes
 from chunk_trl.model_folder import files
 
 KEEP, DELETE = OLD_EXPORTS = ("keep", "delete")

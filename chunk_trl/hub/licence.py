@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub.base import find_base
 from chunk_trl.model_folder import files
+from chunk_trl.model_folder.source import find_base
 
 _NAME_RULE = re.compile(r"""include\W+(\w[\w .]{0,20}?)\W+at the beginning of any such AI model name""")
 # For a base whose card names its licence, and whose repo does not hold the text.

@@ -10,21 +10,21 @@ from typing import Any
 import torch
 from huggingface_hub import HfApi, ModelCard
 
+from chunk_trl.artifacts.check.check_model import MAX_NEW_TOKENS, CheckResult, Sampling, examine
+from chunk_trl.artifacts.figures import figures_for_card
+from chunk_trl.artifacts.fingerprint.probe import dtype_name
+from chunk_trl.artifacts.merge.merge_adapter import merge_adapter, parse_dtype
+from chunk_trl.artifacts.staging import stage, staged_files
 from chunk_trl.console import escape_unencodable
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.hub.check.check_model import MAX_NEW_TOKENS, CheckResult, Sampling, examine
-from chunk_trl.hub.figures import figures_for_card
-from chunk_trl.hub.fingerprint.probe import dtype_name
-from chunk_trl.hub.merge.merge_adapter import merge_adapter, parse_dtype
-from chunk_trl.hub.push import card, licence
-from chunk_trl.hub.push.access import find_token, validate_id
-from chunk_trl.hub.push.card_edits import Card, EarlierCard, Sent, card_text
-from chunk_trl.hub.push.changes import Changes, GGUFRows, parse_old_exports, plan_changes, refuse_public
-from chunk_trl.hub.push.contents import LocalFile, Remote, find_repo
-from chunk_trl.hub.push.retry import HUB_ERRORS, explain, status_of, with_retries
-from chunk_trl.hub.push.staging import stage, staged_files
-from chunk_trl.hub.push.upload import Upload
-from chunk_trl.hub.push.with_gguf import want_gguf
+from chunk_trl.hub import card, licence
+from chunk_trl.hub.access import find_token, validate_id
+from chunk_trl.hub.card_edits import Card, EarlierCard, Sent, card_text
+from chunk_trl.hub.changes import Changes, GGUFRows, parse_old_exports, plan_changes, refuse_public
+from chunk_trl.hub.contents import LocalFile, Remote, find_repo
+from chunk_trl.hub.retry import HUB_ERRORS, explain, status_of, with_retries
+from chunk_trl.hub.upload import Upload
+from chunk_trl.hub.with_gguf import want_gguf
 from chunk_trl.model_folder import files
 from chunk_trl.model_folder.atomic import scratch_beside
 

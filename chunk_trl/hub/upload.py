@@ -6,9 +6,9 @@ from huggingface_hub import CommitOperation, CommitOperationDelete, HfApi
 from huggingface_hub.errors import RevisionNotFoundError
 from huggingface_hub.hf_api import ModelInfo
 
-from chunk_trl.hub.push.changes import Changes, refuse_public
-from chunk_trl.hub.push.contents import Remote, files_at, find_repo
-from chunk_trl.hub.push.retry import with_retries
+from chunk_trl.hub.changes import Changes, refuse_public
+from chunk_trl.hub.contents import Remote, files_at, find_repo
+from chunk_trl.hub.retry import with_retries
 
 
 class Upload:

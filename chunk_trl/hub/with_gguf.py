@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from chunk_trl.artifacts.check.check_model import CheckResult
+from chunk_trl.artifacts.gguf import modelfile
+from chunk_trl.artifacts.gguf.export import Checked, Conversion
+from chunk_trl.artifacts.gguf.programs import LlamaCpp, find_llama_cpp
+from chunk_trl.artifacts.gguf.types import parse_type
+from chunk_trl.artifacts.saved import SavedModel, find_model
 from chunk_trl.errors import RunError
-from chunk_trl.hub.check.check_model import CheckResult
-from chunk_trl.hub.gguf import modelfile
-from chunk_trl.hub.gguf.export import Checked, Conversion
-from chunk_trl.hub.gguf.programs import LlamaCpp, find_llama_cpp
-from chunk_trl.hub.gguf.types import parse_type
-from chunk_trl.hub.saved import SavedModel, find_model
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from trl import DatasetMixtureConfig, ModelConfig
 
 from chunk_trl.data import DataArguments
 from chunk_trl.errors import InputError
-from chunk_trl.hub.push.changes import OLD_EXPORTS
+from chunk_trl.hub.changes import OLD_EXPORTS
 from chunk_trl.launch.device import find_device
 from chunk_trl.launch.parser.strict import StrictParser
 from chunk_trl.models.precision import choose_precision

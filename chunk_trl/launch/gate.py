@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from chunk_trl.artifacts.objections import WORSE, for_checkpoint, leave_objections, objections, objections_to
 from chunk_trl.errors import RunError
-from chunk_trl.hub.push.objections import WORSE, for_checkpoint, leave_objections, objections, objections_to
 from chunk_trl.trainers.checkpoints.files import list_checkpoints, step_of
 
 

@@ -7,15 +7,15 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
+from chunk_trl.artifacts.check.check_model import MAX_NEW_TOKENS, Sampling
+from chunk_trl.artifacts.fingerprint.record import Baseline, record_fingerprint, take_baseline
+from chunk_trl.artifacts.fingerprint.taught_stop import taught_stop
+from chunk_trl.artifacts.merge.merge_adapter import parse_dtype
+from chunk_trl.artifacts.mergeable import require_mergeable
+from chunk_trl.artifacts.saving import mend_generation_config, require_base_survives
 from chunk_trl.errors import InputError
-from chunk_trl.hub.check.check_model import MAX_NEW_TOKENS, Sampling
-from chunk_trl.hub.fingerprint.record import Baseline, record_fingerprint, take_baseline
-from chunk_trl.hub.fingerprint.taught_stop import taught_stop
-from chunk_trl.hub.merge.merge_adapter import parse_dtype
-from chunk_trl.hub.mergeable import require_mergeable
-from chunk_trl.hub.push.access import check_access, validate_id
-from chunk_trl.hub.push.publish import PublishResult, publish, push_command
-from chunk_trl.hub.saving import mend_generation_config, require_base_survives
+from chunk_trl.hub.access import check_access, validate_id
+from chunk_trl.hub.publish import PublishResult, publish, push_command
 from chunk_trl.launch.gate import Gate, keep_back_if_poor
 from chunk_trl.model_folder.files import forget_earlier_model
 from chunk_trl.model_folder.source import loaded_base

@@ -13,12 +13,12 @@ from typing import Any, Self
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.integrations import get_available_reporting_integrations
 
+from chunk_trl.artifacts.fingerprint.record import Baseline, record_fingerprint, take_baseline
+from chunk_trl.artifacts.mergeable import require_mergeable
 from chunk_trl.data import PreparedData
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.hub.fingerprint.record import Baseline, record_fingerprint, take_baseline
-from chunk_trl.hub.mergeable import require_mergeable
-from chunk_trl.hub.push.access import check_access
-from chunk_trl.hub.push.publish import publish, push_command
+from chunk_trl.hub.access import check_access
+from chunk_trl.hub.publish import publish, push_command
 from chunk_trl.launch.adapter import adapter_config
 from chunk_trl.launch.adjust import adjust_trainer
 from chunk_trl.launch.choices import Choices

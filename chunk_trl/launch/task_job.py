@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import EvalPrediction
 
+from chunk_trl.artifacts.objections import ONE_ANSWER
 from chunk_trl.errors import InputError
-from chunk_trl.hub.push.objections import ONE_ANSWER
 from chunk_trl.launch.scoring import scores_of
 from chunk_trl.launch.task_model import TaskModel
 from chunk_trl.launch.tokenizer import load_tokenizer

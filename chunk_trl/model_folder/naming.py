@@ -1,7 +1,7 @@
 """What a checkpoint's keys are called inside a loaded model.
 
 transformers renames, fuses and splits weights while it loads, and has no public way to ask how. This file is the
-one use of its loader's tables; tests/hub/test_merge.py guards it on families that are renamed and fused.
+one use of its loader's tables; tests/artifacts/test_merge.py guards it on families that are renamed and fused.
 """
 
 import re

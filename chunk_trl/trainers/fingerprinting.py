@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from chunk_trl.hub.fingerprint.record import Baseline, record_fingerprint, take_baseline
-from chunk_trl.hub.fingerprint.taught_stop import taught_stop
+from chunk_trl.artifacts.fingerprint.record import Baseline, record_fingerprint, take_baseline
+from chunk_trl.artifacts.fingerprint.taught_stop import taught_stop
 from chunk_trl.model_folder.files import FINGERPRINT, forget_earlier_model
 from chunk_trl.models.adapted import unwrapped
 from chunk_trl.models.carry_over import cache_restored

@@ -8,8 +8,8 @@ from typing import Any
 from datasets import Dataset, IterableDataset
 from torch.utils.data import Subset
 
+from chunk_trl.artifacts.fingerprint.unquantized import float_weights, quantized_layers, unquantized
 from chunk_trl.errors import InputError
-from chunk_trl.hub.fingerprint.unquantized import float_weights, quantized_layers, unquantized
 from chunk_trl.models.adapted import active_config, unwrapped
 from chunk_trl.trainers.callbacks.engine_steps import samples_answers
 from chunk_trl.trainers.distributed.parallel import splits_weights

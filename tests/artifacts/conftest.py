@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 
-from chunk_trl.hub.check import check_model as check
-from chunk_trl.hub.check import observe as observer
-from chunk_trl.hub.push import retry
-from tests.hub.runs import Run, adapter_run, edit_json
+from chunk_trl.artifacts.check import check_model as check
+from chunk_trl.artifacts.check import observe as observer
+from chunk_trl.hub import retry
+from tests.artifacts.runs import Run, adapter_run, edit_json
 from tests.loopback_hub import hub  # noqa: F401
 
 _IN_A_FRESH_PROCESS = check.observe_in_fresh_process

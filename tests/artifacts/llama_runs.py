@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pro
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from chunk_trl.errors import RunError
-from tests.hub.runs import Run, finish
+from tests.artifacts.runs import Run, finish
 from tests.tiny import tiny_model
 
 TEMPLATE = (

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from chunk_trl import CURLoRAConfig
-from chunk_trl.hub.fingerprint.record import record_fingerprint, take_baseline
+from chunk_trl.artifacts.fingerprint.record import record_fingerprint, take_baseline
 from tests.tiny import tiny_model, tiny_tokenizer
 
 TEMPLATE = (

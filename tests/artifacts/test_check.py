@@ -11,12 +11,21 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from chunk_trl import CURLoRAConfig, check_model, merge_adapter
+from chunk_trl.artifacts.check.answers import loops
+from chunk_trl.artifacts.fingerprint.record import read_fingerprint, record_fingerprint, take_baseline
 from chunk_trl.commands.check import main as check_command
 from chunk_trl.errors import InputError
-from chunk_trl.hub.check.answers import loops
-from chunk_trl.hub.fingerprint.record import read_fingerprint, record_fingerprint, take_baseline
 from chunk_trl.model_folder import shards
-from tests.hub.runs import adapter_run, chat_tokenizer, edit_json, edit_tensors, finish, full_run, nudge, save_base
+from tests.artifacts.runs import (
+    adapter_run,
+    chat_tokenizer,
+    edit_json,
+    edit_tensors,
+    finish,
+    full_run,
+    nudge,
+    save_base,
+)
 from tests.tiny import tiny_model
 
 

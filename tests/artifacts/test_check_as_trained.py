@@ -9,8 +9,8 @@ import torch
 from peft import LoraConfig
 
 from chunk_trl import CURLoRAConfig, check_model, merge_adapter
-from chunk_trl.hub.fingerprint.record import read_fingerprint
-from tests.hub.runs import adapter_run, chat_tokenizer, edit_json, edit_tensors, finish, load_whole, save_base
+from chunk_trl.artifacts.fingerprint.record import read_fingerprint
+from tests.artifacts.runs import adapter_run, chat_tokenizer, edit_json, edit_tensors, finish, load_whole, save_base
 
 EXPERT = "model.layers.0.block_sparse_moe.experts.{}.w2.weight"
 UNPROBED = 200

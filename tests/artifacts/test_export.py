@@ -15,14 +15,14 @@ import torch
 from peft import get_peft_model
 
 from chunk_trl import CURLoRAConfig, cli
+from chunk_trl.artifacts.check.check_model import CheckResult
+from chunk_trl.artifacts.gguf import convert, export
+from chunk_trl.artifacts.gguf.programs import find_llama_cpp
+from chunk_trl.artifacts.gguf.server import serving
+from chunk_trl.artifacts.saved import find_model
 from chunk_trl.errors import InputError
-from chunk_trl.hub.check.check_model import CheckResult
-from chunk_trl.hub.gguf import convert, export
-from chunk_trl.hub.gguf.programs import find_llama_cpp
-from chunk_trl.hub.gguf.server import serving
-from chunk_trl.hub.saved import find_model
-from tests.hub.llama_runs import DONE, TEMPLATE, convertible_run, forking, save_with_tower
-from tests.hub.runs import contents
+from tests.artifacts.llama_runs import DONE, TEMPLATE, convertible_run, forking, save_with_tower
+from tests.artifacts.runs import contents
 
 NO_PROMPTS = CheckResult([])
 

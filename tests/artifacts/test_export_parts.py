@@ -11,13 +11,13 @@ import pytest
 from jinja2 import Template
 
 from chunk_trl import cli
+from chunk_trl.artifacts.gguf import convert, converter_source, export
+from chunk_trl.artifacts.gguf.modelfile import go_template, write_modelfile
+from chunk_trl.artifacts.gguf.programs import find_llama_cpp
 from chunk_trl.data.tokenize.as_text import plain_template
 from chunk_trl.errors import InputError
-from chunk_trl.hub.gguf import convert, converter_source, export
-from chunk_trl.hub.gguf.modelfile import go_template, write_modelfile
-from chunk_trl.hub.gguf.programs import find_llama_cpp
-from tests.hub.llama_runs import TEMPLATE, byte_fallback_tokenizer
-from tests.hub.runs import edit_tensors
+from tests.artifacts.llama_runs import TEMPLATE, byte_fallback_tokenizer
+from tests.artifacts.runs import edit_tensors
 
 
 def install(folder, *names):

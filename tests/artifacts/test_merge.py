@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from chunk_trl import CURLoRAConfig, check_model, merge_adapter
+from chunk_trl.artifacts.merge import merge_adapter as merge
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.hub.merge import merge_adapter as merge
 from chunk_trl.model_folder import atomic, shards
-from tests.hub.runs import (
+from tests.artifacts.runs import (
     IDS,
     adapter_run,
     chat_tokenizer,

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from chunk_trl import check_model, merge_adapter
 from chunk_trl.errors import InputError
-from tests.hub.runs import adapter_run, edit_json, load_whole, logits, save_base
+from tests.artifacts.runs import adapter_run, edit_json, load_whole, logits, save_base
 from tests.launch.runs import Job
 from tests.tiny import save_tiny
 

@@ -11,9 +11,9 @@ from tokenizers import processors
 from trl import DPOConfig
 
 from chunk_trl import CURLoRAConfig, check_model, merge_adapter, publish
+from chunk_trl.artifacts.mergeable import require_mergeable
 from chunk_trl.errors import InputError
-from chunk_trl.hub.mergeable import require_mergeable
-from tests.hub.runs import IDS, adapter_run, chat_tokenizer, contents, edit_json, finish, load_whole, save_base
+from tests.artifacts.runs import IDS, adapter_run, chat_tokenizer, contents, edit_json, finish, load_whole, save_base
 from tests.tiny import tiny_model, tiny_tokenizer
 
 REPO = "tester/model"

@@ -11,8 +11,8 @@ import transformers
 from huggingface_hub import ModelCard
 
 from chunk_trl import check_model, publish
-from tests.hub.runs import chat_tokenizer, edit_tensors, finish, load_whole, logits, save_base
-from tests.hub.test_check_as_trained import as_released, failures
+from tests.artifacts.runs import chat_tokenizer, edit_tensors, finish, load_whole, logits, save_base
+from tests.artifacts.test_check_as_trained import as_released, failures
 from tests.tiny import tiny_model
 
 REPO = "tester/model"

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from chunk_trl.hub.fingerprint.record import record_fingerprint, take_baseline
-from tests.hub.runs import Run, chat_tokenizer, save_base
+from chunk_trl.artifacts.fingerprint.record import record_fingerprint, take_baseline
+from tests.artifacts.runs import Run, chat_tokenizer, save_base
 from tests.loopback_hub import hub  # noqa: F401
 
 LEARNED = {"a?": "yes", "bb?": "no", "<b>": "<i>&"}

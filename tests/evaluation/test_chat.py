@@ -8,7 +8,7 @@ import torch
 from chunk_trl import cli
 from chunk_trl.evaluation import chat as dialogue
 from chunk_trl.evaluation.answers import Answer
-from tests.hub.runs import adapter_run, chat_tokenizer, contents, edit_json, load_whole, save_base
+from tests.artifacts.runs import adapter_run, chat_tokenizer, contents, edit_json, load_whole, save_base
 from tests.tiny import save_tiny, tiny_model
 
 

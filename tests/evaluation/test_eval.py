@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from chunk_trl import cli
-from chunk_trl.hub.saved import SavedModel
+from chunk_trl.artifacts.saved import SavedModel
+from tests.artifacts.runs import adapter_run, chat_tokenizer, load_whole
 from tests.evaluation.conftest import LEARNED
-from tests.hub.runs import adapter_run, chat_tokenizer, load_whole
 
 ROWS = [{"question": question, "answer": answer} for question, answer in {**LEARNED, "longer one?": "maybe so"}.items()]
 

@@ -9,12 +9,12 @@ import torch
 from datasets import Dataset
 
 from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer, cli
+from chunk_trl.artifacts.figures import figures_for_card, method
+from chunk_trl.artifacts.staging import stage
 from chunk_trl.evaluation import answers
-from chunk_trl.hub.figures import figures_for_card, method
-from chunk_trl.hub.push.staging import stage
 from chunk_trl.model_folder.files import TRAINED_ROWS
+from tests.artifacts.runs import chat_tokenizer, edit_json, save_base
 from tests.data.small import chat, merging_tokenizer, numbered, write_jsonl
-from tests.hub.runs import chat_tokenizer, edit_json, save_base
 from tests.tiny import tiny_model
 
 TRAINED, UNSEEN = numbered(6), numbered(3, start=100)

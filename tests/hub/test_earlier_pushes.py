@@ -6,10 +6,10 @@ import pytest
 from huggingface_hub import ModelCard
 
 from chunk_trl import cli, publish
+from chunk_trl.artifacts.objections import leave_objections
 from chunk_trl.errors import InputError
-from chunk_trl.hub.push.access import check_access
-from chunk_trl.hub.push.objections import leave_objections
-from tests.hub.runs import full_run
+from chunk_trl.hub.access import check_access
+from tests.artifacts.runs import full_run
 from tests.released.runs import HERE
 
 REPO = "tester/model"

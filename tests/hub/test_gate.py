@@ -11,9 +11,9 @@ from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
 from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer, MergeAndPushCallback, cli, merge_adapter, publish
+from chunk_trl.artifacts.objections import objections, objections_to
 from chunk_trl.errors import RunError
-from chunk_trl.hub.push.objections import objections, objections_to
-from tests.hub.runs import save_base
+from tests.artifacts.runs import save_base
 from tests.launch.runs import Job, chat, write_rows
 
 REPO = "tester/model"

@@ -14,17 +14,17 @@ from huggingface_hub.utils import _http
 from markdown_it import MarkdownIt
 
 from chunk_trl import check_model, merge_adapter, publish
+from chunk_trl.artifacts.check.check_model import CheckResult, printable
+from chunk_trl.artifacts.check.findings import Finding
+from chunk_trl.artifacts.staging import stage
 from chunk_trl.commands.check import main as check_command
 from chunk_trl.commands.merge import main as merge_command
 from chunk_trl.commands.push import main as push_command
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.hub.check.check_model import CheckResult, printable
-from chunk_trl.hub.check.findings import Finding
-from chunk_trl.hub.push.access import check_access
-from chunk_trl.hub.push.card import gather, write_card
-from chunk_trl.hub.push.staging import stage
+from chunk_trl.hub.access import check_access
+from chunk_trl.hub.card import gather, write_card
 from chunk_trl.model_folder import shards
-from tests.hub.runs import adapter_run, contents, edit_json, full_run, load_whole, logits, save_base
+from tests.artifacts.runs import adapter_run, contents, edit_json, full_run, load_whole, logits, save_base
 from tests.loopback_hub import READ_TOKEN, TOKEN
 
 REPO = "tester/model"

@@ -7,8 +7,8 @@ from huggingface_hub import HfApi, ModelCard
 
 from chunk_trl import publish
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.hub.push.access import check_access
-from tests.hub.runs import chat_tokenizer, contents, finish, load_whole, save_base
+from chunk_trl.hub.access import check_access
+from tests.artifacts.runs import chat_tokenizer, contents, finish, load_whole, save_base
 
 REPO = "tester/model"
 FULL = "Private repository storage limit reached, please upgrade your plan to increase your private storage limit"

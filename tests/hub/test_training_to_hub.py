@@ -22,7 +22,7 @@ import chunk_trl
 from chunk_trl import MergeAndPushCallback, cli, publish
 from chunk_trl.errors import InputError
 from chunk_trl.launch import run as launch
-from tests.hub.runs import IDS, contents, edit_json, load_whole, logits, save_base
+from tests.artifacts.runs import IDS, contents, edit_json, load_whole, logits, save_base
 from tests.loopback_hub import READ_TOKEN
 
 REPO = "tester/model"

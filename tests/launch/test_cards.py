@@ -7,7 +7,7 @@ import pytest
 
 from tests.launch.faked_card import CARDS, rehearse
 from tests.parallel.processes import warm_context
-from tests.released.inputs import RECIPES, write_inputs
+from tests.recipes.inputs import RECIPES, write_inputs
 
 pytestmark = pytest.mark.slow
 TRL_RECIPES = ("sft", "dpo", "pretrain")

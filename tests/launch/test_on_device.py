@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
 from chunk_trl import ChunkDPOConfig, ChunkDPOTrainer, ChunkSFTConfig, ChunkSFTTrainer, cli
-from chunk_trl.hub.check import observe
+from chunk_trl.artifacts.check import observe
 from chunk_trl.launch import run
 
 ANY_DEVICE = "--use_cpu false"

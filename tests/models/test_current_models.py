@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer, check_model, cli, merge_adapter
-from chunk_trl.hub.check import check_model as check
-from chunk_trl.hub.check.observe import observe
+from chunk_trl.artifacts.check import check_model as check
+from chunk_trl.artifacts.check.observe import observe
 from chunk_trl.launch import model as loading
 from chunk_trl.trainers import model_setup
 from tests.current import CURRENT, TOWER_WORDS, assert_base_with_other_values, save_current

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 import chunk_trl
 from chunk_trl.launch.flags import parse_flags
-from tests.released.inputs import RECIPES, write_inputs
+from tests.recipes.inputs import RECIPES, write_inputs
 from tests.released.runs import HERE
 
 

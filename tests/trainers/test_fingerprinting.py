@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer, check_model
-from tests.hub.conftest import confined  # noqa: F401
-from tests.hub.runs import save_base
+from tests.artifacts.conftest import confined  # noqa: F401
+from tests.artifacts.runs import save_base
 from tests.hub.test_training_to_hub import ROWS
 from tests.loopback_hub import hub  # noqa: F401
 

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from chunk_trl.hub.check.findings import NOT_LOADED, Finding, Record, Seen, some
-from chunk_trl.hub.fingerprint.probe import as_list
+from chunk_trl.artifacts.check.findings import NOT_LOADED, Finding, Record, Seen, some
+from chunk_trl.artifacts.fingerprint.probe import as_list
 
 _LOOP_TOKENS = 24
 _LOOP_REPEATS = 3

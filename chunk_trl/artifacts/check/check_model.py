@@ -10,11 +10,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from chunk_trl.artifacts.check import answers, findings, fresh_process, likeness
+from chunk_trl.artifacts.check.findings import Finding
+from chunk_trl.artifacts.fingerprint.record import read_fingerprint
+from chunk_trl.artifacts.merge.merge_adapter import merge_adapter
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.hub.check import answers, findings, fresh_process, likeness
-from chunk_trl.hub.check.findings import Finding
-from chunk_trl.hub.fingerprint.record import read_fingerprint
-from chunk_trl.hub.merge.merge_adapter import merge_adapter
 from chunk_trl.model_folder import files
 from chunk_trl.model_folder.atomic import scratch_beside
 

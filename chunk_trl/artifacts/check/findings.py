@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from chunk_trl.artifacts.fingerprint.distance import NO_UPDATE, Distance, compare, float_base_serves, quantization_gap
 from chunk_trl.errors import InputError
-from chunk_trl.hub.fingerprint.distance import NO_UPDATE, Distance, compare, float_base_serves, quantization_gap
 from chunk_trl.model_folder import files, shards
 
 Status = Literal["pass", "fail", "warn", "skip"]

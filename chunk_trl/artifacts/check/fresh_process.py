@@ -18,5 +18,5 @@ if __name__ == "__main__":
     package.__path__ = [str(Path(__file__).parents[2])]
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    seen = import_module("observer.hub.check.observe").observe(json.loads(Path(sys.argv[1]).read_text()))
+    seen = import_module("observer.artifacts.check.observe").observe(json.loads(Path(sys.argv[1]).read_text()))
     Path(sys.argv[2]).write_text(json.dumps(seen))

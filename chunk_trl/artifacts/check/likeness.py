@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from chunk_trl.hub.check.findings import Finding, Seen, some
+from chunk_trl.artifacts.check.findings import Finding, Seen, some
 from chunk_trl.model_folder import files, shards
 
 # Settings that say how a model is stored or trained, or that another row judges.

@@ -11,8 +11,8 @@ from typing import Any
 from huggingface_hub.repocard import metadata_load
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub.base import is_hub_id
 from chunk_trl.model_folder import files
+from chunk_trl.model_folder.source import is_hub_id
 
 _SETTINGS = (
     "learning_rate",

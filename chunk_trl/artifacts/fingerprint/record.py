@@ -15,11 +15,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from chunk_trl.errors import InputError
-from chunk_trl.hub.base import SAMPLE, cached_commit, is_hub_id, mark
-from chunk_trl.hub.fingerprint import provenance, sharded, summary, unquantized
-from chunk_trl.hub.fingerprint.base_layout import describe_layout
-from chunk_trl.hub.fingerprint.probe import (
+from chunk_trl.artifacts.base import SAMPLE, mark
+from chunk_trl.artifacts.fingerprint import provenance, sharded, summary, unquantized
+from chunk_trl.artifacts.fingerprint.base_layout import describe_layout
+from chunk_trl.artifacts.fingerprint.probe import (
     chat_ids,
     digest,
     dtype_name,
@@ -30,9 +29,11 @@ from chunk_trl.hub.fingerprint.probe import (
     positions,
     score,
 )
-from chunk_trl.hub.fingerprint.weights import head_is_frozen, summarize_weights
-from chunk_trl.hub.mergeable import why_unmergeable
+from chunk_trl.artifacts.fingerprint.weights import head_is_frozen, summarize_weights
+from chunk_trl.artifacts.mergeable import why_unmergeable
+from chunk_trl.errors import InputError
 from chunk_trl.model_folder import files, shards
+from chunk_trl.model_folder.source import cached_commit, is_hub_id
 from chunk_trl.models.adapted import active_config, plain_name, unwrapped
 from chunk_trl.models.split_weights import full_shape, is_partitioned
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from chunk_trl.hub.fingerprint.probe import outputs
+from chunk_trl.artifacts.fingerprint.probe import outputs
 from chunk_trl.models.split_weights import is_partitioned
 
 

@@ -14,11 +14,12 @@ from peft.utils.integrations import dequantize_bnb_weight
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from chunk_trl.artifacts.base import SAMPLE, differing
+from chunk_trl.artifacts.fingerprint.probe import dtype_name
 from chunk_trl.errors import InputError
-from chunk_trl.hub.base import SAMPLE, differing, find_base
-from chunk_trl.hub.fingerprint.probe import dtype_name
 from chunk_trl.model_folder import naming
 from chunk_trl.model_folder.shards import Stored
+from chunk_trl.model_folder.source import find_base
 
 Weights = dict[nn.Module, Callable[[], torch.Tensor]]
 """For each quantized layer, what gives the float weight to compute with."""

@@ -6,7 +6,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
-from chunk_trl.hub.fingerprint.summary import is_plain, summarize
+from chunk_trl.artifacts.fingerprint.summary import is_plain, summarize
 from chunk_trl.models.adapted import plain_name
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from chunk_trl.artifacts.gguf.programs import LlamaCpp, complaint, running
+from chunk_trl.artifacts.gguf.reference import Reference
+from chunk_trl.artifacts.saved import SavedModel
+from chunk_trl.artifacts.staging import stage
 from chunk_trl.errors import RunError
-from chunk_trl.hub.gguf.programs import LlamaCpp, complaint, running
-from chunk_trl.hub.gguf.reference import Reference
-from chunk_trl.hub.push.staging import stage
-from chunk_trl.hub.saved import SavedModel
 from chunk_trl.model_folder import files
 
 _PIECES = "tokenizer.model"

@@ -12,17 +12,17 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+from chunk_trl.artifacts.check.check_model import CheckResult, Sampling, examine
+from chunk_trl.artifacts.check.findings import Finding
+from chunk_trl.artifacts.gguf import convert, divergence, modelfile
+from chunk_trl.artifacts.gguf.findings import Examination
+from chunk_trl.artifacts.gguf.programs import LlamaCpp, find_llama_cpp
+from chunk_trl.artifacts.gguf.reference import Reference, take_reference
+from chunk_trl.artifacts.gguf.server import ServerFault, serving
+from chunk_trl.artifacts.gguf.types import parse_type
+from chunk_trl.artifacts.merge.merge_adapter import merge_adapter
+from chunk_trl.artifacts.saved import SavedModel, find_model
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.hub.check.check_model import CheckResult, Sampling, examine
-from chunk_trl.hub.check.findings import Finding
-from chunk_trl.hub.gguf import convert, divergence, modelfile
-from chunk_trl.hub.gguf.findings import Examination
-from chunk_trl.hub.gguf.programs import LlamaCpp, find_llama_cpp
-from chunk_trl.hub.gguf.reference import Reference, take_reference
-from chunk_trl.hub.gguf.server import ServerFault, serving
-from chunk_trl.hub.gguf.types import parse_type
-from chunk_trl.hub.merge.merge_adapter import merge_adapter
-from chunk_trl.hub.saved import SavedModel, find_model
 from chunk_trl.model_folder import files, shards
 from chunk_trl.model_folder.atomic import scratch_beside
 from chunk_trl.model_folder.source import is_hub_id

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from chunk_trl.hub.check.check_model import CheckResult
-from chunk_trl.hub.check.findings import Finding
-from chunk_trl.hub.fingerprint.record import TEXTS
-from chunk_trl.hub.gguf import divergence
-from chunk_trl.hub.gguf.reference import QUESTION, Reference
-from chunk_trl.hub.gguf.server import Server, ServerFault
-from chunk_trl.hub.gguf.types import FLOATS, KL_ALLOWED, finer_type
+from chunk_trl.artifacts.check.check_model import CheckResult
+from chunk_trl.artifacts.check.findings import Finding
+from chunk_trl.artifacts.fingerprint.record import TEXTS
+from chunk_trl.artifacts.gguf import divergence
+from chunk_trl.artifacts.gguf.reference import QUESTION, Reference
+from chunk_trl.artifacts.gguf.server import Server, ServerFault
+from chunk_trl.artifacts.gguf.types import FLOATS, KL_ALLOWED, finer_type
 
 _TOKENS_ASKED = 100
 _STANDARD_ERRORS = 3

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from chunk_trl.hub.gguf.reference import Reference
+from chunk_trl.artifacts.gguf.reference import Reference
 
 NAME = "Modelfile"
 _HEADER = "# Written by chunk-trl, which replaces this file until you edit it. Checksum {:08x}.\n"

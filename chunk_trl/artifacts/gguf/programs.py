@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from chunk_trl.artifacts.gguf.converter_source import SCRIPT, cached_converter
 from chunk_trl.errors import InputError
-from chunk_trl.hub.gguf.converter_source import SCRIPT, cached_converter
 
 _INSIDE = ("", "bin", "build/bin", "build/bin/Release", "Library/bin")
 _PR_SET_PDEATHSIG = 1

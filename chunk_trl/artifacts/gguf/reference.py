@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from chunk_trl.artifacts.fingerprint.distance import base_answers
+from chunk_trl.artifacts.fingerprint.probe import chat_ids, score
+from chunk_trl.artifacts.fingerprint.record import read_fingerprint, take_baseline
+from chunk_trl.artifacts.saved import SavedModel
 from chunk_trl.errors import InputError
-from chunk_trl.hub.fingerprint.distance import base_answers
-from chunk_trl.hub.fingerprint.probe import chat_ids, score
-from chunk_trl.hub.fingerprint.record import read_fingerprint, take_baseline
-from chunk_trl.hub.saved import SavedModel
 from chunk_trl.model_folder import files
 
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]

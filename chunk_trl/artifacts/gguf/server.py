@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from chunk_trl.hub.gguf.programs import complaint, running
+from chunk_trl.artifacts.gguf.programs import complaint, running
 
 _HOST = "127.0.0.1"
 _CONTEXT = 2048

@@ -10,10 +10,10 @@ from peft import LoraConfig, PeftConfig
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from chunk_trl.artifacts.fingerprint.provenance import adapter_settings, method_name
+from chunk_trl.artifacts.fingerprint.record import read_fingerprint
 from chunk_trl.curlora.export import to_lora
 from chunk_trl.errors import InputError
-from chunk_trl.hub.fingerprint.provenance import adapter_settings, method_name
-from chunk_trl.hub.fingerprint.record import read_fingerprint
 from chunk_trl.model_folder import files
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import transformers
 
-from chunk_trl.hub.base import Base
-from chunk_trl.hub.fingerprint.probe import as_list, end_of_turn
-from chunk_trl.hub.push.objections import leave_objections, objections_to
+from chunk_trl.artifacts.fingerprint.probe import as_list, end_of_turn
+from chunk_trl.artifacts.objections import leave_objections, objections_to
 from chunk_trl.model_folder import files
 from chunk_trl.model_folder.companions import add_companions
+from chunk_trl.model_folder.source import Base
 
 _OF_THE_RUN = (files.FINGERPRINT, files.REPORT, files.PLOT, files.TRAINED_ROWS)
 

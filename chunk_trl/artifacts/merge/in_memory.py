@@ -10,15 +10,15 @@ from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
+from chunk_trl.artifacts.fingerprint.probe import embeddings_are_equal
+from chunk_trl.artifacts.merge.adapter import Adapter
+from chunk_trl.artifacts.merge.edits import DoesNotFit
+from chunk_trl.artifacts.merge.rounding import Rounding, cast, squared_norm
+from chunk_trl.artifacts.merge.skeleton import weight_name
+from chunk_trl.artifacts.saving import mend_generation_config
 from chunk_trl.errors import InputError
-from chunk_trl.hub.base import Base
-from chunk_trl.hub.fingerprint.probe import embeddings_are_equal
-from chunk_trl.hub.merge.adapter import Adapter
-from chunk_trl.hub.merge.edits import DoesNotFit
-from chunk_trl.hub.merge.rounding import Rounding, cast, squared_norm
-from chunk_trl.hub.merge.skeleton import weight_name
-from chunk_trl.hub.saving import mend_generation_config
 from chunk_trl.model_folder.shards import SHARD_BYTES
+from chunk_trl.model_folder.source import Base
 from chunk_trl.models.own_class import dequantizing
 
 # Rounding is estimated on this many leading values of each weight, since a second copy would double the memory.

@@ -9,15 +9,14 @@ from typing import Any
 
 import torch
 
-from chunk_trl.errors import InputError
-from chunk_trl.hub.base import SAMPLE, Base, differing, find_base, wrong_base
-from chunk_trl.hub.fingerprint import provenance
-from chunk_trl.hub.fingerprint.probe import dtype_name
-from chunk_trl.hub.merge.adapter import Adapter, read_adapter
-from chunk_trl.hub.merge.companions import copy_companions, copy_from_adapter
-from chunk_trl.hub.merge.edits import DoesNotFit, needs_peft, plan_edits
-from chunk_trl.hub.merge.in_memory import load_base, merge_in_memory
-from chunk_trl.hub.merge.quantized import (
+from chunk_trl.artifacts.base import SAMPLE, differing, wrong_base
+from chunk_trl.artifacts.fingerprint import provenance
+from chunk_trl.artifacts.fingerprint.probe import dtype_name
+from chunk_trl.artifacts.merge.adapter import Adapter, read_adapter
+from chunk_trl.artifacts.merge.companions import copy_companions, copy_from_adapter
+from chunk_trl.artifacts.merge.edits import DoesNotFit, needs_peft, plan_edits
+from chunk_trl.artifacts.merge.in_memory import load_base, merge_in_memory
+from chunk_trl.artifacts.merge.quantized import (
     BASE_WEIGHTS,
     FLOAT,
     QUANTIZED,
@@ -26,12 +25,14 @@ from chunk_trl.hub.merge.quantized import (
     choose_base_weights,
     forget_last_weight,
 )
-from chunk_trl.hub.merge.rounding import Rounding
-from chunk_trl.hub.merge.skeleton import build_skeleton, weight_name
-from chunk_trl.hub.merge.streaming import merge_streaming, stored_edits
-from chunk_trl.hub.mergeable import why_unmergeable
+from chunk_trl.artifacts.merge.rounding import Rounding
+from chunk_trl.artifacts.merge.skeleton import build_skeleton, weight_name
+from chunk_trl.artifacts.merge.streaming import merge_streaming, stored_edits
+from chunk_trl.artifacts.mergeable import why_unmergeable
+from chunk_trl.errors import InputError
 from chunk_trl.model_folder import files, naming, shards
 from chunk_trl.model_folder.atomic import refuse_taken, whole_or_absent
+from chunk_trl.model_folder.source import Base, find_base
 from chunk_trl.models.carry_over import carry_weights, is_same_model
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

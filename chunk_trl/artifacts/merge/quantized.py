@@ -10,9 +10,9 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from chunk_trl.artifacts.fingerprint.distance import float_base_serves, quantization_gap
+from chunk_trl.artifacts.merge.adapter import Adapter
 from chunk_trl.errors import InputError
-from chunk_trl.hub.fingerprint.distance import float_base_serves, quantization_gap
-from chunk_trl.hub.merge.adapter import Adapter
 from chunk_trl.model_folder import files
 from chunk_trl.model_folder.shards import Stored
 from chunk_trl.models.towers import lies_in, towers

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import transformers
 
+from chunk_trl.artifacts.merge.adapter import Adapter
 from chunk_trl.errors import InputError
-from chunk_trl.hub.merge.adapter import Adapter
 from chunk_trl.models.adapted import PREFIX, plain_name
 
 _TASKS = {

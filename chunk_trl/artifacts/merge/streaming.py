@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from chunk_trl.hub.merge.edits import DoesNotFit, Edit
-from chunk_trl.hub.merge.rounding import Rounding, cast, squared_norm
-from chunk_trl.hub.merge.skeleton import embedding_name
+from chunk_trl.artifacts.merge.edits import DoesNotFit, Edit
+from chunk_trl.artifacts.merge.rounding import Rounding, cast, squared_norm
+from chunk_trl.artifacts.merge.skeleton import embedding_name
 from chunk_trl.model_folder import naming, shards
 from chunk_trl.model_folder.shards import Planned, Stored
 from chunk_trl.models.towers import lies_in, towers

@@ -14,8 +14,8 @@ from typing import Any
 
 from transformers.trainer_utils import sort_checkpoints
 
+from chunk_trl.artifacts.saving import mend_generation_config, require_base_survives
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.hub.saving import mend_generation_config, require_base_survives
 from chunk_trl.models.adapted import active_config
 from chunk_trl.trainers.checkpoints.files import STAGING, commit, discard, is_abandoned, list_checkpoints, sweep
 from chunk_trl.trainers.checkpoints.prompt_encoder import save_prompt_encoder

@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, modeling_utils
 
 from chunk_trl import ChunkDPOConfig, ChunkDPOTrainer, CURLoRAConfig
+from chunk_trl.artifacts.check import observe
 from chunk_trl.chunking.streaming import stream
 from chunk_trl.chunking.streaming.lanes import Lane
 from chunk_trl.chunking.streaming.stream import stream_of
 from chunk_trl.errors import InputError
-from chunk_trl.hub.check import observe
 from chunk_trl.model_folder import working_copies
 from chunk_trl.model_folder.mapped_pages import is_shared
 from chunk_trl.trainers import weight_streaming

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer
+from chunk_trl.artifacts.objections import objections, objections_to
 from chunk_trl.errors import InputError
-from chunk_trl.hub.push.objections import objections, objections_to
 from tests.launch.runs import Job, chat, write_rows
 from tests.tiny import tiny_model, tiny_tokenizer
 
