@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# ChunkFT's launcher interface, on chunk-trl's recipes. docs/chunkft.md lists the variables that it reads.
+# ChunkFT's launcher interface, on chunk-trl's recipes. --help lists the variables that it reads.
 #
 #   TASK_MODE=glue TASK_NAME=sst2 MODEL_NAME_OR_PATH=... scripts/run_chunkft.sh [chunk_num] [interval] [-- flags]
 set -euo pipefail
@@ -7,6 +7,47 @@ set -euo pipefail
 usage="usage: [VARIABLE=value ...] $0 [chunk_num] [interval] [-- extra flags]"
 root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)
 flags=()
+
+variables() {
+    cat <<'END'
+Starts a recipe with torchrun, on GPUs or a CPU. Extra flags override the variables. Switches are 1 or 0, and a
+variable with no default here takes the recipe's own. A wrong variable exits with 2, and a failed recipe with 1.
+
+  MODEL_NAME_OR_PATH      required
+  TASK_MODE               glue (default), qa, ner, generation, tasks, instruct (the sft recipe) or pretrain
+  TASK_NAME               for glue and tasks: sst2, but none for glue on data of your own
+  DATASET_NAME            a file, a folder or a Hub id; required for qa, ner and generation
+  DATASET_DIR             data: instruct reads its *.json, and pretrain its *.txt
+  OUTPUT_DIR              outputs/<mode>_chunkft; the model goes to $OUTPUT_DIR/model
+  MAX_SEQ_LENGTH          512 for glue, qa and ner; unset, instruct keeps rows whole
+  MODEL_MAX_LENGTH        512 for generation and tasks, with MAX_SOURCE_LENGTH (1024) and MAX_TARGET_LENGTH
+  BLOCK_SIZE              512 for pretrain
+  PEFT_TYPE, LORA_RANK    none; 8, but for curlora its own
+  MODEL_TYPE, TASK_TYPE   detected; a TASK_TYPE that does not fit gets a warning
+  NUM_GPUS, PORT          1, and a free one; on a CPU, NUM_GPUS counts processes
+  USE_DEEPSPEED           0; DEEPSPEED_CONFIG is recipes/configs/deepspeed/zero2.json
+  ENABLE_CHUNKFT          1: --chunk_tuning
+  GRADIENT_CHECKPOINTING  --activation_checkpointing
+  EVALUATION_STRATEGY     --eval_strategy
+
+Each of these is the flag of its name in lower case:
+
+  DO_TRAIN (1), DO_EVAL (1), DO_PREDICT (0), NUM_TRAIN_EPOCHS (3), SEED (42), PER_DEVICE_TRAIN_BATCH_SIZE (8),
+  PER_DEVICE_EVAL_BATCH_SIZE (8), FP16, OPTIM, LEARNING_RATE, WEIGHT_DECAY, MAX_STEPS, WARMUP_RATIO,
+  LR_SCHEDULER_TYPE, LOGGING_STEPS, SAVE_STRATEGY, SAVE_STEPS, SAVE_TOTAL_LIMIT, CHUNK_NUM, CHUNK_UPDATE_INTERVAL,
+  CHUNK_STRATEGY (row), ENABLE_CHUNK_PREFETCH
+
+The library reads these, with or without this script:
+
+  CHUNKFT_ENABLE_PREFETCH (1)    fetch the next chunk's optimizer state, or the next layer, ahead
+  CHUNKFT_ASYNC_OFFLOAD (1)      put a resting chunk's state away in the background
+  CHUNKFT_PIN_MEMORY (1)         keep that state, and streamed weights, in pinned memory
+  CHUNKFT_CUDA_SYNC (0)          at each switch of chunks, wait for the GPU
+  CHUNKFT_EMPTY_CACHE (0)        at each switch, empty its cache
+  CHUNKFT_DEBUG_GPU_USAGE (0)    at each switch, log its memory
+  CHUNKFT_ENABLE_MONKEY_PATCHES  accepted with a note: there are none
+END
+}
 
 refuse() {
     printf 'Error: %s\n' "$1" >&2
@@ -46,7 +87,7 @@ has_extra() {
 for name in CHUNK_NUM CHUNK_UPDATE_INTERVAL; do
     case ${1:---} in
         --) break ;;
-        -h | --help) printf '%s\nSee %s/docs/chunkft.md.\n' "$usage" "$root" && exit ;;
+        -h | --help) printf '%s\n\n' "$usage" && variables && exit ;;
         auto | [0-9]*) printf -v "$name" %s "$1" && shift ;;
     esac
 done

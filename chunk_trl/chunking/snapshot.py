@@ -1,4 +1,4 @@
-"""The engine's part of a checkpoint, in its `chunk_state` folder. docs/resuming.md describes the format."""
+"""The engine's part of a checkpoint, in its `chunk_state` folder. docs/formats.md describes the format."""
 
 import json
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Answer "did it converge?" from a run's loss curves. docs/reading-a-run.md states the rule."""
+"""Answer "did it converge?" from a run's loss curves. docs/evaluation.md sums up the rules."""
 
 import math
 from collections.abc import Sequence

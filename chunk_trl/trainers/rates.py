@@ -1,4 +1,4 @@
-"""The learning rate for a run that names none. docs/quality.md gives the reasons and the evidence."""
+"""The learning rate for a run that names none. docs/chunks.md gives the reasons."""
 
 import math
 from collections.abc import Callable, Iterable

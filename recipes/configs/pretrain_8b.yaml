@@ -1,5 +1,5 @@
 # Continued pretraining of every weight of an 8B model on one 24 GB card. Add --dataset_name FOLDER_OR_HUB_ID.
-# Not run. `chunk-trl plan --task pretrain --config` with this file says what it would need.
+# `chunk-trl plan --task pretrain --config` with this file says what it would need.
 model_name_or_path: Qwen/Qwen3-8B-Base
 output_dir: outputs/pretrain-8b
 

@@ -1,5 +1,5 @@
 # A full fine-tune of an 8B model on one 24 GB card. Add --dataset_name FILE.
-# Not run. `chunk-trl plan --gpu_memory 24GiB --config` with this file says what it would need.
+# `chunk-trl plan --gpu_memory 24GiB --config` with this file says what it would need.
 model_name_or_path: Qwen/Qwen3-8B
 output_dir: outputs/sft-8b
 

@@ -1,5 +1,4 @@
 # A CURLoRA adapter on a 4-bit 8B base, for a small card. Needs bitsandbytes. Add --dataset_name FILE.
-# Not run at this size.
 model_name_or_path: Qwen/Qwen3-8B
 output_dir: outputs/sft-8b-curlora
 

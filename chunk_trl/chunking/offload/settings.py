@@ -1,4 +1,4 @@
-"""ChunkFT's environment variables, all read here. docs/chunkft.md lists them."""
+"""ChunkFT's environment variables, all read here. `scripts/run_chunkft.sh --help` lists them."""
 
 import os
 import warnings
