@@ -10,6 +10,12 @@ DIR holds these public files, each from the repository on GitHub that is named b
     squad/tiny-dev.json                   michaelschung/cs224n-project (810 questions of SQuAD 1.1's dev set)
     scitldr/{train,dev}.jsonl             allenai/scitldr
 
+    job              trained on                                     scored on            baseline
+    poem_sentiment   892 verses, twice                              dev and test, 209    the commonest label
+    ner_wikigold     the first four fifths                          the rest, 340        each word's commonest tag
+    squad            XQuAD's 1,116 outside Super_Bowl_50, twice     tiny-dev, 810        the nearest sentence by words
+    scitldr          the first 800 abstracts, cut to 256 tokens     dev's first 200      the first sentence
+
 `dense` trains its task head at the rate that `chunks` gives it, and `stock` is dense with one rate for every weight.
 
 Each run is the recipe itself at its default rate, on one thread. Its saved model is then loaded again and scored. Time
