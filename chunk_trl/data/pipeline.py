@@ -56,8 +56,9 @@ class Pipeline:
         for part in parts:
             for row in self.reader.read(part):
                 sample = row.sample if isinstance(row, Row) else None
-                if isinstance(sample.chosen if isinstance(sample, Pair) else sample, Chat):
-                    _ = self.encoder.template  # A template set in a worker would never reach the saved tokenizer.
+                for side in (sample.chosen, sample.rejected) if isinstance(sample, Pair) else (sample,):
+                    if isinstance(side, Chat) and self.processes > 1:
+                        self.encoder.templates.for_chat(side)  # What a worker sees never reaches the saved template.
                 yield row
 
     def _in_parallel(self, rows: Iterator[Row | Dropped | Broken]) -> Iterator[Outcome]:

@@ -20,6 +20,7 @@ from chunk_trl.data.store import Stored
 from chunk_trl.data.tokenize.encoding import SFTEncoder
 from chunk_trl.data.tokenize.options import unread_options, with_defaults
 from chunk_trl.data.tokenize.pairs import PairEncoder
+from chunk_trl.data.tokenize.templates import FEATURES
 from chunk_trl.data.trained_rows import TrainedRows, among
 from chunk_trl.errors import InputError
 
@@ -35,13 +36,15 @@ class PreparedData:
     trained_rows: TrainedRows
     # The tokenizer, and the --chat_template_kwargs that become its template's defaults.
     template_defaults: tuple[Any, dict[str, Any]] | None = None
+    # Which of "tools", "reasoning" and "system" the conversations have. The fingerprint records it for the checks.
+    chat_features: frozenset[str] = frozenset()
 
     def configure(self, model: Any, config: Any) -> None:
         """Make the model stop, and its template render, as in training, and keep TRL from redoing our work.
 
         A chunk trainer then saves the digests of the training rows with the model, for `chunk-trl eval`.
         """
-        model.trained_rows = self.trained_rows
+        model.trained_rows, model.chat_features = self.trained_rows, self.chat_features
         if self.template_defaults:
             tokenizer, options = self.template_defaults
             tokenizer.chat_template = with_defaults(tokenizer.chat_template, options)
@@ -137,11 +140,11 @@ def _prepare(
     inspection = Inspection(max_length=limit, stop_tokens=stops, **sides.counts)
     if any(counts.dropped[reason] for counts in (tally, sides.held_tally) for reason in TOO_LONG):
         inspection.notes.append(f"Rows are kept whole, up to {limit:,} tokens. To cut longer ones, give --max_length.")
-    if encoder.gave_template:
-        inspection.notes.append(
-            'The model has no chat template, so it gets a plain one ("### User:", "### Assistant:"), saved with it.'
-        )
-    tokenizer, templated = encoder.vocabulary.tokenizer, "template" in vars(encoder)
+    tokenizer, templated = encoder.vocabulary.tokenizer, encoder.has_read_chats
+    features = frozenset(encoder.templates.seen if templated else ())
+    if templated:
+        # Any row of a stream may be the first to need an extension, and the template is saved before that is known.
+        inspection.notes.extend(encoder.templates.install(FEATURES if reader.streams else features))
     for name in unread_options(tokenizer.chat_template if templated else None, reader.option_names):
         why = "the chat template does not read it" if templated else "no row goes through the chat template"
         inspection.warnings.append(f'"{name}" of chat_template_kwargs is not used: {why}.')
@@ -154,7 +157,7 @@ def _prepare(
             f"The model is made for {most:,} tokens and some rows are longer. Use --max_length {most}."
         )
     defaults = (tokenizer, reader.options) if templated and reader.options else None
-    return PreparedData(sides.train, sides.held_out, list(stops.values()), inspection, unit.trained, defaults)
+    return PreparedData(sides.train, sides.held_out, list(stops.values()), inspection, unit.trained, defaults, features)
 
 
 class _Rows:

@@ -11,7 +11,7 @@ from transformers import TextStreamer
 from chunk_trl.console import is_text
 from chunk_trl.data.layouts.samples import Chat
 from chunk_trl.data.readers.records import BadRow
-from chunk_trl.data.tokenize.template import Template
+from chunk_trl.data.tokenize.templates import Templates
 from chunk_trl.data.tokenize.turns import Conversation
 from chunk_trl.data.tokenize.vocabulary import Vocabulary
 from chunk_trl.errors import InputError
@@ -46,8 +46,8 @@ class Dialogue:
     turns: list[dict[str, str]] = field(default_factory=list)
 
     @cached_property
-    def _template(self) -> Template:
-        return Template(Vocabulary(self.speaker.tokenizer))
+    def _templates(self) -> Templates:
+        return Templates(Vocabulary(self.speaker.tokenizer))
 
     def _prompt(self, turns: list[dict[str, str]]) -> list[int]:
         tokenizer = self.speaker.tokenizer
@@ -58,8 +58,9 @@ class Dialogue:
         opening = [{"role": "system", "content": self.system}] if self.system else []
         messages = [*opening, *turns, {"role": "assistant", "content": ""}]
         try:
-            conversation = Conversation(Chat(messages, [len(messages) - 1]), self._template, set())
-            return self._template.vocabulary.encode(conversation.prompt(conversation.answers[0]))
+            chat = Chat(messages, [len(messages) - 1])
+            conversation = Conversation(chat, self._templates.for_chat(chat), set())
+            return self._templates.vocabulary.encode(conversation.prompt(chat.answers[0]))
         except BadRow as error:
             raise InputError(f"On this turn, {error}.") from None
 

@@ -99,7 +99,7 @@ def read_held_out(
     if not tally.kept:
         raise InputError(_nothing_to_score(str(args.dataset_name), tally))
     notes = [*reader.notes(), *tally.warnings(), *reader.warnings()]
-    if encoders[0].gave_template:
+    if encoders[0].has_read_chats and not tokenizers[0].chat_template:
         notes.append(
             'The model has no chat template, and these rows are conversations, so a plain one ("### User:") was used.'
         )

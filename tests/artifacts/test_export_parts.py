@@ -14,7 +14,7 @@ from chunk_trl import cli
 from chunk_trl.artifacts.gguf import convert, converter_source, export
 from chunk_trl.artifacts.gguf.modelfile import go_template, write_modelfile
 from chunk_trl.artifacts.gguf.programs import find_llama_cpp
-from chunk_trl.data.tokenize.as_text import plain_template
+from chunk_trl.data.tokenize.extensions import plain_template
 from chunk_trl.errors import InputError
 from tests.artifacts.llama_runs import TEMPLATE, byte_fallback_tokenizer
 from tests.artifacts.runs import edit_tensors

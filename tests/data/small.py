@@ -27,6 +27,20 @@ def chat(*texts):
     return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
 
 
+def tool(name="stock", description="Look up stock.", parameter="item"):
+    properties = {parameter: {"type": "string", "description": "What to look up."}}
+    parameters = {"type": "object", "properties": properties, "required": [parameter]}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+def call(id_, name="stock", **arguments):
+    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def result(id_, text):
+    return {"role": "tool", "tool_call_id": id_, "content": text}
+
+
 def write_jsonl(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))

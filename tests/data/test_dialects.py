@@ -120,7 +120,7 @@ PLAIN, OFF, ON = {"messages": chat("q", "a")}, {"enable_thinking": False}, {"ena
 
 def test_template_options_reach_every_row_and_a_rows_own_win(qwen3, tmp_path):
     reasoned = {"messages": chat("q", "<think>so</think>a")}
-    path = write_jsonl(tmp_path / "a.jsonl", [reasoned, reasoned | {"chat_template_kwargs": ON}])
+    path = write_jsonl(tmp_path / "a.jsonl", [PLAIN, reasoned | {"chat_template_kwargs": ON}])
     rows = prepare(path, qwen3, chat_template_kwargs=OFF).train
     assert [learned(qwen3, row) for row in rows] == [["a<|im_end|>"], ["<think>\nso\n</think>\n\na<|im_end|>"]]
     pair = {"prompt": chat("q"), "chosen": "a", "rejected": "b"}

@@ -115,7 +115,7 @@ def test_tool_calls_give_the_same_tokens_in_every_dialect(template, tmp_path):
     assert '{"city": "Oslo"}' in call
     assert answer.startswith("cold<|")
     assert '"description": "d"' in tokenizer.decode(data.train[0]["input_ids"])
-    assert ("cannot express tool calls" in said(data)) == (template == "smollm2")
+    assert ("chat template is extended" in said(data)) == (template == "smollm2")
 
 
 def test_arrow_does_not_lend_one_call_the_arguments_of_another(tmp_path):

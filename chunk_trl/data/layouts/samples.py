@@ -9,7 +9,8 @@ from typing import Any
 from chunk_trl.data.layouts.columns import LOSS_MASKS, Layout
 from chunk_trl.data.layouts.members import as_text, as_weight, is_empty, plain
 from chunk_trl.data.layouts.messages import MEDIA, Message, MessageReader, is_chat
-from chunk_trl.data.layouts.tools import number_calls, read_tools
+from chunk_trl.data.layouts.tools import has_arrow_nulls, number_calls, read_tools
+from chunk_trl.data.readers.columnar import without_nulls
 from chunk_trl.data.readers.decoding import utf8
 from chunk_trl.data.readers.json_values import embedded
 from chunk_trl.data.readers.records import BadRow, Drop, digest, quoted
@@ -71,6 +72,8 @@ class Builder:
     def __init__(
         self, layout: Layout, row: Mapping[str, Any], from_table: bool, reader: MessageReader, options: dict[str, Any]
     ) -> None:
+        if has_arrow_nulls(row):
+            row = {column: without_nulls(value) for column, value in row.items()}
         self.format, self.columns, self.row, self.from_table = layout.format, layout.parts(row), row, from_table
         self.reader, self.options = reader, options
         self.used = {column for column in self.columns.values() if is_empty(row[column])}

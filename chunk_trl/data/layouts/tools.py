@@ -1,5 +1,7 @@
 """Tools, and calls to them, from every dialect to the form that chat templates read."""
 
+from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
 from chunk_trl.data.layouts.members import Members, as_text, plain
@@ -45,6 +47,39 @@ def number_calls(messages: list[dict[str, Any]], unused: dict[str, None]) -> Non
                 if message.pop("name", None) not in (None, call["function"]["name"]):
                     unused["name"] = None
                 message.update(tool_call_id=call["id"], name=call["function"]["name"])
+
+
+def in_order_of_calls(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The messages, with results in the order of their calls: most templates show no ids, so only that ties the two."""
+    ordered: list[dict[str, Any]] = []
+    waiting: list[str] = []
+    for are_results, group in groupby(messages, key=lambda message: "tool_call_id" in message):
+        for message in sorted(group, key=lambda result: result["tool_call_id"]) if are_results else group:
+            if "tool_calls" in message:
+                waiting = [call["id"] for call in message["tool_calls"]]
+            elif are_results and message["tool_call_id"] != waiting.pop(0):
+                raise BadRow(
+                    f"message {len(ordered) + 1} is the result of a call, and an earlier call of that turn has none "
+                    "yet, so the model would take it for that one's. Give each call its result"
+                )
+            ordered.append(message)
+    return ordered
+
+
+def has_arrow_nulls(row: Mapping[str, Any]) -> bool:
+    """Whether a row was written from an Arrow table, which gives each call and tool the keys of all the others.
+
+    It shows in nulls where nobody writes one: as the calls of the user, or as the schema of a parameter.
+    """
+    for item in (item for value in row.values() if isinstance(value, list) for item in value if isinstance(item, dict)):
+        if item.get("role") in ("system", "user") and item.get("tool_calls", "") is None:
+            return True
+        function = item.get("function", item)
+        schema = function.get("parameters") if isinstance(function, dict) else None
+        properties = schema.get("properties") if isinstance(schema, dict) else None
+        if isinstance(properties, dict) and None in properties.values():
+            return True
+    return False
 
 
 def read_tools(value: Any, unused: dict[str, None]) -> list[dict[str, Any]]:

@@ -48,7 +48,7 @@ def _records(rows: Iterable[dict[str, Any]], columns: list[str], name: str) -> I
         elif _size(row) > MAX_RECORD_CHARS:
             yield Broken(place, TOO_LONG)
         else:
-            yield Record(place, blank | _without_nulls(row))
+            yield Record(place, blank | without_nulls(row))
 
 
 def _size(value: Any) -> int:
@@ -57,10 +57,10 @@ def _size(value: Any) -> int:
     return len(value) if isinstance(value, str | bytes) else 1
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Arrow gives each object the keys of all the others in its column, as nulls that nobody wrote."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
+        return [without_nulls(item) for item in value]
     return value

@@ -7,9 +7,8 @@ from typing import Any
 
 from chunk_trl.data.layouts.samples import EMPTY_ANSWER, Chat, Raw, Sample, Tokens
 from chunk_trl.data.readers.records import BadRow, Drop
-from chunk_trl.data.tokenize.as_text import plain_template
 from chunk_trl.data.tokenize.remarks import Remark
-from chunk_trl.data.tokenize.template import Template
+from chunk_trl.data.tokenize.templates import Templates
 from chunk_trl.data.tokenize.turns import Conversation, Transcript
 from chunk_trl.data.tokenize.vocabulary import Vocabulary, shared_length
 
@@ -36,7 +35,6 @@ class Encoder:
 
     def __init__(self, tokenizer: Any, max_length: int | None) -> None:
         self.vocabulary, self.max_length = Vocabulary(tokenizer), max_length
-        self.gave_template = False
         self.too_long: str | None = None  # if set, a row beyond `max_length` is dropped for this reason, and not cut
 
     def __call__(self, sample: Sample) -> Encoded:
@@ -47,12 +45,13 @@ class Encoder:
             raise Drop(self.too_long, length)
 
     @cached_property
-    def template(self) -> Template:
+    def templates(self) -> Templates:
         """Made on first use: a model that is trained on raw text must not be saved with a template it never saw."""
-        if not self.vocabulary.tokenizer.chat_template:
-            with_bos = self.vocabulary.opening == [self.vocabulary.tokenizer.bos_token_id]
-            self.vocabulary.tokenizer.chat_template, self.gave_template = plain_template(with_bos), True
-        return Template(self.vocabulary)
+        return Templates(self.vocabulary)
+
+    @property
+    def has_read_chats(self) -> bool:
+        return "templates" in vars(self)
 
     def raw(self, sample: Raw, encoded: Encoded) -> tuple[list[int], int]:
         """The tokens of prompt and answer, taken together as TRL takes them, and where the answer starts."""
@@ -92,7 +91,7 @@ class SFTEncoder(Encoder):
     def __call__(self, sample: Sample) -> Encoded:
         encoded = Encoded()
         if isinstance(sample, Chat):
-            conversation = Conversation(sample, self.template, encoded.remarks)
+            conversation = Conversation(sample, self.templates.for_chat(sample), encoded.remarks)
             transcripts = conversation.transcripts(None if self.keep_end else self.max_length)
             sequences = [self._transcript(transcript) for transcript in transcripts]
             encoded.stops.update(stop for transcript in transcripts for _, _, stop in transcript.answers)

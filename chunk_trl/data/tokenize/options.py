@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from chunk_trl.data.layouts.members import plain
 from chunk_trl.data.readers.json_values import embedded
 from chunk_trl.data.readers.records import BadRow, quoted
+from chunk_trl.data.tokenize.extensions import Source
 
 _RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages"} - {"documents"}
 
@@ -22,7 +23,7 @@ def read_options(value: Any, what: str) -> dict[str, Any]:
     return plain(options)
 
 
-def unread_options(template: str | dict[str, str] | None, names: Any) -> list[str]:
+def unread_options(template: Source | None, names: Any) -> list[str]:
     texts = template.values() if isinstance(template, dict) else [template or ""]
     return [name for name in names if not any(re.search(rf"\b{name}\b", text) for text in texts)]
 

@@ -47,10 +47,12 @@ class PairEncoder(Encoder):
         return encoded
 
     def _chat(self, side: Chat, encoded: Encoded) -> tuple[list[int], int]:
-        conversation = Conversation(side, self.template, encoded.remarks)
-        first, last = conversation.answers[0], conversation.turn(conversation.answers[-1])
-        prompt = last.prompt if len(conversation.answers) == 1 else conversation.prompt(first)
-        if not last.prompt.startswith(prompt):
+        conversation = Conversation(side, self.templates.for_chat(side), encoded.remarks)
+        *earlier, last = conversation.whole_turns(side.answers).values()
+        prompt = conversation.prompt(side.answers[0]) if earlier else last.prompt
+        if not all(
+            last.prompt.startswith(prompt) and turn.answer.removesuffix(turn.stop) in last.prompt for turn in earlier
+        ):
             raise BadRow("this answer has several turns, and the chat template rewrites earlier turns; keep one")
         prompt_ids, answer_ids = self.exchange("", prompt, last.prompt[len(prompt) :] + last.answer, last.stop)
         encoded.stops.add(last.stop)

@@ -6,6 +6,7 @@ from typing import Any
 
 from chunk_trl.data.layouts.messages import Message
 from chunk_trl.data.readers.records import BadRow, quoted
+from chunk_trl.data.tokenize.extensions import Source
 from chunk_trl.data.tokenize.vocabulary import Vocabulary, shared_length
 from chunk_trl.errors import InputError
 
@@ -19,6 +20,7 @@ _CALL = {
 }
 _RESULT = {"role": "tool", "content": "Zq7result", "tool_call_id": "call00001", "name": "probe"}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "Zq7tool", "parameters": _PARAMETERS}}]
 
 
@@ -38,8 +40,10 @@ class Ending:
 
 
 class Template:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary, self.tokenizer = vocabulary, vocabulary.tokenizer
+    def __init__(self, vocabulary: Vocabulary, source: Source) -> None:
+        self.vocabulary, self.source = vocabulary, source
+        self.lost_by_shape: dict[str, str | None] = {}  # what `Conversation` has found this template to leave out
+        self.reasoning_key = _REASONING_KEYS[0]
         # Templates disagree on the form of a call: arguments as an object or as JSON, with or without `content`.
         self.arguments_as_json = self.calls_without_content = False
         try:
@@ -58,18 +62,37 @@ class Template:
         )
         self.has_system = "Zq7system" in self._try([{"role": "system", "content": "Zq7system"}, _USER], prompt=True)
         self.has_tools = "Zq7tool" in self._try([_USER], _TOOLS, prompt=True)
-        self.has_reasoning = "Zq7why" in self._try([_USER, _ANSWER | {"reasoning_content": "Zq7why"}])
-        self.opens_reasoning = self._try([_USER], prompt=True).rstrip().endswith("<think>")
         self.has_calls = self._find_call_form()
+        self.has_reasoning = self._find_reasoning_key()
+        prompt = self._try([_USER], prompt=True)
+        self.opens_reasoning = prompt.rstrip().endswith("<think>")
+        inline = self._try([_USER, _ANSWER | {"content": f"<think>Zq7why</think>{MARK}"}])
+        # DeepSeek-R1 has its model reason, and shows the reasoning in no finished turn.
+        self.erases_reasoning = MARK in inline and "Zq7why" not in inline and not self.has_reasoning
+        self.takes_reasoning = self.has_reasoning or self.opens_reasoning or self.erases_reasoning
+        # What the model itself writes before the text of an answer, such as gpt-oss's channel.
+        self.header = exchange.rpartition(MARK)[0][len(prompt) :] if exchange.startswith(prompt) else ""
+        self.before_answer = prompt.rpartition(_USER["content"])[2]
         self.call_ending = self._call_ending() if self.has_calls else self.ending
 
     def render(
         self, messages: list[Message], tools: Any = None, *, prompt: bool = False, options: dict[str, Any] | None = None
     ) -> str:
         messages = [self._call_form(message) if "tool_calls" in message else message for message in messages]
+        if self.reasoning_key != "reasoning_content":
+            renamed = {"reasoning_content": self.reasoning_key}
+            messages = [{renamed.get(key, key): value for key, value in message.items()} for message in messages]
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, tools=tools or None, add_generation_prompt=prompt, tokenize=False, **options or {}
+            source = self.source
+            if isinstance(source, dict):
+                source = source["tool_use" if tools and "tool_use" in source else "default"]
+            return self.vocabulary.tokenizer.apply_chat_template(
+                messages,
+                tools=tools or None,
+                chat_template=source,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                **options or {},
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRow(f"the model's chat template fails: {quoted(error, 200)}") from error
@@ -99,6 +122,15 @@ class Template:
             answered = self._try([_USER, _CALL, _RESULT], _TOOLS, prompt=True)
             if MARK in call and str({"x": MARK}) not in call and _RESULT["content"] in answered:
                 return True
+        self.calls_without_content = self.arguments_as_json = False
+        return False
+
+    def _find_reasoning_key(self) -> bool:
+        for key in _REASONING_KEYS:
+            self.reasoning_key = key
+            if "Zq7why" in self._try([_USER, _ANSWER | {"reasoning_content": "Zq7why"}]):
+                return True
+        self.reasoning_key = _REASONING_KEYS[0]
         return False
 
     def _ending(self, exchange: str) -> Ending | None:

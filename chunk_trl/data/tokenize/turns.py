@@ -4,21 +4,26 @@ An answer is what the template adds to its own generation prompt, up to the stop
 after the text that it will follow at inference.
 """
 
+import json
 import re
 from dataclasses import dataclass, field
 
 from chunk_trl.data.layouts.messages import Message
 from chunk_trl.data.layouts.samples import Chat
-from chunk_trl.data.tokenize import as_text
+from chunk_trl.data.layouts.tools import in_order_of_calls
+from chunk_trl.data.readers.records import BadRow, quoted
+from chunk_trl.data.tokenize.parts import Part, parts_of, twin_of
 from chunk_trl.data.tokenize.remarks import Remark
 from chunk_trl.data.tokenize.template import MARK, Template
 from chunk_trl.data.tokenize.vocabulary import shared_length
 
-_THINKING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _EMPTY_BLOCK = re.compile(r"\s*(<(\w+:)?think>\s*</(\w+:)?think>|<\|channel>thought\s*<channel\|>)\s*")
+_THINKING_SWITCH = re.compile(r"enable_thinking|(?<=not )thinking(?= is defined)")
 _PROMPT_END = 100  # characters, within which a prompt may have opened a think block
 # Each answer costs a rendering of all before it, so in a longer conversation only those within reach are found.
 _FEW_ANSWERS = 16
+_SHAPES_KEPT = 1024
 
 
 @dataclass(frozen=True)
@@ -38,24 +43,12 @@ class Transcript:
 
 
 class Conversation:
-    """A chat, rewritten in the terms that the template has."""
+    """A chat under one template."""
 
     def __init__(self, chat: Chat, template: Template, remarks: set[Remark]) -> None:
         self.template, self.remarks, self.options, self.tools = template, remarks, chat.options, chat.tools
-        messages = [self._tidy(message) for message in chat.messages]
-        if self.tools and not template.has_tools:
-            messages, self.tools = as_text.tools_as_text(messages, self.tools), []
-            remarks.add(Remark.TOOLS_AS_TEXT)
-        if not template.has_calls and any("tool_calls" in m or m["role"] == "tool" for m in messages):
-            messages = as_text.calls_as_text(messages)
-            remarks.add(Remark.CALLS_AS_TEXT)
-        if not template.has_system and any(message["role"] == "system" for message in messages):
-            messages = as_text.system_as_text(messages)
-            remarks.add(Remark.SYSTEM_AS_TEXT)
-        self.messages = messages
-        # No rewriting adds or removes a message of the assistant's.
-        moved = dict(zip(_of_the_assistant(chat.messages), _of_the_assistant(messages), strict=True))
-        self.answers = [moved[at] for at in chat.answers]
+        self.messages = in_order_of_calls([self._tidy(message) for message in chat.messages])
+        self.answers = chat.answers
 
     def _tidy(self, message: Message) -> Message:
         vocabulary, content = self.template.vocabulary, message["content"]
@@ -67,8 +60,8 @@ class Conversation:
                     content = content.rstrip().removesuffix(stop)
             if vocabulary.special.search(content):
                 self.remarks.add(Remark.SPECIAL_TOKEN)
-        reasons = message["role"] == "assistant" and (self.template.has_reasoning or self.template.opens_reasoning)
-        if reasons and "reasoning_content" not in message and (thinking := _THINKING.match(content)):
+        reasons = message["role"] == "assistant" and self.template.takes_reasoning
+        if reasons and "reasoning_content" not in message and (thinking := INLINE_REASONING.match(content)):
             reasoning = {"reasoning_content": thinking[1].strip()} if thinking[1].strip() else {}
             return message | reasoning | {"content": content[thinking.end() :]}
         return message | {"content": content}
@@ -94,17 +87,53 @@ class Conversation:
         else:
             # The template shows a finished turn otherwise than a turn to come: see where its text would begin.
             head = self._render([*self.messages[:at], {"role": "assistant", "content": MARK}]).rpartition(MARK)[0]
+            if not prompt.endswith(self.template.header):
+                head = head.removesuffix(self.template.header)
             written = through[shared_length(head, through) :]
         if thinks and "</think>" not in written:  # DeepSeek-R1 erases what it prompts for.
             written = f"{reasoning}\n</think>\n\n{written}"
+        elif reasoning and self.template.erases_reasoning and not prompt.rstrip().endswith("</think>"):
+            written = f"<think>\n{reasoning}\n</think>\n\n{written}"
         ending = self.template.call_ending if "tool_calls" in message else self.template.ending
         answer, tail = ending.cut(written)
-        if not all(
-            _squeezed(part) in _squeezed(answer) for part in (reasoning, message["content"]) if part not in answer
-        ):
-            self.remarks.add(Remark.LEFT_OUT)
         empty = _empty_thinking(prompt, answer, message["content"])
         return Turn(prompt + answer[:empty], answer[empty:], ending.token, tail)
+
+    def whole_turns(self, answers: list[int]) -> dict[int, Turn]:
+        """The turns of these answers. Raises `BadRow` if the template leaves any part of the row out of them."""
+        turns = {at: self.turn(at) for at in answers}
+        if lost := self._lost_part(turns):
+            raise BadRow(self._refusal(lost, f"{lost.name}, {quoted(lost.text)}"))
+        messages, tools = twin_of(self.messages, self.tools)
+        shape, known = json.dumps([messages, tools, self.answers, answers, self.options]), self.template.lost_by_shape
+        if shape not in known:
+            if len(known) == _SHAPES_KEPT:
+                known.clear()
+            twin = Conversation(Chat(messages, self.answers, tools, self.options), self.template, set())
+            lost = twin._lost_part({at: twin.turn(at) for at in answers})
+            known[shape] = lost and self._refusal(lost, lost.name)
+        if known[shape]:
+            raise BadRow(known[shape])
+        return turns
+
+    def _lost_part(self, turns: dict[int, Turn]) -> Part | None:
+        """An answer's parts must be in what the model learns to write, and all others in some answer's prompt."""
+        prompts = [turn.prompt for turn in reversed(turns.values())]
+        for part in parts_of(self.messages, self.tools):
+            if any(map(part.is_in, [turns[part.at].answer] if part.at in turns else prompts)):
+                continue
+            if part.at in turns or not part.is_reasoning:
+                return part
+            if part.at not in self.answers:
+                self.remarks.add(Remark.EARLIER_REASONING)
+        return None
+
+    def _refusal(self, part: Part, described: str) -> str:
+        fix = "Remove or move that part, or give another template in --chat_template_path"
+        switch = _THINKING_SWITCH.search(str(self.template.source))
+        if part.is_reasoning and switch and not self.options.get(switch[0]):
+            fix = f"""Turn thinking on with --chat_template_kwargs '{{"{switch[0]}": true}}', or remove the reasoning"""
+        return f"the chat template leaves out {described}, so it would not be trained. {fix}"
 
     def transcripts(self, reach: int | None) -> list[Transcript]:
         """One transcript with every answer in it, or as few as give each answer its own prompt."""
@@ -116,8 +145,7 @@ class Conversation:
                 bound *= 2
             answers = answers[:bound] + answers[bound:][-1:]
         transcripts: list[Transcript] = []
-        for at in reversed(answers):
-            turn = self.turn(at)
+        for turn in reversed(self.whole_turns(answers).values()):
             start = len(turn.prompt)
             end = start + len(turn.answer)
             is_within = transcripts and transcripts[-1].text.startswith(turn.prompt + turn.answer)
@@ -136,11 +164,3 @@ def _empty_thinking(prompt: str, answer: str, content: str) -> int:
         if block.start() <= len(before) < block.end(1) and block[1] not in content:
             return block.end() - len(before)
     return 0
-
-
-def _of_the_assistant(messages: list[Message]) -> list[int]:
-    return [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-
-
-def _squeezed(text: str) -> str:
-    return "".join(text.split())

@@ -5,6 +5,7 @@ from itertools import chain, islice
 from typing import Any
 
 from chunk_trl.errors import InputError
+from chunk_trl.models.new_tokens import new_tokens
 
 LONG_TEXT_CHARS = 200_000
 _CONTEXT_CHARS = 128
@@ -18,7 +19,9 @@ class Vocabulary:
         added = tokenizer.added_tokens_decoder
         self.added: dict[int, str] = {id_: token.content for id_, token in added.items() if token.content.strip()}
         self.ids = {text: id_ for id_, text in self.added.items()}
-        special = sorted((token.content for token in added.values() if token.special), key=len, reverse=True)
+        meant = new_tokens(tokenizer).keys() - {tokenizer.eos_token_id}  # these were added to be written in messages
+        special = [token.content for id_, token in added.items() if token.special and id_ not in meant]
+        special.sort(key=len, reverse=True)
         self.special = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self._lengths = {"": 0}
         self._pieces: dict[tuple[str, str], list[int]] = {}
