@@ -1,4 +1,5 @@
 """The flags that every recipe takes, their defaults, and the checks that need no model or data."""
+# ruff: noqa: RUF009
 
 import math
 import warnings
@@ -69,6 +70,8 @@ class ModelArguments(_Frozen, ModelConfig):
     lora_r: int | None = _flag("The adapter's rank. Unset: the method's own default.")
     lora_alpha: float | None = _flag("The adapter's scale. Unset: the method's own default.")
     lora_dropout: float | None = _flag("Dropout on the adapter's input. Unset: the method's own default.")
+    add_tokens: list[str] | None = _flag("Words or markup to make single tokens of, or a file with one on each line.")
+    add_special_tokens: list[str] | None = _flag("Like --add_tokens, for markers that decoding can skip.")
     freeze_layers: list[str] | None = field(
         default=None,
         metadata={"help": "Layers that do not train: numbers from 0, ranges such as 0-3, embeddings, or module names."},

@@ -19,6 +19,7 @@ from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_c
 from chunk_trl.models import own_class
 from chunk_trl.models.adapters.bitsandbytes_internals import prevent_repacking
 from chunk_trl.models.hub_kernels import without_hub_kernels
+from chunk_trl.models.new_tokens import new_tokens, start_rows
 from chunk_trl.models.precision import autocast_dtype
 from chunk_trl.models.towers import freeze_towers, towers
 from chunk_trl.trainers.checkpoints.trained_parts import is_of_text_class
@@ -134,16 +135,21 @@ def _quantization(flags: Flags, has_adapter: bool, unquantized: Sequence[str]) -
 
 
 def _fit_embedding(model: Any, tokenizer: PreTrainedTokenizerBase, flags: Flags, continues_adapter: bool) -> None:
-    """Give the tokens that a borrowed chat template brought along a row each."""
-    embedding: torch.nn.Embedding = model.get_input_embeddings()
-    new_tokens = len(tokenizer) - embedding.num_embeddings
-    if new_tokens <= 0 or not (continues_adapter or flags.given.get("chat_template_path")):
-        return
-    if method_name(flags) and not flags.model.lora_modules_to_save:
-        ends = (embedding, model.get_output_embeddings())
-        names = " ".join(name.rpartition(".")[2] for name, module in model.named_modules() if module in ends)
+    """Give each new token its rows. Those of an adapter that goes on come with its weights."""
+    pieces, embedding = new_tokens(tokenizer), model.get_input_embeddings()
+    if pieces and continues_adapter:
         raise InputError(
-            f"--chat_template_path adds {new_tokens} tokens, and an adapter alone cannot learn their embeddings. "
-            f"Add --lora_modules_to_save {names}, or train the whole model."
+            f"The flags add {len(pieces):,} tokens, which an adapter that is trained further has no rows for. "
+            "Run `chunk-trl merge` on it first."
         )
-    model.resize_token_embeddings(len(tokenizer))
+    is_causal = model.can_generate() and not model.config.is_encoder_decoder
+    if pieces and method_name(flags) and not (is_causal or flags.model.lora_modules_to_save):
+        name = next(name for name, module in model.named_modules() if module is embedding).rpartition(".")[2]
+        raise InputError(
+            f"The flags add {len(pieces):,} tokens, and on this model an adapter alone cannot learn their embeddings. "
+            f"Add --lora_modules_to_save {name}, or train the whole model."
+        )
+    if (pieces or continues_adapter) and len(tokenizer) > embedding.num_embeddings:
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    if pieces:
+        start_rows(model, pieces)

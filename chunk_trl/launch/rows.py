@@ -16,6 +16,7 @@ from chunk_trl.launch.adapter import adapter_config
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.task_model import read_config
 from chunk_trl.model_folder.files import is_adapter
+from chunk_trl.models.new_tokens import new_tokens
 from chunk_trl.models.random_init import context_length
 from chunk_trl.planner.choice import Choice
 from chunk_trl.planner.trace import TraceError
@@ -59,6 +60,8 @@ def read_rows(
         args.max_length = args.row_limit = data.inspection.max_length
     else:
         data = prepare(flags.data, tokenizer, mixture=flags.mixture, **settings)
+    if added := len(new_tokens(tokenizer)):
+        data.inspection.notes.append(f"The vocabulary grows by {added:,} to {len(tokenizer):,} tokens.")
     if is_adapter(start := Path(str(flags.model.model_name_or_path)).expanduser()):
         data.trained_rows.add_saved(start)  # The trainer knows only the adapter's base.
     return data

@@ -1,9 +1,12 @@
 """Load the tokenizer as training will use it. `chunk-trl inspect` loads it the same way."""
 
+import json
+import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from chunk_trl.errors import InputError
@@ -11,10 +14,14 @@ from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
 from chunk_trl.model_folder.companions import PROCESSOR_TEMPLATE
 from chunk_trl.model_folder.files import read_json
+from chunk_trl.models.new_tokens import add_tokens
+
+_FILE_NAME = re.compile(r".+\.(txt|json|csv|tsv)", re.IGNORECASE)
+_COLUMNS = re.compile(r"[\t\0]|\S[,;] ?\S")
 
 
 def load_tokenizer(flags: Flags) -> PreTrainedTokenizerBase:
-    """The model's tokenizer, with `--chat_template_path`, `--eos_token` and `--pad_token` applied.
+    """The model's tokenizer, with `--chat_template_path`, `--add_tokens`, `--eos_token` and their like applied.
 
     TRL would apply them inside the trainer, which is after our data has been tokenized.
     """
@@ -43,12 +50,45 @@ def load_tokenizer(flags: Flags) -> PreTrainedTokenizerBase:
 
     if template := flags.given.get("chat_template_path"):
         _borrow_template(tokenizer, template)
+    special = _listed(flags.model.add_special_tokens, "--add_special_tokens")
+    words = [word for word in _listed(flags.model.add_tokens, "--add_tokens") if word not in special]
+    if special or words:
+        add_tokens(tokenizer, [*(AddedToken(token, special=True, normalized=False) for token in special), *words])
     for role in ("eos_token", "pad_token"):
         if token := flags.given.get(role):
             if token not in tokenizer.get_vocab():
                 raise InputError(f"--{role} {token!r} is not in the vocabulary of {name}. Name one of its tokens.")
             setattr(tokenizer, role, token)
     return tokenizer
+
+
+def _listed(values: list[str] | None, flag: str) -> list[str]:
+    """The tokens that a flag names, each once. LLaMA-Factory writes them as one value, with commas."""
+    tokens, values = [], values or []
+    for value in values:
+        if _FILE_NAME.fullmatch(value) or (len(values) == 1 and os.path.isfile(value)):
+            tokens += _read_tokens(Path(value).expanduser(), flag)
+        else:
+            tokens += value.split(",") if len(values) == 1 else [value]
+    tokens = list(dict.fromkeys(filter(None, map(str.strip, tokens))))
+    if values and not tokens:
+        raise InputError(f"{flag} {values[0]} holds no token. Give words, or a file with one on each line.")
+    return tokens
+
+
+def _read_tokens(path: Path, flag: str) -> list[str]:
+    advice = "Give a UTF-8 file with one token on each line, or a JSON list of strings."
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        tokens = json.loads(text) if path.suffix.lower() == ".json" else text.splitlines()
+    except (OSError, ValueError) as error:
+        raise InputError(f"{flag} {path} cannot be read ({error}). {advice}") from error
+    if not (isinstance(tokens, list) and all(isinstance(token, str) for token in tokens)):
+        raise InputError(f"{flag} {path} is not a list of strings. {advice}")
+    for number, token in enumerate(tokens, 1):
+        if _COLUMNS.search(token.strip()):
+            raise InputError(f"{flag} {path}, line {number}: {token[:60]!r} holds more than a token. {advice}")
+    return tokens
 
 
 def _processor_template(name: str, revision: str | None) -> str | None:
@@ -70,5 +110,5 @@ def _borrow_template(tokenizer: PreTrainedTokenizerBase, source: str) -> None:
         lender = AutoTokenizer.from_pretrained(locate(source, flag))
         tokenizer.chat_template = lender.get_chat_template()
     known = tokenizer.get_vocab()
-    tokenizer.add_tokens([token for token in lender.added_tokens_decoder.values() if token.content not in known])
+    add_tokens(tokenizer, [token for token in lender.added_tokens_decoder.values() if token.content not in known])
     tokenizer.eos_token = lender.eos_token

@@ -101,7 +101,7 @@ def test_a_borrowed_chat_template_brings_its_tokens(job, capsys):
     )
     lender.save_pretrained(job.folder / "lender")
     flag = f"--chat_template_path {job.folder / 'lender'}"
-    assert job.run(f"{flag} --peft_type lora") == 2
+    assert job.run(f"{flag} --peft_type ia3") == 2
     assert "--lora_modules_to_save embed_tokens lm_head" in capsys.readouterr().err
 
     assert job.run(flag) == 0

@@ -40,7 +40,7 @@ RENAMED = {
 _OFF = ("", "false", "no", "off", "null", "~", "none")
 _REMOVE = "Remove it"
 _NO_EQUIVALENT = "Remove it: there is no equivalent here"
-_NEW_TOKENS = "Add the tokens to the tokenizer and the model before the run"
+_NEW_TOKENS = "Write `add_tokens` or `add_special_tokens`, which also resize the embedding"
 _LORA = "Write `peft_type: lora`"
 _FLASH = "Write `attn_implementation: flash_attention_2`"
 _SDPA = "Remove it: `attn_implementation` is sdpa by default"
@@ -107,7 +107,7 @@ ADVICE: dict[str, str | dict[str, str]] = {
     "create_new_adapter": "Remove it: run `chunk-trl merge` on the old adapter, and start from the result",
     "use_swanlab": "Write `report_to: swanlab`",
     "rope_scaling": "Give the model's rope_parameters under `model_init_kwargs`",
-    **dict.fromkeys(("resize_vocab", "add_tokens", "add_special_tokens", "new_special_tokens"), _NEW_TOKENS),
+    **dict.fromkeys(("resize_vocab", "new_special_tokens"), _NEW_TOKENS),
     **dict.fromkeys(
         ("use_unsloth", "use_unsloth_gc", "shift_attn", "loraplus_lr_ratio", "upcast_layernorm"), _NO_EQUIVALENT
     ),

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from chunk_trl.errors import InputError
 from chunk_trl.models.adapted import active_config, unwrapped
 from chunk_trl.models.adapters.peft_internals import add_trainable_tokens
+from chunk_trl.models.new_tokens import new_tokens
 from chunk_trl.models.split_weights import is_partitioned, whole
 
 # As a share of the median row's length. In SmolLM2-135M, `<|im_end|>` lies 0.015 from its nearest row before
@@ -43,26 +45,32 @@ def _measure(rows: Tensor, block: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def train_untrained(model: Any, tokenizer: Any, token_ids: Iterable[int]) -> None:
-    """Let the adapter train the embedding's and the head's rows of the untrained ones, or warn that it cannot."""
-    config, inner = active_config(model), unwrapped(model)
-    # A head that the user has the adapter train, whole or by rows, is no plain layer, and gives no tokens here.
-    if config is None or config.is_prompt_learning or not (tokens := untrained(inner, token_ids)):
+    """Let the adapter train the embedding's and the head's rows of the untrained ones, and of all new tokens."""
+    config, inner, new = active_config(model), unwrapped(model), new_tokens(tokenizer)
+    if config is None or (config.is_prompt_learning and not new):
         return
     embedding, head = inner.get_input_embeddings(), inner.get_output_embeddings()
+    # One that the user has the adapter train, whole or by rows, is no plain layer.
+    ends = [end for end in (embedding, head) if isinstance(end, nn.Embedding | nn.Linear)]
+    if not (tokens := sorted({*untrained(inner, token_ids), *(new if ends else ())})):
+        return
     names = {module: name for name, module in inner.named_modules()}
     is_free = getattr(config, "trainable_token_indices", False) is None and len(model.peft_config) == 1
-    if not is_free or is_partitioned(head.weight):
+    if is_free and not is_partitioned(ends[-1].weight):
+        is_tied = len(ends) == 2 and embedding.weight is head.weight
+        add_trainable_tokens(model, tokens if is_tied else {names[end]: list(tokens) for end in ends})
+    elif new:
+        raise InputError(
+            f"This adapter cannot train the rows of new tokens ({_spelt(tokenizer, list(new))}). Use --peft_type "
+            f"curlora or lora, or add --lora_modules_to_save {' '.join(names[end].rpartition('.')[2] for end in ends)}."
+        )
+    else:
         warnings.warn(
             f"The base was never trained on {_spelt(tokenizer, tokens)}, and this adapter cannot train their rows, so "
             f"the model may never learn to stop. Add --lora_modules_to_save {names[head].rpartition('.')[2]}, or "
             "start from the instruction-tuned model.",
             stacklevel=1,
         )
-    elif isinstance(embedding, nn.Embedding) and embedding.weight is head.weight:
-        add_trainable_tokens(model, tokens)
-    else:
-        ends = [embedding, head] if isinstance(embedding, nn.Embedding) else [head]
-        add_trainable_tokens(model, {names[end]: list(tokens) for end in ends})
 
 
 def describe_tokens(model: Any, tokenizer: Any) -> str | None:
