@@ -33,7 +33,7 @@ def add_tokens(tokenizer: PreTrainedTokenizerBase, tokens: Iterable[str | AddedT
         return tokenizer.encode(text, add_special_tokens=False)
 
     tokens, pieces, size = list(tokens), dict(new_tokens(tokenizer)), max(tokenizer.get_vocab().values()) + 1
-    backend = getattr(tokenizer, "backend_tokenizer", None)
+    backend: Any = getattr(tokenizer, "backend_tokenizer", None)
     is_bpe = backend is not None and isinstance(backend.model, models.BPE)
     if is_bpe and isinstance(backend.decoder, decoders.ByteLevel):
         words = [token for token in tokens if isinstance(token, str) and _WORD.fullmatch(token)]

@@ -281,6 +281,7 @@ def record_fingerprint(
             "encoded": [tokenizer(text)["input_ids"] for text in texts],
             "template": digest(tokenizer.chat_template) if tokenizer.chat_template else None,
             "stop_token_ids": [int(token) for token in stop_token_ids],
+            "chat_features": sorted(getattr(inner, "chat_features", ())),
         },
         "probes": baseline.probes,
         "columns": baseline.columns,

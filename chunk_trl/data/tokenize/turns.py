@@ -111,7 +111,7 @@ class Conversation:
                 known.clear()
             twin = Conversation(Chat(messages, self.answers, tools, self.options), self.template, set())
             lost = twin._lost_part({at: twin.turn(at) for at in answers})
-            known[shape] = lost and self._refusal(lost, lost.name)
+            known[shape] = self._refusal(lost, lost.name) if lost else None
         if known[shape]:
             raise BadRow(known[shape])
         return turns
