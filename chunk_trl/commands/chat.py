@@ -11,7 +11,7 @@ from chunk_trl.artifacts.fingerprint.record import rewrites_base
 from chunk_trl.artifacts.saved import find_model
 from chunk_trl.commands.parser import CommandParser, positive, text_flag
 from chunk_trl.errors import InputError
-from chunk_trl.evaluation.chat import Dialogue
+from chunk_trl.evaluation.chat import Dialogue, read_tools_file
 from chunk_trl.evaluation.speaker import base_speaker, tuned_speaker
 from chunk_trl.model_folder import files
 
@@ -22,6 +22,7 @@ def main(argv: Sequence[str]) -> int:
     parser = CommandParser("chat", "Talk to a model. From a pipe, each line is a turn, and only answers are printed.")
     parser.add_argument("model", metavar="MODEL", help="a model or an adapter: a folder or a Hub id")
     parser.flag("system", "the system prompt", type=text_flag)
+    parser.flag("tools", "tools that the model may call; the line after a call is its result", metavar="FILE.json")
     parser.flag("compare", "show the base's answer after each answer", action="store_true")
     parser.flag("base", "the base's folder or Hub id (default: the one that the run recorded)")
     parser.flag("max_new_tokens", "the longest answer (default: %(default)s)", type=positive, default=512)
@@ -38,7 +39,10 @@ def main(argv: Sequence[str]) -> int:
                 dialogue.turns.clear()
             continue
         try:
+            history = dialogues["tuned"].turns
             for name, dialogue in dialogues.items():
+                if dialogue.tools:  # A result answers the tuned model's call, so the base follows that conversation.
+                    dialogue.turns = history
                 _show(f"{name}: " if len(dialogues) > 1 else "")
                 notes = dialogue.answer(text, _show)
                 _show("\n")
@@ -52,14 +56,23 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _open(
-    model: str, system: str | None, compare: bool, base: str | None, max_new_tokens: int, temperature: float
+    model: str,
+    system: str | None,
+    tools: str | None,
+    compare: bool,
+    base: str | None,
+    max_new_tokens: int,
+    temperature: float,
 ) -> dict[str, Dialogue]:
+    listed = read_tools_file(tools) if tools else []
     saved = find_model(model, base=base)
     tuned = tuned_speaker(saved)
     other = base_speaker(tuned, base) if compare else None
+    if listed and not tuned.tokenizer.chat_template:
+        raise InputError(f"--tools needs a chat model, and {model} has no chat template. Tune it on conversations.")
     if not tuned.tokenizer.chat_template:
         _note("The model has no chat template, so it continues each line as text and remembers no earlier one.")
-    dialogue = partial(Dialogue, system=system, max_new_tokens=max_new_tokens, temperature=temperature)
+    dialogue = partial(Dialogue, system=system, tools=listed, max_new_tokens=max_new_tokens, temperature=temperature)
     loaded = saved.load()
     if other is None:
         return {"tuned": dialogue(tuned, loaded)}

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -18,12 +19,13 @@ from chunk_trl.data import DataArguments
 from chunk_trl.data.inspection import counted
 from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.evaluation.answers import generate_all, surprise
+from chunk_trl.evaluation.answers import Answer, generate_all, surprise
 from chunk_trl.evaluation.intervals import Estimate, estimate_interval, per_token, share_interval
-from chunk_trl.evaluation.rows import BLOCK_TOKENS, Case, read_general_text, read_held_out
+from chunk_trl.evaluation.rows import BLOCK_TOKENS, Case, Turn, read_general_text, read_held_out
 from chunk_trl.evaluation.run_record import trained_rows
+from chunk_trl.evaluation.scores import CALL_SCORES, SCORES, turn_scores
 from chunk_trl.evaluation.speaker import Speaker
-from chunk_trl.tasks.answers import answer_scores
+from chunk_trl.models.responses import parse_response
 
 USUAL_MAX_LENGTH = 4096
 _LONGEST_SHARED_LIMIT = 1024
@@ -55,6 +57,8 @@ class Comparison:
 class _Scores:
     rows: list[dict[str, Any]]
     general: list[tuple[float, int]]
+    turns: list[list[dict[str, Any]]]
+    """For each row, the answer and the scores of each of its turns."""
 
     def estimates(self) -> dict[str, Estimate]:
         name, unit = ("loss", "tokens") if "loss" in self.rows[0] else ("loss_per_byte", "bytes")
@@ -66,10 +70,12 @@ class _Scores:
         for row, size in zip(self.rows, sizes, strict=True):
             row |= {"loss_per_byte": row.pop("loss") * row["tokens"] / size, "bytes": size}
 
-    def shares(self) -> dict[str, list[float]]:
-        names = {name: name for name in ("exact_match", "token_f1", "stopped")}
+    def shares(self) -> dict[str, dict[int, float]]:
+        """Each share, by the rows that have it."""
+        names = {name: name for name in SCORES}
         names |= {"preference_accuracy": "prefers_chosen"} if "prefers_chosen" in self.rows[0] else {}
-        return {name: [float(row[key]) for row in self.rows if key in row] for name, key in names.items()}
+        numbered = list(enumerate(self.rows))
+        return {name: {at: float(row[key]) for at, row in numbered if key in row} for name, key in names.items()}
 
 
 def compare(tuned: Speaker, base: Speaker, data: DataArguments, settings: Settings) -> Comparison:
@@ -115,17 +121,25 @@ def compare(tuned: Speaker, base: Speaker, data: DataArguments, settings: Settin
         "max_new_tokens": max(limits),
     }
     figures |= {"general_tokens": sum(len(block) - 1 for block in blocks)} if blocks else {}
-    rows = [
-        {
-            "format_version": FORMAT_VERSION,
-            "place": place,
-            "prompt": _text(tuned, case.prompt),
-            "reference": _text(tuned, case.reference),
-            "tuned": mine,
-            "base": theirs,
-        }
-        for place, case, mine, theirs in zip(held.places, held.cases[0], scores[0].rows, scores[1].rows, strict=True)
-    ]
+    rows = []
+    for at, (place, case) in enumerate(zip(held.places, held.cases[0], strict=True)):
+        turns = [
+            {"prompt": _text(tuned, turn.prompt), "reference": _text(tuned, turn.reference)} for turn in case.turns
+        ]
+        row = {"format_version": FORMAT_VERSION, "place": place, **turns[-1]}
+        row |= {"tuned": scores[0].rows[at], "base": scores[1].rows[at]}
+        if len(turns) > 1:
+            sides = zip(turns, scores[0].turns[at], scores[1].turns[at], strict=True)
+            row["turns"] = [turn | {"tuned": mine, "base": theirs} for turn, mine, theirs in sides]
+        rows.append(row)
+    for side, cases in zip(scores, (held.cases[0], held.cases[-1]), strict=True):
+        turns_and_scores = zip((turn for case in cases for turn in case.turns), chain(*side.turns), strict=True)
+        if any(turn.makes_calls and "tool_call_valid" not in scored for turn, scored in turns_and_scores):
+            notes.append(
+                "transformers cannot parse tool calls in this chat template's form, so they were scored as text. "
+                'Give the tokenizer a "response_template" for figures of their own.'
+            )
+            break
     return Comparison(figures | _summary(*scores), rows, notes)
 
 
@@ -135,8 +149,9 @@ def _trained_length(tuned: Speaker) -> int:
 
 
 def _answer_limits(cases: list[list[Case]], asked: int | None) -> list[int]:
-    """For each row: a quarter over the longest reference. A very long one raises the limit of its own row alone."""
-    longest = [max(len(case.reference) for case in row) for row in zip(*cases, strict=True)]
+    """For each turn: a quarter over the longest reference. A very long one raises its own limit alone."""
+    turns = [[turn for case in side for turn in case.turns] for side in cases]
+    longest = [max(len(turn.reference) for turn in sides) for sides in zip(*turns, strict=True)]
     own = [tokens + tokens // 4 + 16 for tokens in longest]
     shared = min(max(own), _LONGEST_SHARED_LIMIT)
     return [asked or max(limit, shared) for limit in own]
@@ -170,19 +185,26 @@ def _score(
     general = [surprise(model, block, block) for block in _progress(blocks, len(blocks), f"{name}: general text")]
     if not all(map(math.isfinite, [*(row["loss"] for row in rows), *(loss for loss, _ in general)])):
         raise RunError(f"{speaker.saved.name} gives a loss that is not a number; `chunk-trl check` names the cause.")
-    prompts = {at: case.prompt for at, case in enumerate(cases) if case.prompt}
+    turns = [(case, turn) for case in cases for turn in case.turns]
+    prompts = {at: turn.prompt for at, (_, turn) in enumerate(turns) if turn.prompt}
     room = {at: min(limits[at], speaker.positions - len(prompt)) for at, prompt in prompts.items()}
     answers = generate_all(model, prompts, room, speaker.stops, batch_size)
-    for at, answer in _progress(answers, len(prompts), f"{name}: answers"):
-        text, reference = _text(speaker, answer.tokens), _text(speaker, cases[at].reference)
-        rows[at] |= {
-            "answer": text,
-            # Not SQuAD's rule, which drops punctuation: it would take -5 for 5, and broken JSON for whole.
-            "exact_match": text.split() == reference.split(),
-            "token_f1": answer_scores([text], [[reference]])["f1"],
-            "stopped": answer.stopped,
-        }
-    return _Scores(rows, general)
+    by_turn = dict(_progress(answers, len(prompts), f"{name}: answers"))
+    scored = (_judge(speaker, *turns[at], by_turn[at]) if at in by_turn else {} for at in range(len(turns)))
+    by_row = [list(islice(scored, len(case.turns))) for case in cases]
+    for row, own in zip(rows, by_row, strict=True):
+        # A row counts once, by the mean of its turns: they are not independent, as the intervals need their rows to be.
+        row |= own[-1]
+        for key in SCORES if len(own) > 1 else ():
+            if values := [turn[key] for turn in own if key in turn]:
+                row[key] = fmean(values)
+    return _Scores(rows, general, by_row)
+
+
+def _judge(speaker: Speaker, case: Case, turn: Turn, answer: Answer) -> dict[str, Any]:
+    prompt, text, reference = (_text(speaker, tokens) for tokens in (turn.prompt, answer.tokens, turn.reference))
+    responses = (parse_response(speaker.tokenizer, prompt, side, case.tools) for side in (text, reference))
+    return {"answer": text, **turn_scores(*responses), "stopped": answer.stopped}
 
 
 def _likelihood(model: Any, case: Case) -> dict[str, Any]:
@@ -204,7 +226,11 @@ def _summary(tuned: _Scores, base: _Scores) -> dict[str, Any]:
     for (name, mine), theirs in zip(tuned.estimates().items(), base.estimates().values(), strict=True):
         add(name, mine.value, theirs.value, estimate_interval(mine, theirs))
     for (name, won), others in zip(tuned.shares().items(), base.shares().values(), strict=True):
-        add(name, *((fmean(won), fmean(others), share_interval(won, others)) if won else (None, None, None)))
+        if both := [(won[at], others[at]) for at in won if at in others]:
+            mine_won, theirs_won = zip(*both, strict=True)
+            add(name, fmean(mine_won), fmean(theirs_won), share_interval(mine_won, theirs_won))
+        elif name not in CALL_SCORES:
+            add(name, None, None, None)
     if "preference_accuracy" in summary["tuned"]:
         pairs = zip(tuned.rows, base.rows, strict=True)
         summary["reward_accuracy"] = fmean(mine["margin"] > theirs["margin"] for mine, theirs in pairs)

@@ -1,5 +1,6 @@
 """eval.html: one file with no script and nothing to fetch, in which the worst regressions come first."""
 
+from collections.abc import Iterator
 from html import escape
 from typing import Any
 
@@ -8,6 +9,12 @@ from chunk_trl.evaluation.compare import Comparison
 
 MOST_ROWS = 1000
 _PROMPT_SHOWN = 600
+_BY_WEIGHT = ("prefers_chosen", "tool_arguments_match", "final_answer_match", "exact_match", "token_f1")
+_CALL_FAULTS = {
+    "tool_call_valid": "no valid call",
+    "tool_name_match": "wrong function",
+    "tool_arguments_match": "wrong arguments",
+}
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -32,9 +39,9 @@ pre { font-size: 13px; white-space: pre-wrap; overflow-wrap: anywhere; unicode-b
 
 
 def change(row: dict[str, Any]) -> tuple[float, ...]:
-    """How much better the tuned model did: by preference, then exact match, token F1 and loss."""
+    """How much better the tuned model did: by preference, then calls, final answer, exact match, token F1 and loss."""
     tuned, base = row["tuned"], row["base"]
-    gains = (tuned.get(name, 0) - base.get(name, 0) for name in ("prefers_chosen", "exact_match", "token_f1"))
+    gains = (tuned.get(name, 0) - base.get(name, 0) for name in _BY_WEIGHT)
     return (*gains, _loss(base) - _loss(tuned))
 
 
@@ -79,24 +86,36 @@ def _verdict(row: dict[str, Any]) -> str:
 
 
 def _article(row: dict[str, Any]) -> str:
-    prompt, verdict = row["prompt"], _verdict(row)
-    parts = [f'<article class="{verdict}"><h3><b>{verdict}</b> <small>{escape(row["place"])}</small></h3>']
+    verdict = _verdict(row)
+    title = f'<article class="{verdict}"><h3><b>{verdict}</b> <small>{escape(row["place"])}</small></h3>'
+    return title + "".join(_turn(row, turn) for turn in row.get("turns", [row])) + "</article>"
+
+
+def _turn(row: dict[str, Any], turn: dict[str, Any]) -> str:
+    prompt, parts = turn["prompt"], []
     if len(prompt) > _PROMPT_SHOWN:
         parts.append(f"<h4>Prompt</h4><details><summary>Its start</summary>{_pre(prompt[:-_PROMPT_SHOWN])}</details>")
         parts.append(_pre(prompt[-_PROMPT_SHOWN:]))
     elif prompt:
         parts.append(f"<h4>Prompt</h4>{_pre(prompt)}")
     parts.append(
-        f'<div class="answers"><div><h4>{"Reference" if prompt else "Text"}</h4>{_pre(row["reference"])}</div>'
+        f'<div class="answers"><div><h4>{"Reference" if prompt else "Text"}</h4>{_pre(turn["reference"])}</div>'
     )
     for side in ("tuned", "base"):
-        scores = row[side]
-        facts = [f"loss {_loss(scores):.2f}{' a byte' * ('loss_per_byte' in scores)}"]
-        if "answer" in scores:
-            facts.append("exact" if scores["exact_match"] else f"F1 {scores['token_f1']:.0%}")
-            facts += [] if scores["stopped"] else ["did not stop"]
-        if "prefers_chosen" in scores:
-            facts.append(f"prefers the {'chosen' if scores['prefers_chosen'] else 'rejected'}")
-        answer = _pre(scores["answer"]) if "answer" in scores else ""
+        facts = [f"loss {_loss(row[side]):.2f}{' a byte' * ('loss_per_byte' in row[side])}", *_facts(turn[side])]
+        answer = _pre(turn[side]["answer"]) if "answer" in turn[side] else ""
         parts.append(f"<div><h4>{side.capitalize()} <small>{', '.join(facts)}</small></h4>{answer}</div>")
-    return "".join(parts) + "</div></article>"
+    return "".join(parts) + "</div>"
+
+
+def _facts(scores: dict[str, Any]) -> Iterator[str]:
+    if "tool_call_valid" in scores:
+        yield next((fault for name, fault in _CALL_FAULTS.items() if not scores[name]), "right call")
+    elif "answer" in scores:
+        yield "exact" if scores["exact_match"] else f"F1 {scores['token_f1']:.0%}"
+    if "final_answer_match" in scores:
+        yield f"{'right' if scores['final_answer_match'] else 'wrong'} final answer"
+    if not scores.get("stopped", True):
+        yield "did not stop"
+    if "prefers_chosen" in scores:
+        yield f"prefers the {'chosen' if scores['prefers_chosen'] else 'rejected'}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from chunk_trl.data import DataArguments
 from chunk_trl.data.inspection import Tally
 from chunk_trl.data.layouts.reader import Dropped, Row, SampleReader
-from chunk_trl.data.layouts.samples import Pair, Raw, Sample
+from chunk_trl.data.layouts.samples import Chat, Pair, Raw, Sample
 from chunk_trl.data.pipeline import count_lost
 from chunk_trl.data.readers.records import BadRow, Broken, Drop
 from chunk_trl.data.row_limit import BEYOND_THE_LIMIT
@@ -30,15 +30,24 @@ Labelled = tuple[list[int], list[int]]
 
 
 @dataclass(frozen=True)
+class Turn:
+    """An answer to generate. The prompt holds the row's own earlier answers, and not the model's."""
+
+    prompt: list[int]
+    reference: list[int]
+    makes_calls: bool
+
+
+@dataclass(frozen=True)
 class Case:
     """A row in one tokenizer's tokens."""
 
     wanted: list[Labelled]
     """What the loss falls on: every answer of the row, or a pair's chosen one."""
     rejected: Labelled | None
-    prompt: list[int]
-    """All before the last answer. Empty for plain text, which has no answer to generate."""
-    reference: list[int]
+    turns: list[Turn]
+    """Plain text is one turn with an empty prompt, which is not generated."""
+    tools: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -93,7 +102,7 @@ def read_held_out(
             places.append(row.place)
             kept_trained += was_trained
             for own, encoder, encoded in zip(cases, encoders, outcome, strict=True):
-                own.append(_case(encoded, encoder))
+                own.append(_case(row.sample, encoded, encoder))
         if tally.kept == max_rows:
             break
     if not tally.kept:
@@ -138,7 +147,7 @@ def _encode(place: str, sample: Sample, encoders: list[Encoder]) -> list[Encoded
         return Broken(place, str(problem))
 
 
-def _case(encoded: Encoded, encoder: Encoder) -> Case:
+def _case(sample: Sample, encoded: Encoded, encoder: Encoder) -> Case:
     rejected = None
     if isinstance(encoder, PairEncoder):
         prompt, *answers = (encoded.sequences[0][column] for column in encoder.columns)
@@ -146,11 +155,25 @@ def _case(encoded: Encoded, encoder: Encoder) -> Case:
         wanted = [chosen]
     else:
         wanted = [(sequence["input_ids"], sequence["labels"]) for sequence in encoded.sequences]
-    ids, labels = wanted[-1]
-    end = max(at for at, label in enumerate(labels) if label != IGNORED) + 1
-    start = next((at + 1 for at in reversed(range(end)) if labels[at] == IGNORED), 0)
     stops = {encoder.vocabulary.tokenizer.eos_token_id, *map(encoder.vocabulary.id_of, encoded.stops)}
-    return Case(wanted, rejected, ids[:start], ids[start : end - (ids[end - 1] in stops)])
+    chat = sample.chosen if isinstance(sample, Pair) else sample
+    calls = iter(["tool_calls" in chat.messages[at] for at in chat.answers] if isinstance(chat, Chat) else [])
+    turns = []
+    for ids, labels in wanted:
+        for start, end in _labelled_spans(labels):
+            if rejected:  # A pair's answer of several turns is one span, and its first turn is generated.
+                end = next((at + 1 for at in range(start, end) if ids[at] in stops), end)
+            turns.append(Turn(ids[:start], ids[start : end - (ids[end - 1] in stops)], next(calls, False)))
+    return Case(wanted, rejected, turns, chat.tools if isinstance(chat, Chat) else [])
+
+
+def _labelled_spans(labels: list[int]) -> Iterator[tuple[int, int]]:
+    start = 0
+    for is_labelled, run in groupby(label != IGNORED for label in labels):
+        end = start + len(list(run))
+        if is_labelled:
+            yield start, end
+        start = end
 
 
 def read_general_text(

@@ -18,6 +18,11 @@ class Response:
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
 
+    def as_message(self) -> dict[str, Any]:
+        calls = [{"id": "", "type": "function", "function": call} for call in self.calls]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in optional.items() if value}
+
 
 def hermes_response_template(before_answer: str, stop: str) -> dict[str, Any]:
     """For `<think>` and `<tool_call>`. `before_answer` is what the chat template writes after the user's message."""
@@ -64,5 +69,7 @@ def parse_response(
         return Response(answer)
     if not all(isinstance(call["name"], str) and isinstance(call["arguments"], dict) for call in calls):
         return Response(answer)
-    reasoning = message.get("reasoning_content") or message.get("thinking") or ""
-    return Response(message.get("content") or "", reasoning, calls)
+    # A model's own way to parse may know nothing of reasoning.
+    inline, _, text = (message.get("content") or "").rpartition("</think>")
+    reasoning = message.get("reasoning_content") or message.get("thinking") or inline.replace("<think>", "").strip()
+    return Response(text.lstrip() if inline else text, reasoning, calls)

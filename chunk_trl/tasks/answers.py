@@ -5,11 +5,22 @@ import string
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
+import regex
+
 from chunk_trl.tasks.labels import as_number
 
 SPAN_SEPARATOR = "; "
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
+# By Unicode's line-breaking classes: Han, kana, Thai, Khmer and the other scripts that put no space between words.
+UNSPACED = regex.compile(r"(?V1)[\w&&[\p{lb=ID}\p{lb=CJ}\p{lb=SA}]]")
+# Unlike that of `re`, this \w holds the vowel signs of Indic scripts.
+_WORD = regex.compile(rf"{UNSPACED.pattern}\p{{M}}*|[\w--[\p{{lb=ID}}\p{{lb=CJ}}\p{{lb=SA}}]]+")
+
+
+def words_of_any_script(text: str) -> list[str]:
+    """Without punctuation. In a script without spaces, each character is a word."""
+    return _WORD.findall(text)
 
 
 def answer_scores(
@@ -37,7 +48,8 @@ def compare_drop(prediction: str, answer: str) -> tuple[float, float]:
 
 
 def _words(text: str) -> list[str]:
-    return _ARTICLES.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()
+    spaced = _ARTICLES.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()
+    return [word for run in spaced for word in (words_of_any_script(run) if UNSPACED.search(run) else [run])]
 
 
 def _f1(found: Iterable[str], wanted: Iterable[str]) -> float:

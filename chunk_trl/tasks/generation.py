@@ -1,6 +1,5 @@
 """Write a target from a source, such as a summary or a description of some data, and score it by ROUGE and BLEU."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
@@ -8,6 +7,7 @@ from statistics import mean
 from typing import Any
 
 from chunk_trl.data.readers.records import as_list
+from chunk_trl.tasks.answers import UNSPACED, words_of_any_script
 from chunk_trl.tasks.arguments import GenerationArguments
 from chunk_trl.tasks.readers.rows import Row, as_text
 from chunk_trl.tasks.sequences import SequenceTask
@@ -22,7 +22,6 @@ _TARGETS = (
     "answer",
 )
 _ROUGES = ("rouge1", "rouge2", "rougeL")
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han
 
 
 class Generation(SequenceTask):
@@ -71,7 +70,7 @@ def text_scores(predictions: Sequence[str], references: Sequence[Sequence[str]])
 
     letters = [char for texts in references[:1000] for char in texts[0] if char.isalpha()]
     english = sum(map(str.isascii, letters)) >= 0.99 * len(letters)
-    unspaced = 2 * len(re.findall(f"[{_UNSPACED}]", "".join(letters))) > len(letters)
+    unspaced = 2 * len(UNSPACED.findall("".join(letters))) > len(letters)
     scorer = RougeScorer(_ROUGES, tokenizer=DefaultTokenizer(use_stemmer=True) if english else _AnyScript())
     rows = [scorer.score_multi(texts, prediction) for prediction, texts in zip(predictions, references, strict=True)]
     streams: Any = list(zip_longest(*references))
@@ -83,4 +82,4 @@ class _AnyScript:
     """rouge-score's own tokenizer drops all but a-z and 0-9, and so gives a perfect Russian summary 0."""
 
     def tokenize(self, text: str) -> list[str]:
-        return re.findall(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+", text.casefold())
+        return words_of_any_script(text.casefold())

@@ -1,0 +1,81 @@
+"""Score one generated turn against its reference: as text, as tool calls, and by its final answer."""
+
+import re
+import threading
+from fractions import Fraction
+from typing import Any
+
+import regex
+
+from chunk_trl.models.responses import Response
+from chunk_trl.tasks.answers import answer_scores
+
+CALL_SCORES = ("tool_call_valid", "tool_name_match", "tool_arguments_match")
+SCORES = ("exact_match", "token_f1", "final_answer_match", *CALL_SCORES, "stopped")
+_BOXED = regex.compile(r"\\boxed\s*(?<group>\{(?:[^{}]++|(?&group))*+\})")
+_HASHES = re.compile(r"####([^\n]+)\s*\Z")
+_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+|/[1-9]\d*)?")
+_SECONDS_FOR_SYMPY = 5
+
+
+def turn_scores(answer: Response, reference: Response) -> dict[str, bool | float]:
+    """Reasoning is set aside. A score that the reference gives no ground for is absent."""
+    # Not SQuAD's rule, which drops punctuation: it would take -5 for 5, and broken JSON for whole.
+    same_text = answer.text.split() == reference.text.split()
+    if reference.calls:
+        names = [sorted(call["name"] for call in side.calls) for side in (answer, reference)]
+        right = _same_calls(answer.calls, reference.calls)
+        scores = dict(zip(CALL_SCORES, (bool(answer.calls), names[0] == names[1], right), strict=True))
+        # A call that shares most words with the right one is still wrong.
+        return {"exact_match": right and same_text, "token_f1": float(right), **scores}
+    f1 = answer_scores([answer.text], [[reference.text]])["f1"]
+    text_scores = {"exact_match": same_text and not answer.calls, "token_f1": f1}
+    if (wanted := final_answer(reference.text)) is None:
+        return text_scores
+    found = final_answer(answer.text)
+    return text_scores | {"final_answer_match": found is not None and same_answer(found, wanted)}
+
+
+def _same_calls(found: list[dict[str, Any]], wanted: list[dict[str, Any]]) -> bool:
+    """In any order, of the calls and of their arguments."""
+    left = [_comparable(call) for call in found]
+    for call in map(_comparable, wanted):
+        if call not in left:
+            return False
+        left.remove(call)
+    return not left
+
+
+def _comparable(value: Any) -> Any:
+    """5 is 5.0, as in JSON, but true is not 1."""
+    if isinstance(value, dict):
+        return {key: _comparable(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_comparable(member) for member in value]
+    return isinstance(value, bool), value
+
+
+def final_answer(text: str) -> str | None:
+    """What follows `####` on the last line, or else the last `\\boxed{}`, or else the last number."""
+    text = text.replace("\u2212", "-")
+    if (marked := _HASHES.search(text)) and "\\boxed" not in marked[1]:
+        numbers = _NUMBER.findall(marked[1])
+        is_plain = len(numbers) == 1 and not re.search(r"[\\^]", marked[1])
+        return numbers[0] if is_plain else marked[1].strip(" $.*")
+    if boxes := [box["group"][1:-1] for box in _BOXED.finditer(text)]:
+        return boxes[-1].strip()
+    return numbers[-1] if (numbers := _NUMBER.findall(text)) else None
+
+
+def same_answer(found: str, wanted: str) -> bool:
+    """Numbers are compared exactly, and LaTeX by math-verify."""
+    if found.casefold() == wanted.casefold():
+        return True
+    if all(_NUMBER.fullmatch(side) and len(side) < 1000 for side in (found, wanted)):
+        return Fraction(re.sub("[,$]", "", found)) == Fraction(re.sub("[,$]", "", wanted))
+    from math_verify import parse, verify  # Its import takes seconds, and most data never needs it.
+
+    # Its time limits work by signals, which only the main thread gets.
+    limit = _SECONDS_FOR_SYMPY if threading.current_thread() is threading.main_thread() else None
+    gold, target = (parse(f"\\boxed{{{side}}}", parsing_timeout=limit) for side in (wanted, found))
+    return bool(verify(gold, target, timeout_seconds=limit))
