@@ -18,7 +18,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 def shipped_files():
     """Where each source file should lie in an install."""
-    library = {path.relative_to(ROOT) for path in ROOT.glob("chunk_trl/**/*.py")}
+    library = {path.relative_to(ROOT) for path in ROOT.glob("chunk_trl/**/*.py")} | {Path("chunk_trl/py.typed")}
     recipes = [*ROOT.glob("recipes/**/*.py"), *ROOT.glob("recipes/**/*.yaml"), *ROOT.glob("recipes/**/*.json")]
     return library | {"chunk_trl" / path.relative_to(ROOT) for path in recipes}
 

@@ -1,5 +1,4 @@
 """The flags that say where the data is and how to read it."""
-# ruff: noqa: RUF009
 
 from dataclasses import dataclass, field
 from typing import Any

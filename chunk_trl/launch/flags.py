@@ -1,8 +1,6 @@
 """The flags that every recipe takes, their defaults, and the checks that need no model or data."""
-# ruff: noqa: RUF009
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -11,7 +9,7 @@ from typing import Any
 from transformers import TrainingArguments
 from trl import DatasetMixtureConfig, ModelConfig
 
-from chunk_trl.data import DataArguments
+from chunk_trl.data.arguments import DataArguments, flag
 from chunk_trl.errors import InputError
 from chunk_trl.hub.changes import OLD_EXPORTS
 from chunk_trl.launch.device import find_device
@@ -19,71 +17,35 @@ from chunk_trl.launch.parser.strict import StrictParser
 from chunk_trl.models.precision import choose_precision
 
 
-def _flag(text: str, default: Any = None, **metadata: Any) -> Any:
-    return field(default=default, metadata={"help": text, **metadata})
-
-
-class _Frozen:
-    """Flags once they are built. A recipe copied from 0.1.0 may write to them, so a write warns and takes effect.
-
-    The tests make that warning an error within the package.
-    """
-
-    __slots__ = ("_built",)
-
-    def __post_init__(self) -> None:
-        getattr(super(), "__post_init__", lambda: None)()
-        self._built = True
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if hasattr(self, "_built"):
-            text = f"{name} is a flag, which holds what the user said. Make a copy with dataclasses.replace."
-            warnings.warn(text, DeprecationWarning, stacklevel=2)
-        super().__setattr__(name, value)
-
-
 @dataclass
-class _DataFlags(_Frozen, DataArguments):
-    pass
-
-
-@dataclass
-class _MixtureFlags(_Frozen, DatasetMixtureConfig):
-    pass
-
-
-@dataclass
-class ModelArguments(_Frozen, ModelConfig):
+class ModelArguments(ModelConfig):
     """TRL's `ModelConfig` for any PEFT method. Unset sizes stay `None`, so that the method's own default applies."""
 
-    dtype: str | None = _flag(
+    dtype: str | None = flag(
         "The weights' type. Unset: float32 on a CPU, bfloat16 on a GPU that has it. auto: as stored.",
         choices=["auto", "bfloat16", "float16", "float32"],
     )
-    peft_type: str | None = _flag(
+    peft_type: str | None = flag(
         "Train an adapter instead of the whole model: curlora, lora, adalora, ia3, p_tuning, prefix_tuning, "
         "prompt_tuning or another PEFT method."
     )
-    peft_kwargs: dict[str, Any] | None = field(
-        default=None, metadata={"help": "More fields of the method's PEFT config, as a JSON object."}
-    )
-    lora_r: int | None = _flag("The adapter's rank. Unset: the method's own default.")
-    lora_alpha: float | None = _flag("The adapter's scale. Unset: the method's own default.")
-    lora_dropout: float | None = _flag("Dropout on the adapter's input. Unset: the method's own default.")
-    add_tokens: list[str] | None = _flag("Words or markup to make single tokens of, or a file with one on each line.")
-    add_special_tokens: list[str] | None = _flag("Like --add_tokens, for markers that decoding can skip.")
-    freeze_layers: list[str] | None = field(
-        default=None,
-        metadata={"help": "Layers that do not train: numbers from 0, ranges such as 0-3, embeddings, or module names."},
+    peft_kwargs: dict[str, Any] | None = flag("More fields of the method's PEFT config, as a JSON object.")
+    lora_r: int | None = flag("The adapter's rank. Unset: the method's own default.")
+    lora_alpha: float | None = flag("The adapter's scale. Unset: the method's own default.")
+    lora_dropout: float | None = flag("Dropout on the adapter's input. Unset: the method's own default.")
+    add_tokens: list[str] | None = flag("Words or markup to make single tokens of, or a file with one on each line.")
+    add_special_tokens: list[str] | None = flag("Like --add_tokens, for markers that decoding can skip.")
+    freeze_layers: list[str] | None = flag(
+        "Layers that do not train: numbers from 0, ranges such as 0-3, embeddings, or module names."
     )
 
 
 @dataclass
-class RunArguments(_Frozen):
-    overwrite_output_dir: bool = _flag("Replace the run that output_dir already holds.", False)
-    gpu_memory: str | None = _flag("Plan for this much memory on each GPU, such as 24GiB. Unset: the card's own.")
-    host_memory: str | None = _flag("Plan for this much RAM, such as 32GiB. Unset: this machine's.")
-    hub_old_exports: str | None = _flag(
+class RunArguments:
+    overwrite_output_dir: bool = flag("Replace the run that output_dir already holds.", False)
+    gpu_memory: str | None = flag("Plan for this much memory on each GPU, such as 24GiB. Unset: the card's own.")
+    host_memory: str | None = flag("Plan for this much RAM, such as 32GiB. Unset: this machine's.")
+    hub_old_exports: str | None = flag(
         "What becomes of GGUF and ONNX files and Modelfiles that someone else put in the repo.", choices=OLD_EXPORTS
     )
 
@@ -103,7 +65,7 @@ class HubTarget:
 class Flags:
     """A parsed command line. `given` holds only what the user set, as a flag or in YAML.
 
-    All of it is frozen but `training`, the trainer's arguments, which take the plan's choices and a recipe's changes.
+    Only `training`, the trainer's arguments, changes afterwards: it takes the plan's choices and a recipe's changes.
     """
 
     data: DataArguments
@@ -159,8 +121,8 @@ def parse_flags(
             raise InputError(f"the flags were refused: {' '.join(str(error).split())}") from error
 
     return Flags(
-        data=build(_DataFlags),
-        mixture=build(_MixtureFlags),
+        data=build(DataArguments),
+        mixture=build(DatasetMixtureConfig),
         model=build(ModelArguments),
         training=build(config_class),
         run=build(RunArguments),
@@ -222,7 +184,9 @@ def _check_stages(given: dict[str, Any]) -> None:
         raise InputError(f"--{best[0]} keeps the best model, but --load_best_model_at_end is false. Keep one.")
     if given.get("do_eval") is False:
         wants = [name for name in ("eval_dataset_name", "eval_steps", *best) if given.get(name)]
-        if wants := wants or ["eval_strategy"] * (given.get("eval_strategy", "no") != "no"):
+        if given.get("eval_strategy", "no") != "no":
+            wants.append("eval_strategy")
+        if wants:
             raise InputError(f"--{wants[0]} needs evaluation, but --do_eval is false. Keep one.")
     if given.get("do_train") is False:
         if given.get("do_eval") is False and not given.get("do_predict"):

@@ -1,5 +1,4 @@
 """The flags of the task recipes, beside those that every recipe takes."""
-# ruff: noqa: RUF009
 
 from dataclasses import dataclass
 

@@ -1,7 +1,6 @@
-import copy
 import os
 import shlex
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import pytest
 
@@ -142,15 +141,3 @@ def test_help_shows_a_copied_recipes_own_flag_and_help_all_shows_the_rest(capsys
         pages.append(capsys.readouterr().out)
     assert ["How loud." in page for page in pages] == [True, True]
     assert ["--adam_epsilon" in page for page in pages] == [False, True]
-
-
-@pytest.mark.parametrize("name", ["model.dtype", "data.dataset_name", "mixture.streaming", "run.gpu_memory"])
-def test_a_write_to_a_flag_warns_a_recipe_and_fails_the_package(name):
-    flags = parse()
-    part, field_name = getattr(flags, name.split(".")[0]), name.split(".")[1]
-    assert copy.deepcopy(part) == part == replace(part)
-    with pytest.raises(DeprecationWarning, match=f"{field_name} is a flag"):
-        exec(f"flags.{name} = 'new'", {"__name__": "chunk_trl.launch.run", "flags": flags})
-    with pytest.warns(DeprecationWarning, match=f"{field_name} is a flag"):
-        setattr(part, field_name, "new")
-    assert getattr(part, field_name) == "new"
