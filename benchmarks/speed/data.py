@@ -70,7 +70,7 @@ def write_extremes(source: Path, folder: Path) -> int:
 
 
 def read(path: Path, model: str) -> int:
-    return sum(isinstance(row, Row) for row in SampleReader(DataArguments(), task="sft").read(file_part(path)))
+    return sum(isinstance(row, Row) for row in SampleReader(DataArguments()).read(file_part(path)))
 
 
 def read_and_tokenize(path: Path, model: str) -> int:

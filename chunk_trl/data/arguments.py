@@ -6,6 +6,7 @@ from typing import Any
 from trl import ScriptArguments
 
 from chunk_trl.data.layouts.columns import FORMATS
+from chunk_trl.data.sources.locate import InMemory, name_of
 
 
 def flag(text: str, default: Any = None, **metadata: Any) -> Any:
@@ -15,6 +16,8 @@ def flag(text: str, default: Any = None, **metadata: Any) -> Any:
 @dataclass
 class DataArguments(ScriptArguments):
     """TRL's `ScriptArguments`, plus held-out data and the flags for files that cannot be understood unaided.
+
+    `dataset_name` and `eval_dataset_name` may also be a `datasets.Dataset`, a `DatasetDict` or a stream.
 
     Example:
         DataArguments(dataset_name="faq.csv", column_map=["Frage=question", "Antwort=answer"])
@@ -30,3 +33,10 @@ class DataArguments(ScriptArguments):
     chat_template_kwargs: dict[str, Any] | None = flag(
         'A JSON object for the chat template, such as {"enable_thinking": false}. A row\'s own column wins.'
     )
+
+    def __post_init__(self) -> None:
+        for name in ("dataset_name", "eval_dataset_name"):
+            if (data := getattr(self, name)) is not None:
+                setattr(self, name, name_of(data))
+        if isinstance(self.dataset_name, InMemory) and self.dataset_name.is_stream:
+            self.dataset_streaming = True

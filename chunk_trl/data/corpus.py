@@ -1,7 +1,6 @@
 """The entry point that the pretraining recipe and `chunk-trl inspect` share: raw text in, blocks of tokens out."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from chunk_trl.data.arguments import DataArguments
 from chunk_trl.data.inspection import CorpusInspection, Tally
+from chunk_trl.data.layouts.columns import DOCUMENTS
 from chunk_trl.data.layouts.reader import Row, SampleReader
 from chunk_trl.data.layouts.samples import Raw
 from chunk_trl.data.pipeline import Kept, count_lost
@@ -121,7 +121,7 @@ def prepare_pretrain(
         raise InputError(f"--dataset_format {data_args.dataset_format}: pretraining reads raw text. Use chunk-trl sft.")
     if data_args.chat_template_kwargs:
         raise InputError("--chat_template_kwargs: pretraining uses no chat template. Remove it, or use chunk-trl sft.")
-    reader = SampleReader(replace(data_args, dataset_format="text"), task="pretrain", text_column=dataset_text_field)
+    reader = SampleReader(data_args, DOCUMENTS, text_column=dataset_text_field)
     unit = _Blocks(reader, DocumentEncoder(tokenizer), max_length, document_unit, data_args.skip_bad_rows)
     sides = load_sides(data_args, mixture, reader, unit, seed, Tally(show=show))
     train, stops = sides.train, {unit.encoder.eos: unit.encoder.eos_id}

@@ -171,12 +171,12 @@ class Inspection:
     stop_tokens: dict[str, int]
     notes: list[str]
     warnings: list[str]
+    noun = "row"
 
     def summary(self) -> str:
         remarks = [*(f"Note: {note}" for note in self.notes), *(f"Warning: {warning}" for warning in self.warnings)]
         first, *rest = self._counts()
-        noun = "block" if self.task == "pretrain" else "row"
-        sources = [source.line(noun, self.train_rows) for source in self.sources] if len(self.sources) > 1 else []
+        sources = [source.line(self.noun, self.train_rows) for source in self.sources] if len(self.sources) > 1 else []
         return "\n".join([first, *sources, *rest, *remarks])
 
     def _counts(self) -> list[str]:
@@ -226,6 +226,7 @@ class CorpusInspection(Inspection):
     """The tally's rows are documents and its sequences are blocks; `train_rows` and `eval_rows` count blocks."""
 
     document_unit: str
+    noun = "block"
 
     def _counts(self) -> list[str]:
         tally, size = self.tally, self.max_length or 1

@@ -9,6 +9,7 @@ from datasets import Dataset, IterableDataset
 
 from chunk_trl.data.arguments import DataArguments
 from chunk_trl.data.inspection import Inspection, Tally
+from chunk_trl.data.layouts.columns import PAIRS
 from chunk_trl.data.layouts.reader import SampleReader
 from chunk_trl.data.layouts.samples import EMPTY_PROMPT
 from chunk_trl.data.pipeline import Kept, Pipeline
@@ -105,7 +106,7 @@ def prepare_sft(
     """
     answers_only, keep_end = completion_only_loss is not False, truncation_mode == "keep_end"
     encoder = SFTEncoder(tokenizer, max_length, answers_only=answers_only, keep_end=keep_end)
-    reader = SampleReader(data_args, task="sft", text_column=dataset_text_field)
+    reader = SampleReader(data_args, text_column=dataset_text_field)
     pipeline = Pipeline(reader, encoder, data_args.skip_bad_rows, dataset_num_proc or 1)
     return _prepare(data_args, mixture, pipeline, row_limit, seed, show)
 
@@ -125,7 +126,7 @@ def prepare_dpo(
     """As `prepare_sft`, for preference pairs: the columns are `prompt_ids`, `chosen_ids` and `rejected_ids`."""
     if truncation_mode != "keep_start":
         raise InputError(f"--truncation_mode {truncation_mode} would give a pair's answers different prompts.")
-    reader, encoder = SampleReader(data_args, task="dpo"), PairEncoder(tokenizer, max_length)
+    reader, encoder = SampleReader(data_args, PAIRS), PairEncoder(tokenizer, max_length)
     pipeline = Pipeline(reader, encoder, data_args.skip_bad_rows, dataset_num_proc or 1)
     return _prepare(data_args, mixture, pipeline, row_limit, seed, show)
 

@@ -142,7 +142,7 @@ def load_sides(args: DataArguments, mixture: Any, reader: SampleReader, unit: Un
         held_out,
         held_tally,
         {
-            "task": reader.task,
+            "task": reader.kind.name,
             "format": layout,
             "tally": tally,
             "sources": counts,

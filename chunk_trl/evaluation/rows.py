@@ -9,6 +9,7 @@ import numpy as np
 
 from chunk_trl.data import DataArguments
 from chunk_trl.data.inspection import Tally
+from chunk_trl.data.layouts.columns import ANSWERS, DOCUMENTS, PAIRS
 from chunk_trl.data.layouts.reader import Dropped, Row, SampleReader
 from chunk_trl.data.layouts.samples import Chat, Pair, Raw, Sample
 from chunk_trl.data.pipeline import count_lost
@@ -71,12 +72,12 @@ def read_held_out(
     keep_trained: bool,
 ) -> HeldOut:
     """The first `max_rows` different rows that every tokenizer can take, and whose digests are not in `trained`."""
-    scout = SampleReader(args, task="sft")
+    scout = SampleReader(args)
     parts = _parts(str(args.dataset_name), args.dataset_config, args.dataset_test_split, scout)
     for part in parts:
         next((row for row in scout.read(part) if isinstance(row, Row)), None)
     pairs = bool(scout.formats) and all(name.startswith("preference") for name in scout.formats)
-    reader = SampleReader(args, task="dpo" if pairs else "sft")
+    reader = SampleReader(args, PAIRS if pairs else ANSWERS)
     encoders: list[Encoder] = [
         PairEncoder(each, max_length) if pairs else SFTEncoder(each, max_length, answers_only=True, keep_end=False)
         for each in tokenizers
@@ -187,7 +188,7 @@ def read_general_text(
         dataset_format="text", dataset_encoding=args.dataset_encoding, skip_bad_rows=args.skip_bad_rows
     )
     name, _, config = name.partition("::")
-    reader, encoder = SampleReader(args, task="pretrain"), DocumentEncoder(tokenizer)
+    reader, encoder = SampleReader(args, DOCUMENTS), DocumentEncoder(tokenizer)
     parts = _parts(name, config or None, "test", reader)
 
     def passages() -> Iterator[Passage]:

@@ -49,7 +49,7 @@ def _add_named_data(rows: TrainedRows, flags: dict[str, Any]) -> None:
     )
     if (data.dataset_name or mixture.datasets) and not (data.dataset_streaming or mixture.streaming):
         data.eval_dataset_name = None
-        reader = SampleReader(data, task="sft", text_column=flags.get("dataset_text_field", "text"))
+        reader = SampleReader(data, text_column=flags.get("dataset_text_field", "text"))
         for source in find_sources(data, mixture, reader.reading).train:
             for part in source.parts:
                 rows.add_part(reader, part)

@@ -58,6 +58,21 @@ COLUMNS = frozenset(
 
 
 @dataclass(frozen=True)
+class RowKind:
+    """What an objective wants of a row. `name` is that of the objective, as an inspection reports it."""
+
+    name: str
+    format: str | None = None  # the only one that it reads
+    pairs: bool = False  # of a preference row, the rejected answer is kept too
+    corpus: bool = False  # rows are documents, and any text file is one
+
+
+ANSWERS = RowKind("sft")
+PAIRS = RowKind("dpo", "preference", pairs=True)
+DOCUMENTS = RowKind("pretrain", "text", corpus=True)
+
+
+@dataclass(frozen=True)
 class Layout:
     """A format, and for each part that it requires, the folded name of the column that holds it."""
 
@@ -84,12 +99,10 @@ class Layout:
         return parts
 
 
-def detect(columns: Iterable[str], *, task: str, forced: str, mapped: Iterable[str]) -> Layout | None:
+def detect(columns: Iterable[str], *, kind: RowKind, forced: str, mapped: Iterable[str]) -> Layout | None:
     """The one layout that fits these folded column names, or None. Raises `BadRow` if several fit equally well."""
     present = set(columns)
-    if task == "dpo":
-        groups = [["preference"]]
-    elif forced != "auto":
+    if forced != "auto":
         groups = [[forced]]
     else:
         groups = [[name for name in FORMATS if name not in _LAST_RESORTS], *([name] for name in _LAST_RESORTS)]
@@ -97,7 +110,7 @@ def detect(columns: Iterable[str], *, task: str, forced: str, mapped: Iterable[s
         # Beside a pair of answers, the conversation is their prompt.
         groups[0] = [name for name in groups[0] if "chat" not in _SHAPES[name]]
     fits = [(rank, fit) for rank, group in enumerate(groups) for name in group for fit in _fits(name, present)]
-    if not fits and task == "dpo":
+    if not fits and kind.pairs:
         # ms-swift adds the rejected answer to a row that is made for SFT.
         shape = _PAIR | {"chosen": _ANSWER if present.intersection(_ANSWER) else _CHAT}
         fits = [(0, fit) for fit in _fits("preference", present, shape)]
@@ -135,19 +148,17 @@ def _fits(name: str, present: set[str], shape: _Parts | None = None) -> list[Lay
     return layouts
 
 
-def nothing_fits(fields: Mapping[str, Any], *, task: str, forced: str, from_table: bool) -> str:
+def nothing_fits(fields: Mapping[str, Any], *, kind: RowKind, forced: str, from_table: bool) -> str:
     names = list(fields)
     found = ", ".join(quoted(name, 30) for name in names[:12]) or "none"
-    if task == "dpo":
-        wanted, targets = "DPO needs chosen and rejected", ["chosen", "rejected"]
-    elif forced != "auto":
+    if forced != "auto":
         targets = [names[0] for names in _SHAPES[forced].values()]
-        wanted = f"--dataset_format {forced} needs {' and '.join(targets)}"
+        wanted = f"{kind.name.upper() if kind.format else f'--dataset_format {forced}'} needs {' and '.join(targets)}"
     else:
         wanted = "known are messages, conversations, prompt + completion, question + answer, instruction + output, text"
         targets = ["question", "answer"]
     example = " ".join(f"YOUR_COLUMN={target}" for target in targets)
-    if task == "sft" and forced == "auto" and (chats := [name for name in names if is_chat(fields[name])]):
+    if forced == "auto" and (chats := [name for name in names if is_chat(fields[name])]):
         example = f"{quoted(fold(chats[0]))[1:-1]}=messages"
     header = " If these are data and not names, add a header line." if from_table else ""
     return f"no layout has the columns {found} ({wanted}).{header} Name yours with --column_map {example}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from chunk_trl.data.layouts.columns import COLUMNS, FORMATS, Layout, detect, nothing_fits
+from chunk_trl.data.layouts.columns import ANSWERS, COLUMNS, FORMATS, Layout, RowKind, detect, nothing_fits
 from chunk_trl.data.layouts.members import as_weight, is_empty
 from chunk_trl.data.layouts.messages import ROLES, MessageReader
 from chunk_trl.data.layouts.renaming import Renaming, parse_map, unused_note
@@ -55,16 +55,16 @@ class Dropped:
 
 
 class SampleReader:
-    def __init__(self, args: "DataArguments", *, task: str, text_column: str = "text") -> None:
+    def __init__(self, args: "DataArguments", kind: RowKind = ANSWERS, *, text_column: str = "text") -> None:
         if args.dataset_format not in ("auto", *FORMATS):
             raise InputError(f"--dataset_format {args.dataset_format}: choose from auto, {', '.join(FORMATS)}.")
-        self.task, self.forced = task, args.dataset_format
+        self.kind, self.forced = kind, kind.format or args.dataset_format
         renames = parse_map(args.column_map, "--column_map", COLUMNS | {"unused"})
         self.columns = Renaming(renames | ({} if text_column == "text" else {fold(text_column): "text"}), COLUMNS)
         self._mapped = {column for column, target in renames.items() if target != "unused"}
         self.roles = parse_map(args.role_map, "--role_map", ROLES)
         wanted = COLUMNS.union(self.columns.renames)
-        self.reading = Reading(wanted, args.dataset_encoding, text_column, corpus=task == "pretrain", marks=_MAY_JUDGE)
+        self.reading = Reading(wanted, args.dataset_encoding, text_column, corpus=kind.corpus, marks=_MAY_JUDGE)
         self.streams = False  # whether the rows are read while training runs
         self.formats: dict[str, None] = {}
         self.unused_keys: dict[str, None] = {}
@@ -102,8 +102,8 @@ class SampleReader:
     def notes(self) -> list[str]:
         unused = self.columns.notes() + unused_note("Keys in messages and tools", self.unused_keys)
         pairs = "These are preference pairs. SFT trains on the chosen answers; `inspect --task dpo` shows both."
-        chosen_only = self.task == "sft" and any(name.startswith("preference") for name in self.formats)
-        return self.reading.notes + unused + [pairs] * chosen_only
+        chosen_only = not self.kind.pairs and any(name.startswith("preference") for name in self.formats)
+        return self.reading.notes + unused + ([pairs] if chosen_only else [])
 
     def require_mapped_columns(self) -> None:
         """Once the data is read. With a mistyped name, the column that was meant would be left out."""
@@ -115,7 +115,7 @@ class SampleReader:
 
     def _detect(self, record: Record) -> Layout | None:
         columns, mapped = map(self.columns.name, record.fields), self.columns.mapped(record.fields)
-        return detect(columns, task=self.task, forced=self.forced, mapped=mapped)
+        return detect(columns, kind=self.kind, forced=self.forced, mapped=mapped)
 
     def _layout(self, records: list[Record]) -> Layout:
         """The layout of most of these rows, so that a faulty first row is blamed and not the others."""
@@ -130,7 +130,7 @@ class SampleReader:
         if votes:
             return votes.most_common(1)[0][0]
         first = records[0]
-        misfit = nothing_fits(first.fields, task=self.task, forced=self.forced, from_table=first.from_table)
+        misfit = nothing_fits(first.fields, kind=self.kind, forced=self.forced, from_table=first.from_table)
         raise InputError(doubt or f"{first.place}: {misfit}.")
 
     def _label(self, record: Record) -> Any:
@@ -162,7 +162,7 @@ class SampleReader:
         keys: dict[str, None] = {}
         builder = Builder(layout, row, record.from_table, MessageReader(self.roles, keys), self.options)
         self.columns.leave(row, builder.columns.values())
-        sample = builder.build(self.task)
+        sample = builder.build(self.kind)
         self.columns.leave(row, builder.used)  # A layout has columns that not each of its forms can use.
         self._refuse_unclear_verdict(row, record.place)
         self.unused_keys.update(keys if len(self.unused_keys) < 100 else {})

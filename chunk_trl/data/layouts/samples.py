@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from chunk_trl.data.layouts.columns import LOSS_MASKS, Layout
+from chunk_trl.data.layouts.columns import LOSS_MASKS, Layout, RowKind
 from chunk_trl.data.layouts.members import as_text, as_weight, is_empty, plain
 from chunk_trl.data.layouts.messages import MEDIA, Message, MessageReader, is_chat
 from chunk_trl.data.layouts.tools import has_arrow_nulls, number_calls, read_tools
@@ -78,13 +78,13 @@ class Builder:
         self.reader, self.options = reader, options
         self.used = {column for column in self.columns.values() if is_empty(row[column])}
 
-    def build(self, task: str) -> Sample:
+    def build(self, kind: RowKind) -> Sample:
         """Raises `BadRow` or `Drop`."""
         self.heed_marks()
-        sample = self.sample(self.format, task)
+        sample = self.sample(self.format, kind)
         # A column of images may not have been decoded, and then holds None.
         media = [column for column in self.row if MEDIA.fullmatch(column) and self.row[column] not in ([], "")]
-        if media and task != "pretrain" and (found := _PLACEHOLDER.search(json.dumps(sample, default=vars))):
+        if media and not kind.corpus and (found := _PLACEHOLDER.search(json.dumps(sample, default=vars))):
             raise BadRow(
                 f'{found[0]} stands for something in the column "{media[0]}", and only text can be trained on. '
                 f"To train on it as it is, add --column_map {media[0]}=unused"
@@ -103,7 +103,7 @@ class Builder:
             if not is_class and as_weight(value) in (0, 1) and not as_weight(self.value(part)):
                 raise Drop(NOT_TO_BE_LEARNED)
 
-    def sample(self, format: str, task: str) -> Sample:
+    def sample(self, format: str, kind: RowKind) -> Sample:
         if format == "tokens":
             return self.tokens()
         if format == "text":
@@ -111,7 +111,7 @@ class Builder:
                 raise Drop("empty text")
             return Raw("", self.text("text"))
         if format == "preference":
-            return self.pair(task)
+            return self.pair(kind)
         if "chat" in self.columns:
             return self.chat([], self.messages("chat", embedded(self.value("mask") or [], '"loss_mask"')))
         if format == "prompt_completion" and not self.holds_chat("prompt") and not self.holds_chat("answer"):
@@ -193,7 +193,7 @@ class Builder:
         tools = read_tools(self.value("tools") or self.reader.tools, self.reader.unused)
         return Chat(messages[: answers[-1] + 1], answers, tools, options)
 
-    def pair(self, task: str) -> Sample:
+    def pair(self, kind: RowKind) -> Sample:
         sides = ("chosen", "rejected")
         column = self.columns.get("prompt", "prompt")
         answers: list[Chat | Raw]
@@ -206,11 +206,11 @@ class Builder:
                 prompt = texts[0][: shared_length(*texts)]
                 prompt = _LAST_WORD.sub("", prompt[::-1], count=1)[::-1]
                 texts = [text[len(prompt) :] for text in texts]
-            answers = [_raw(prompt, text) for text in texts[: 2 if task == "dpo" else 1]]
+            answers = [_raw(prompt, text) for text in texts[: 2 if kind.pairs else 1]]
         else:
             chosen, rejected = (self.answer(side) for side in sides)
             if chosen and chosen[0]["role"] != "assistant":  # Each side is a whole conversation.
-                if task == "dpo" and rejected and rejected[0]["role"] == "assistant":  # Or the chosen one alone.
+                if kind.pairs and rejected and rejected[0]["role"] == "assistant":  # Or the chosen one alone.
                     if chosen[-1]["role"] != "assistant":
                         raise BadRow(f'"{self.columns["chosen"]}" does not end in the answer that is chosen')
                     rejected = chosen[:-1] + rejected
@@ -218,14 +218,14 @@ class Builder:
                 while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
                     shared += 1
                 history, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-                if task == "dpo" and any(side[0]["role"] != "assistant" for side in (chosen, rejected) if side):
+                if kind.pairs and any(side[0]["role"] != "assistant" for side in (chosen, rejected) if side):
                     raise BadRow("the chosen and the rejected conversation differ before the answer")
             elif self.holds_chat("prompt") or column.startswith(("messages", "conversation")):
                 history = self.messages("prompt")
             else:
                 history = self.question()
-            answers = [self.chat(history, side) for side in (chosen, rejected)[: 2 if task == "dpo" else 1]]
-        if task != "dpo":
+            answers = [self.chat(history, side) for side in (chosen, rejected)[: 2 if kind.pairs else 1]]
+        if not kind.pairs:
             self.used.discard(self.columns["rejected"])
             return answers[0]
         if answers[0] == answers[1]:

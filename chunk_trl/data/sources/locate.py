@@ -1,4 +1,4 @@
-"""Turn a name (a file, a folder, a glob, a `save_to_disk` folder or a Hub id) into splits of readable parts."""
+"""Turn a name (a file, a folder, a glob, a Hub id, or that of data in memory) into splits of readable parts."""
 
 import difflib
 import glob
@@ -9,6 +9,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import datasets
+import xxhash
+from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 from chunk_trl.data.readers.columnar import read_dataset
 from chunk_trl.data.readers.files import CORPUS_KINDS, KINDS, kind_by_name, read_file
@@ -39,6 +43,40 @@ class Part:
         return {self.name}.union(*(part.origins for part in self.cut_from))
 
 
+class InMemory(str):
+    """The name of a `datasets` object, which it carries as `rows`. It goes wherever a path or a Hub id does."""
+
+    rows: Dataset | DatasetDict | IterableDataset | IterableDatasetDict
+
+    def __str__(self) -> str:
+        return self
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.rows, IterableDataset | IterableDatasetDict)
+
+
+def name_of(data: object) -> str:
+    """A path as text, or a name for data in memory. A `Dataset`'s is made from its rows, so a resume knows it again."""
+    if isinstance(data, str | os.PathLike):
+        return os.fspath(data)
+    if isinstance(data, IterableDataset | IterableDatasetDict):
+        name = InMemory(f"the {type(data).__name__}")
+    elif isinstance(data, Dataset | DatasetDict):
+        digest = xxhash.xxh3_64()
+        for split, rows in data.items() if isinstance(data, DatasetDict) else [(UNSPLIT, data)]:
+            for batch in rows.with_format("arrow").iter(256):
+                digest.update(ascii([split, batch.to_pydict()]).encode())
+        name = InMemory(f"{type(data).__name__} {digest.hexdigest()}")
+    else:
+        raise InputError(
+            f"Data cannot be a {type(data).__name__}. Give a path, a Hub id or a datasets.Dataset, such as "
+            "Dataset.from_list(rows) or Dataset.from_pandas(table)."
+        )
+    name.rows = data
+    return name
+
+
 def file_part(path: Path) -> Part:
     return Part(str(path), partial(read_file, path))
 
@@ -65,6 +103,8 @@ def open_place(
 def _open(
     name: str, reading: Reading, wanted: tuple[str, ...], config: str | None, hub_options: dict[str, Any]
 ) -> dict[str, list[Part]]:
+    if isinstance(name, InMemory):
+        return _parts(name.rows, name)
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         if (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow"))):
@@ -165,8 +205,6 @@ def listed(names: list[str], most: int = 5) -> str:
 
 
 def _load_saved(folder: Path) -> Any:
-    import datasets
-
     try:
         return datasets.load_from_disk(str(folder.resolve()))
     except (OSError, ValueError, KeyError, IndexError) as error:
@@ -174,8 +212,6 @@ def _load_saved(folder: Path) -> Any:
 
 
 def _load_hub(name: str, config: str | None, **options: Any) -> Any:
-    import datasets
-
     try:
         return datasets.load_dataset(name, config, **options)
     except Exception as error:  # What it raises depends on the builder, the network library and the file system.

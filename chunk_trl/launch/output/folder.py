@@ -202,7 +202,7 @@ class OutputFolder:
     def _not_compared(self, record: dict[str, Any]) -> tuple[str, ...]:
         before = record.get("inputs") or {}
         unknown = [each for each in self._inputs if not (each.role in before and each.role in self._checksums)]
-        names = dict.fromkeys(each.name for each in unknown if each.files or each.on_hub)
+        names = dict.fromkeys(each.name for each in unknown if each.files or each.may_change)
         return (f"Whether {' or '.join(names)} has changed since the run is not known.",) if names else ()
 
     def _is_remnant(self, path: Path) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 
 from chunk_trl.data.readers.files import CORPUS_KINDS, kind_by_name
-from chunk_trl.data.sources.locate import matching_files
+from chunk_trl.data.sources.locate import InMemory, matching_files
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags
 from chunk_trl.model_folder.checksums import joint_checksum
@@ -38,7 +38,7 @@ class Input:
     name: str
     place: Path | None
     files: tuple[Path, ...]
-    on_hub: bool = False
+    may_change: bool = False  # unseen, as what is on the Hub may
 
 
 def find_inputs(flags: Flags) -> list[Input]:
@@ -66,7 +66,7 @@ def checksums_of(inputs: list[Input]) -> dict[str, str]:
     checksums = {}
     for each in inputs:
         with suppress(OSError):  # loading it gives the message
-            if each.files and not each.on_hub:
+            if each.files and not each.may_change:
                 checksums[each.role] = joint_checksum(each.files)
     return checksums
 
@@ -106,7 +106,7 @@ def _model(role: str, name: str, revision: str | None) -> Iterator[Input]:
         yield Input(role, name, folder, tuple(file for file in files if file not in others), folder != place)
         yield Input(f"the tokenizer of {role}", name, folder, companions, folder != place)
     else:
-        yield Input(role, name, None, (), on_hub=True)
+        yield Input(role, name, None, (), may_change=True)
 
 
 def _companions(folder: Path) -> tuple[Path, ...]:
@@ -122,6 +122,8 @@ def _in_cache(name: str, revision: str | None) -> Path | None:
 
 
 def _data(role: str, name: str, output: Path) -> Input:
+    if isinstance(name, InMemory):  # A Dataset's name changes with its rows; a stream's cannot.
+        return Input(role, name, None, (), may_change=name.is_stream)
     place = Path(name).expanduser()
     if os.path.isdir(place):
         inside = (file for file in sorted(place.rglob("*")) if kind_by_name(file, CORPUS_KINDS) and file.is_file())
@@ -131,7 +133,7 @@ def _data(role: str, name: str, output: Path) -> Input:
     try:
         return Input(role, name, None, tuple(matching_files(name)))
     except (ValueError, OSError):
-        return Input(role, name, None, (), on_hub=True)
+        return Input(role, name, None, (), may_change=True)
 
 
 def _named_in(entry: Any) -> list[str]:
