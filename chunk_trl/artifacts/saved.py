@@ -1,8 +1,7 @@
 """A finished model as a user names it: a folder or a Hub id, whole or an adapter. Find it, its base, and load it."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,6 @@ import psutil
 import torch
 import transformers
 from peft import PeftModel, load_peft_weights
-from safetensors import SafetensorError
-from transformers.utils import cached_file
 
 from chunk_trl.artifacts.base import SAMPLE, differing
 from chunk_trl.artifacts.fingerprint import provenance
@@ -20,7 +17,7 @@ from chunk_trl.artifacts.fingerprint.probe import as_list, end_of_turn
 from chunk_trl.artifacts.fingerprint.record import read_fingerprint
 from chunk_trl.errors import InputError
 from chunk_trl.model_folder import files, shards
-from chunk_trl.model_folder.source import Base, is_hub_id
+from chunk_trl.model_folder.source import Base, is_hub_id, loading, locate
 from chunk_trl.models.own_class import auto_class
 
 _BESIDE_WEIGHTS = (*files.TOKENIZER, *files.PROCESSOR, files.GENERATION_CONFIG, files.FINGERPRINT, files.CARD)
@@ -150,9 +147,12 @@ def find_model(
 ) -> SavedModel:
     """A Hub id is downloaded. An adapter lies on `base` if it was trained on that, or if its own base is gone."""
     name = os.fspath(name)
-    with _loading(name, f"{what} {name} is no folder, and cannot be had from the Hub"):
-        folder = _download(name, revision) if is_hub_id(name) else Path(name).expanduser()
-    found = SavedModel(name, files.model_folder(folder), folder.name if is_hub_id(name) else None)
+    repo = locate(name, revision, what)
+    if repo.commit:
+        with _loading(name):
+            _download(repo)
+    folder = files.model_folder(repo.folder)
+    found = SavedModel(name, folder, repo.commit)
     if not files.is_adapter(folder):
         return found
     config, fingerprint = files.read_json(folder / files.ADAPTER_CONFIG), read_fingerprint(folder)
@@ -166,20 +166,12 @@ def find_model(
     return SavedModel(name, folder, found.commit, under)
 
 
-def _download(name: str, revision: str | None) -> Path:
-    try:
-        config = Path(cached_file(name, files.CONFIG, revision=revision))
-    except OSError as no_model:
-        try:
-            config = Path(cached_file(name, files.ADAPTER_CONFIG, revision=revision))
-        except OSError:
-            raise no_model from None
-    repo, whole = Base(name, config.parent, config.parent.name), config.name == files.CONFIG
+def _download(repo: Base) -> None:
+    whole = (repo.folder / files.CONFIG).is_file()
     if not (repo.checkpoint() if whole else repo.file(files.ADAPTER_WEIGHTS)):
         repo.file(files.PICKLES[0] if whole else "adapter_model.bin")
     for companion in _BESIDE_WEIGHTS:
         repo.file(companion)
-    return repo.folder
 
 
 def _recorded(name: str | None, revision: str | None, tuned: str) -> SavedModel:
@@ -191,12 +183,5 @@ def _recorded(name: str | None, revision: str | None, tuned: str) -> SavedModel:
         raise InputError(f"The base of {tuned} is not where its run had it; name it with --base. {error}") from error
 
 
-@contextmanager
-def _loading(name: str, failure: str = "") -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
-        reason = " ".join(str(error).split())[:300].rstrip(".")
-        raise InputError(f"{failure or f'{name} cannot be loaded'}: {reason}.") from error
+def _loading(name: str) -> AbstractContextManager[None]:
+    return loading(name, "The model", RuntimeError)  # which is how torch refuses a tensor of another shape

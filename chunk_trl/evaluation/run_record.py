@@ -18,8 +18,8 @@ from chunk_trl.data.layouts.reader import SampleReader
 from chunk_trl.data.sources.selection import find_sources
 from chunk_trl.data.trained_rows import TrainedRows, read_trained_rows
 from chunk_trl.errors import InputError
-from chunk_trl.launch.output.inputs import MODEL, model_checksum
 from chunk_trl.model_folder import files
+from chunk_trl.model_folder.checksums import joint_checksum
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ def require_same_files(tuned: SavedModel, base: SavedModel) -> None:
 
     An adapter's base is checked when the adapter is loaded, and one on the Hub is taken at the run's commit.
     """
-    if (then := _base_checksum(tuned)) and base.commit is None and then != model_checksum(str(base.folder)):
+    then = _base_checksum(tuned)
+    if then and base.commit is None and then != joint_checksum(files.config_and_weights(base.folder)):
         raise _replaced(tuned, base)
 
 
@@ -84,7 +85,7 @@ def require_same_answers(tuned: SavedModel, base: SavedModel, model: PreTrainedM
 
 
 def _base_checksum(tuned: SavedModel) -> str | None:
-    return None if tuned.under else (_run_record(tuned).get("inputs") or {}).get(MODEL)
+    return None if tuned.under else (_run_record(tuned).get("inputs") or {}).get(files.MODEL)
 
 
 def _run_record(tuned: SavedModel) -> dict[str, Any]:

@@ -78,6 +78,11 @@ class Flags:
     given: Mapping[str, Any]
 
     @property
+    def trains(self) -> bool:
+        """False with `--do_train false`, which only scores the model."""
+        return self.given.get("do_train") is not False
+
+    @property
     def dtype(self) -> str:
         """The type to load the weights in: the flag's, unless the plan or a checkpoint chose another."""
         return getattr(self.training, "weights_dtype", None) or str(self.model.dtype)

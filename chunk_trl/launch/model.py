@@ -15,7 +15,8 @@ from chunk_trl.chunking.streaming.units import CPU, DISK
 from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import method_name
 from chunk_trl.launch.flags import Flags
-from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
+from chunk_trl.launch.source import MODEL_FLAG, Source
+from chunk_trl.model_folder.source import loading
 from chunk_trl.models import own_class
 from chunk_trl.models.adapters.bitsandbytes_internals import prevent_repacking
 from chunk_trl.models.hub_kernels import without_hub_kernels
@@ -42,10 +43,8 @@ def load_model(
     or has in another shape, and returns those of them that a new task head does not account for. The modules in
     `unquantized` stay floats on a quantized base.
     """
-    name, options = locate(str(flags.model.model_name_or_path)), hub_options(flags)
-    revision = options["revision"]
-    adapter = read_adapter_config(name, revision)
-    trains = flags.given.get("do_train") is not False
+    source = Source(flags)
+    name, adapter, trains = source.named.name, source.adapter, flags.trains
     if adapter and trains and adapter.get("num_virtual_tokens"):
         raise InputError(
             f"--model_name_or_path {name} holds virtual tokens, which PEFT cannot train further. Give its base model, "
@@ -56,12 +55,8 @@ def load_model(
             f"--model_name_or_path {name} is an adapter already. Drop --peft_type and --use_peft to train it further, "
             "or run `chunk-trl merge` on it first to start a new one."
         )
-    base, flag = name, "--model_name_or_path"
-    if adapter:
-        flag = f"the base model of {name},"
-        base, options["revision"] = locate(adapter["base_model_name_or_path"], flag), adapter.get("revision")
-
-    options |= {"dtype": flags.dtype, **_quantization(flags, bool(adapter or method_name(flags)), unquantized)}
+    quantization = _quantization(flags, bool(adapter or method_name(flags)), unquantized)
+    options = {**source.options, "dtype": flags.dtype, **quantization}
     if flags.model.attn_implementation:
         options["attn_implementation"] = flags.model.attn_implementation
     place = flags.training.chunk_weights
@@ -74,15 +69,15 @@ def load_model(
     flags.training.model_init_kwargs = None  # or TRL warns that it ignored them
 
     set_seed(flags.training.seed)  # new embedding rows are drawn at random
-    with loading(base, flag), without_hub_kernels(options):
-        config = options.get("config") or own_class.read_config(base, **options)
+    with loading(source.name, source.what), without_hub_kernels(options):
+        config = options.get("config") or own_class.read_config(source.name, **options)
         if auto_class is AutoModelForCausalLM:
             auto_class = _language_class(flags, config, name if adapter else None)
         if "quantization_config" in options:
             _spare_towers(options, config, auto_class)
         options = own_class.dequantizing(config) | options
         with building_for(place, flags.training) as built:
-            model, report = auto_class.from_pretrained(base, output_loading_info=True, **options)
+            model, report = auto_class.from_pretrained(source.name, output_loading_info=True, **options)
             built(model)
     model.loaded_revision = options["revision"]  # transformers keeps only the name
     freeze_towers(model)
@@ -90,13 +85,13 @@ def load_model(
     missing = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
     if missing := settle_head(model, missing) if settle_head else missing:
         raise InputError(
-            f"{flag} {base} lacks {len(missing)} of the tensors of a {type(model).__name__}, such as {missing[0]}, and "
-            "they would start as random numbers. Give a complete model of that kind."
+            f"{source.what} {source.name} lacks {len(missing)} of the tensors of a {type(model).__name__}, such as "
+            f"{missing[0]}, and they would start as random numbers. Give a complete model of that kind."
         )
     _fit_embedding(model, tokenizer, flags, bool(adapter))
     if adapter:
-        with loading(name):
-            return PeftModel.from_pretrained(model, name, revision=revision, is_trainable=trains)
+        with loading(name, MODEL_FLAG):
+            return PeftModel.from_pretrained(model, name, revision=source.revision, is_trainable=trains)
     return model
 
 

@@ -14,7 +14,7 @@ from chunk_trl.data.row_limit import USUAL_LENGTH, RowLimit
 from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import adapter_config
 from chunk_trl.launch.flags import Flags
-from chunk_trl.launch.task_model import read_config
+from chunk_trl.launch.source import Source
 from chunk_trl.model_folder.files import is_adapter
 from chunk_trl.models.new_tokens import new_tokens
 from chunk_trl.models.random_init import context_length
@@ -69,11 +69,12 @@ def read_rows(
 
 def _positions(flags: Flags) -> int | None:
     try:
-        config, saved_adapter = read_config(flags)
+        source = Source(flags)
+        config = source.config()
     except InputError:  # `inspect` takes a tokenizer alone, and a run is told when the model loads.
         return None
     new_adapter: PeftConfig | None = adapter_config(flags)
-    virtual = (vars(new_adapter) if new_adapter else saved_adapter or {}).get("num_virtual_tokens") or 0
+    virtual = (vars(new_adapter) if new_adapter else source.adapter or {}).get("num_virtual_tokens") or 0
     config.update(flags.training.model_init_kwargs or {})
     positions = context_length(config)
     return positions and positions - virtual

@@ -6,7 +6,8 @@ from typing import Any
 from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import method_name
 from chunk_trl.launch.flags import Flags
-from chunk_trl.launch.source import hub_options, loading, locate
+from chunk_trl.launch.source import MODEL_FLAG, hub_options
+from chunk_trl.model_folder.source import loading, pretrained_name
 from chunk_trl.models.random_init import random_model, require_context, scratch_config
 from chunk_trl.trainers.weight_streaming import building_for
 
@@ -18,8 +19,8 @@ def load_config(flags: Flags, tokenizer: Any) -> Any:
             "--from_scratch gives random weights, which an adapter or quantization would freeze. Keep one."
         )
     name = str(flags.model.model_name_or_path)
-    name = str(Path(name).expanduser()) if Path(name).expanduser().is_file() else locate(name)
-    with loading(name):
+    name = str(Path(name).expanduser()) if Path(name).expanduser().is_file() else pretrained_name(name, MODEL_FLAG)
+    with loading(name, MODEL_FLAG):
         config = scratch_config(name, tokenizer, flags.training, **hub_options(flags))
     flags.training.model_init_kwargs = None  # or TRL warns that it ignored them
     require_context(config, flags.training.max_length)

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from peft import PeftConfig
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from chunk_trl.chunking.streaming.units import DEVICE
 from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import adapter_config
 from chunk_trl.launch.flags import Flags
-from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
+from chunk_trl.launch.source import MODEL_FLAG, Source, hub_options
+from chunk_trl.model_folder.source import loading
 from chunk_trl.models.own_class import AutoLanguageModel
 from chunk_trl.planner.advice import NF4_BITS
 from chunk_trl.planner.choice import Choice, choose
@@ -130,14 +131,10 @@ def choose_for(flags: Flags, job: Job, machine: Machine) -> Choice:
 
 
 def _read_config(flags: Flags) -> tuple[Any, PeftConfig | None]:
-    name, options = locate(str(flags.model.model_name_or_path)), hub_options(flags)
-    adapter = None
-    with loading(name):
-        if read_adapter_config(name, options["revision"]):
-            adapter = PeftConfig.from_pretrained(name, revision=options["revision"])
-            name, options["revision"] = locate(str(adapter.base_model_name_or_path)), adapter.revision
-        changes = getattr(flags.training, "model_init_kwargs", None) or {}
-        return AutoConfig.from_pretrained(name, **options | changes), adapter
+    source = Source(flags)
+    with loading(source.named.name, MODEL_FLAG):
+        adapter = PeftConfig.from_pretrained(str(source.named.folder)) if source.adapter else None
+    return source.config(**getattr(flags.training, "model_init_kwargs", None) or {}), adapter
 
 
 def _bits(flags: Flags, config: Any) -> float | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags, parse_flags
-from chunk_trl.launch.task_model import read_config
+from chunk_trl.launch.source import Source
 from chunk_trl.models.precision import card_has_bf16
 from chunk_trl.tasks.task import Task
 
@@ -17,7 +17,7 @@ _OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "t5ge
 def parse_task_flags(config_class: type, task: type[Task], argv: Sequence[str], prog: str) -> Flags:
     flags = _parse(config_class, task, argv, prog)
     if flags.training.fp16 or flags.training.fp16_full_eval or flags.model.dtype == "float16":
-        config, _ = read_config(flags)
+        config = Source(flags).config()
         if config.model_type in _OVERFLOW_IN_FP16:
             bf16 = flags.training.device.type == "cuda" and card_has_bf16()
             warnings.warn(
@@ -38,7 +38,7 @@ def _parse(config_class: type, task: type[Task], argv: Sequence[str], prog: str)
     dataset = flags.data.dataset_name
     if hub := task.published(flags.extra):
         dataset = dataset or hub[0]
-    if flags.given.get("do_train") is False:
+    if not flags.trains:
         # With nothing to train on, held-out rows or rows to predict are data enough.
         dataset = dataset or flags.data.eval_dataset_name or flags.extra.predict_dataset_name
     if not dataset:

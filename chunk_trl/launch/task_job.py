@@ -41,7 +41,7 @@ class TaskJob:
         self.data = prepare(
             self.task,
             flags.data,
-            trains=flags.given.get("do_train") is not False,
+            trains=flags.trains,
             scores=flags.given.get("do_eval") is not False,
             predicts=self._args.do_predict,
             share=flags.mixture.test_split_size,

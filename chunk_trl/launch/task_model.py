@@ -12,20 +12,19 @@ from peft import PeftConfig, PeftModel, PeftType, get_peft_model
 from torch import nn
 from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
-    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForQuestionAnswering,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
+    PreTrainedConfig,
 )
-from transformers.utils import cached_file
 
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.model import load_model
-from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
-from chunk_trl.model_folder.files import FINGERPRINT
+from chunk_trl.launch.source import Source, hub_options
+from chunk_trl.model_folder.files import FINGERPRINT, read_json
 from chunk_trl.models.adapted import unwrapped
 from chunk_trl.models.adapters.targets import aim_adapter
 from chunk_trl.models.task_head import task_head
@@ -44,25 +43,17 @@ _TASK_TYPES = {
 }
 
 
-def read_config(flags: Flags) -> tuple[Any, dict[str, Any] | None]:
-    """The model's config, and the adapter's if `--model_name_or_path` is one."""
-    name, options = locate(str(flags.model.model_name_or_path)), hub_options(flags)
-    adapter = read_adapter_config(name, options["revision"])
-    if adapter is None:
-        with loading(name):
-            return AutoConfig.from_pretrained(name, **options), None
-    flag = f"the base model of {name},"
-    base = locate(adapter["base_model_name_or_path"], flag)
-    with loading(base, flag):
-        config = AutoConfig.from_pretrained(base, **options | {"revision": adapter.get("revision")})
-    # An adapter has no config.json. Its fingerprint names its labels, and virtual tokens have no fingerprint.
-    for file in (FINGERPRINT, LABELS):
-        with suppress(OSError, ValueError, KeyError):
-            record = json.loads(Path(str(cached_file(name, file, revision=options["revision"]))).read_bytes())
-            names = record.get("config", record)["id2label"]
-            _name_labels(config, [names[number] for number in sorted(names, key=int)])
-            break
-    return config, adapter
+def _read_config(source: Source) -> PreTrainedConfig:
+    """An adapter has no config.json. Its fingerprint names its labels, or for virtual tokens labels.json does."""
+    config = source.config()
+    for name in (FINGERPRINT, LABELS) if source.adapter else ():
+        if file := source.named.file(name):
+            with suppress(InputError, KeyError):
+                record = read_json(file)
+                names = record.get("config", record)["id2label"]
+                _name_labels(config, [names[number] for number in sorted(names, key=int)])
+                break
+    return config
 
 
 class TaskModel:
@@ -70,8 +61,8 @@ class TaskModel:
 
     def __init__(self, flags: Flags, peft_config: PeftConfig | None, tokenizer: Any, auto_class: Any) -> None:
         self._flags, self._peft_config, self._tokenizer = flags, peft_config, tokenizer
-        self._trains = flags.given.get("do_train") is not False
-        self.config, self._adapter = config, adapter = read_config(flags)
+        self._trains, source = flags.trains, Source(flags)
+        self.config, self._adapter = config, adapter = _read_config(source), source.adapter
         self.auto_class = auto_class or (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM)
         self.task_type, self._head_class = _TASK_TYPES[self.auto_class]
         self._check_kind()

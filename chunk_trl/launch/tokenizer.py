@@ -11,9 +11,10 @@ from transformers.utils import cached_file
 
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags
-from chunk_trl.launch.source import hub_options, loading, locate, read_adapter_config
+from chunk_trl.launch.source import MODEL_FLAG, Source, hub_options
 from chunk_trl.model_folder.companions import PROCESSOR_TEMPLATE
 from chunk_trl.model_folder.files import read_json
+from chunk_trl.model_folder.source import loading, pretrained_name
 from chunk_trl.models.new_tokens import add_tokens
 
 _FILE_NAME = re.compile(r".+\.(txt|json|csv|tsv)", re.IGNORECASE)
@@ -25,7 +26,7 @@ def load_tokenizer(flags: Flags) -> PreTrainedTokenizerBase:
 
     TRL would apply them inside the trainer, which is after our data has been tokenized.
     """
-    flag, name, options = "--model_name_or_path", str(flags.model.model_name_or_path), hub_options(flags)
+    flag, name, options = MODEL_FLAG, str(flags.model.model_name_or_path), hub_options(flags)
     advice = "Save the model's tokenizer into that folder."
     if getattr(flags.training, "from_scratch", False):
         advice = "Name one with --tokenizer_name_or_path."
@@ -34,12 +35,11 @@ def load_tokenizer(flags: Flags) -> PreTrainedTokenizerBase:
             raise InputError(f"{flag} {name} has no tokenizer. {advice}")
     if other := getattr(flags.training, "tokenizer_name_or_path", None):
         flag, options["revision"] = "--tokenizer_name_or_path", None
-        name = locate(other, flag)
+        name = pretrained_name(other, flag)
     else:
-        name = locate(name)
-        adapter = read_adapter_config(name, options["revision"])
-        if adapter and not (Path(name) / "tokenizer_config.json").is_file():
-            name, options["revision"] = adapter["base_model_name_or_path"], adapter.get("revision")
+        source = Source(flags)
+        has_own = not source.adapter or source.named.file("tokenizer_config.json")
+        name, options = (source.named.name, options) if has_own else (source.name, source.options)
     with loading(name, flag):
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
     # Given a folder with no tokenizer files, transformers builds an empty tokenizer that maps all text to nothing.
@@ -107,7 +107,7 @@ def _borrow_template(tokenizer: PreTrainedTokenizerBase, source: str) -> None:
     if Path(source).is_file():
         raise InputError(f"{flag} {source}: a template file's name must end in .jinja or .j2.")
     with loading(source, flag):
-        lender = AutoTokenizer.from_pretrained(locate(source, flag))
+        lender = AutoTokenizer.from_pretrained(pretrained_name(source, flag))
         tokenizer.chat_template = lender.get_chat_template()
     known = tokenizer.get_vocab()
     add_tokens(tokenizer, [token for token in lender.added_tokens_decoder.values() if token.content not in known])

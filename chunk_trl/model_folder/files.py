@@ -27,6 +27,7 @@ TRAINED_ROWS = "_trained_rows.npz"  # never pushed; `Trainer.push_to_hub` too le
 OBJECTIONS = "objections.json"
 TRAINER_STATE = "trainer_state.json"
 RUN_RECORD = ".run.json"
+MODEL = "the model"  # the key of the base's checksum among that record's inputs
 FORMAT_VERSION = 1
 FINGERPRINT_VERSION = 2
 
@@ -85,6 +86,12 @@ def companions_in(folder: Path) -> list[str]:
 def records_in(folder: Path) -> list[str]:
     """Our own files that may be published."""
     return _present(folder, RECORDS)
+
+
+def config_and_weights(folder: Path) -> tuple[Path, ...]:
+    others = {*companions_in(folder), *records_in(folder)}
+    found = (file for file in sorted(folder.glob("*")) if file.is_file() and belongs_to_a_model(file.name))
+    return tuple(file for file in found if file.name not in others)
 
 
 def run_files(folder: Path) -> list[Path]:

@@ -290,7 +290,7 @@ def test_the_revision_of_training_is_used_after_the_base_has_moved_on(tmp_path, 
     second = repo.commit(contents(save_base(tmp_path / "second", seed=9)))
     with pytest.raises(InputError, match=f"maker/base at revision {second[:12]} is not.*at revision {first}"):
         merge_adapter(run.folder, tmp_path / "out", revision="main")
-    with pytest.raises(InputError, match="maker/base at revision absent cannot be had"):
+    with pytest.raises(InputError, match="maker/base at revision absent cannot be loaded: it has no such revision"):
         merge_adapter(run.folder, tmp_path / "out", revision="absent")
     merged_like_live(run, tmp_path)
     (run.folder / "fingerprint.json").unlink()

@@ -33,7 +33,7 @@ from chunk_trl.artifacts.fingerprint.weights import head_is_frozen, summarize_we
 from chunk_trl.artifacts.mergeable import why_unmergeable
 from chunk_trl.errors import InputError
 from chunk_trl.model_folder import files, shards
-from chunk_trl.model_folder.source import cached_commit, is_hub_id
+from chunk_trl.model_folder.source import loaded_base
 from chunk_trl.models.adapted import active_config, plain_name, unwrapped
 from chunk_trl.models.split_weights import full_shape, is_partitioned
 
@@ -182,7 +182,8 @@ def take_baseline(model: Any, tokenizer: Any, *, revision: str | None = None, un
     known = untrained or adapter_config is not None
     columns = [_columns(values, len(tokenizer), likeliest=known) for values in scores]
     revision = revision or getattr(adapter_config, "revision", None)
-    commit = cached_commit(inner.name_or_path, revision) if is_hub_id(inner.name_or_path) else None
+    base = loaded_base(inner.name_or_path, revision)
+    commit = base.commit if base else None
     values = pick(scores, columns) if known else None
     return Baseline(probes, columns, values, commit, _marks(inner, adapter_config), describe_layout(inner, commit))
 

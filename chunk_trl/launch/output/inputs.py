@@ -7,25 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
-
 from chunk_trl.data.readers.files import CORPUS_KINDS, kind_by_name
 from chunk_trl.data.sources.locate import InMemory, matching_files
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags
 from chunk_trl.model_folder.checksums import joint_checksum
-from chunk_trl.model_folder.files import (
-    ADAPTER_CONFIG,
-    CONFIG,
-    belongs_to_a_model,
-    companions_in,
-    records_in,
-    run_files,
-)
+from chunk_trl.model_folder.files import ADAPTER_CONFIG, MODEL, companions_in, config_and_weights, run_files
+from chunk_trl.model_folder.source import Base, loaded_base
 from chunk_trl.trainers.checkpoints.files import list_checkpoints
 from chunk_trl.trainers.checkpoints.validation import read_json
 
-MODEL, BASE, DATA = "the model", "the adapter's base", "the training data"
+BASE, DATA = "the adapter's base", "the training data"
 _OTHER_DATA = {"eval_dataset_name": "the held-out data", "predict_dataset_name": "the data to predict"}
 _LENDERS = {"tokenizer_name_or_path": "the tokenizer", "chat_template_path": "the chat template"}
 
@@ -71,11 +63,6 @@ def checksums_of(inputs: list[Input]) -> dict[str, str]:
     return checksums
 
 
-def model_checksum(name: str) -> str | None:
-    """What a run that started now would record of this local model."""
-    return checksums_of(list(_model(MODEL, name, None))[:1]).get(MODEL)
-
-
 def require_inputs_survive(inputs: list[Input], output_dir: Path) -> None:
     """A run deletes or replaces its folder's checkpoints and model files. A link there is removed, not followed."""
     doomed = {path.parent.resolve() / path.name for path in (*list_checkpoints(output_dir), *run_files(output_dir))}
@@ -99,26 +86,16 @@ def _model(role: str, name: str, revision: str | None) -> Iterator[Input]:
     place = Path(name).expanduser()
     if place.is_file():  # a config, to pretrain from
         yield Input(role, name, place, (place,))
-    elif folder := place if place.is_dir() else _in_cache(name, revision):
-        companions = _companions(folder)
-        others = {*companions, *(folder / record for record in records_in(folder))}
-        files = [file for file in sorted(folder.glob("*")) if file.is_file() and belongs_to_a_model(file.name)]
-        yield Input(role, name, folder, tuple(file for file in files if file not in others), folder != place)
-        yield Input(f"the tokenizer of {role}", name, folder, companions, folder != place)
+    elif base := Base(name, place, None) if place.is_dir() else loaded_base(name, revision):
+        on_hub = base.commit is not None
+        yield Input(role, name, base.folder, config_and_weights(base.folder), on_hub)
+        yield Input(f"the tokenizer of {role}", name, base.folder, _companions(base.folder), on_hub)
     else:
         yield Input(role, name, None, (), may_change=True)
 
 
 def _companions(folder: Path) -> tuple[Path, ...]:
     return tuple(folder / name for name in companions_in(folder))
-
-
-def _in_cache(name: str, revision: str | None) -> Path | None:
-    with suppress(ValueError, OSError):  # not a Hub id
-        for file in (CONFIG, ADAPTER_CONFIG):
-            if isinstance(cached := try_to_load_from_cache(name, file, revision=revision), str):
-                return Path(cached).parent
-    return None
 
 
 def _data(role: str, name: str, output: Path) -> Input:
