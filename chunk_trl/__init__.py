@@ -8,7 +8,6 @@ from typing import Any
 # PEFT takes seconds to import, so the `chunk-trl` program registers CURLoRA itself, once it has more to do than help.
 if Path(sys.argv[0]).stem != "chunk-trl":
     import_module("chunk_trl.curlora")
-    import_module("chunk_trl.models.unused_packages").keep_unused_packages_quiet()
 
 # Loaded on first use, so that merging an adapter does not wait for TRL's trainers to import.
 _HOMES = {
@@ -26,7 +25,11 @@ _HOMES = {
     "ChunkSeq2SeqTrainer": "chunk_trl.trainers.seq2seq",
     "ChunkSeq2SeqTrainingArguments": "chunk_trl.trainers.seq2seq",
     "ChunkQuestionAnsweringTrainer": "chunk_trl.trainers.question_answering",
-    "plan_run": "chunk_trl.commands.plan",
+    "run_recipe": "chunk_trl.api.recipe",
+    "inspect_data": "chunk_trl.api.inspection",
+    "plan_run": "chunk_trl.api.plan",
+    "evaluate_model": "chunk_trl.api.evaluation",
+    "export_gguf": "chunk_trl.api.export",
     "MergeAndPushCallback": "chunk_trl.launch.push_callback",
     "check_model": "chunk_trl.artifacts.check.check_model",
     "merge_adapter": "chunk_trl.artifacts.merge.merge_adapter",

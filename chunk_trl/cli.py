@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import runpy
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -10,35 +9,18 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
-from chunk_trl.console import bars_only_on_a_terminal, escape_unencodable
+from chunk_trl import objectives
+from chunk_trl.console import bars_only_on_a_screen, escape_unencodable
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.launch.parser.help import COMMANDS as TAKE_RECIPE_FLAGS
-from chunk_trl.launch.parser.help import short_help
+from chunk_trl.launch.parser.help import TOOLS, objective_file, short_help, summary
 
 _TRAINER_DEBUG = ("underflow_overflow", "tpu_metrics_debug")
 _BROKEN_PIPE = 141  # what a shell reports of a program that SIGPIPE ended
 
 Command = Callable[[list[str]], int | None]
 
-# Name -> (a file in recipes/ or "module:function", what it does). Nothing is imported until it is asked for.
-_COMMANDS = {
-    "sft": ("sft.py", "fine-tune a model on conversations, prompts with answers, or text"),
-    "dpo": ("dpo.py", "tune a model on pairs of a preferred and a rejected answer"),
-    "pretrain": ("pretrain.py", "pretrain on raw text, from a model or from scratch"),
-    "glue": ("glue.py", "classify or score one or two texts"),
-    "qa": ("qa.py", "extractive question answering"),
-    "ner": ("ner.py", "tag named entities"),
-    "generation": ("generation.py", "generate a target from a source, such as a summary"),
-    "tasks": ("tasks.py", "tune a causal model on a prompted benchmark task"),
-    "plan": ("chunk_trl.commands.plan:main", "say what fits in memory, before any weights are downloaded"),
-    "inspect": ("chunk_trl.commands.inspect:main", "show what the trainer would see, without loading weights"),
-    "merge": ("chunk_trl.commands.merge:main", "merge an adapter into a plain transformers model"),
-    "check": ("chunk_trl.commands.check:main", "prove by inference that a saved model works"),
-    "eval": ("chunk_trl.commands.eval:main", "compare a tuned model with its base on held-out data"),
-    "chat": ("chunk_trl.commands.chat:main", "talk to a model or an adapter"),
-    "export": ("chunk_trl.commands.export:main", "write a GGUF file, and check it in llama.cpp"),
-    "push": ("chunk_trl.commands.push:main", "merge if needed, check, and upload to the Hub"),
-}
+# Beside the recipes. Each is a file in commands/, which is not imported until it is asked for.
+_COMMANDS = ("plan", "inspect", "merge", "check", "eval", "chat", "export", "push")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -55,7 +37,7 @@ def exit_status(command: Command, argv: Sequence[str] | None = None) -> int:
     words = _without_debug(given)
     escape_unencodable()
     try:
-        with bars_only_on_a_terminal():
+        with bars_only_on_a_screen():
             status = command(words) or 0
         print(end="", flush=True)
         return status
@@ -88,39 +70,28 @@ def _dispatch(argv: list[str]) -> int | None:
     if name == "--version":
         print(f"chunk-trl {version('chunk-trl')}")
         return 0
-    if name not in _COMMANDS:
-        nearest = difflib.get_close_matches(name, _COMMANDS, n=1)
+    if name not in (names := commands()):
+        nearest = difflib.get_close_matches(name, names, n=1)
         hint = f" Did you mean {nearest[0]}?" if nearest else ""
-        raise InputError(f"{name!r} is not a command.{hint} The commands are {', '.join(_COMMANDS)}.")
-    if name in TAKE_RECIPE_FLAGS and {"-h", "--help"} & set(rest):
+        raise InputError(f"{name!r} is not a command.{hint} The commands are {', '.join(names)}.")
+    if name in (*objectives.names(), *TOOLS) and {"-h", "--help"} & set(rest):
         print(short_help(f"chunk-trl {name}"))
         sys.exit(0)  # as argparse does
-    return _load(_COMMANDS[name][0])(rest)
-
-
-def _load(target: str) -> Command:
     import_module("chunk_trl.curlora")  # registers it with PEFT
-    import_module("chunk_trl.models.unused_packages").keep_unused_packages_quiet()
-    if target.endswith(".py"):
-        return runpy.run_path(str(_recipes_folder() / target))["main"]
-    module, function = target.split(":")
-    return getattr(import_module(module), function)
+    with import_module("chunk_trl.models.unused_packages").unused_packages_quiet():
+        if name in _COMMANDS:
+            return import_module(f"chunk_trl.commands.{name}").main(rest)
+        import_module("chunk_trl.api.recipe").run(name, rest)
+    return 0
 
 
-def _recipes_folder() -> Path:
-    """Inside the package when it is installed, beside it in a checkout."""
-    package = Path(__file__).resolve().parent
-    return package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
+def commands() -> dict[str, Path]:
+    """Each command, and the file that describes it."""
+    recipes = {name: objective_file(name) for name in objectives.names()}
+    return recipes | {name: Path(__file__).with_name("commands") / f"{name}.py" for name in _COMMANDS}
 
 
 def _usage() -> str:
-    lines = [f"  {name:<12}{summary}" for name, (_, summary) in _COMMANDS.items()]
-    return "\n".join(
-        [
-            "usage: chunk-trl COMMAND [flags]",
-            "",
-            *lines,
-            "",
-            "chunk-trl COMMAND --help lists its flags. --debug shows an error's traceback.",
-        ]
-    )
+    lines = [f"  {name:<12}{summary(file)}" for name, file in commands().items()]
+    closing = "chunk-trl COMMAND --help lists its flags. --debug shows an error's traceback."
+    return "\n".join(["usage: chunk-trl COMMAND [flags]", "", *lines, "", closing])

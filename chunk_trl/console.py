@@ -21,8 +21,8 @@ def is_text(given: str) -> bool:
 
 
 @contextmanager
-def bars_only_on_a_terminal() -> Iterator[None]:
-    """Keep every library's progress bars out of a log.
+def bars_only_on_a_screen() -> Iterator[None]:
+    """Keep every library's progress bars out of a log. A terminal and a notebook get them.
 
     TRL's have no switch, and tqdm reads its own variable at import, so they are turned off where they are built.
     """
@@ -31,7 +31,8 @@ def bars_only_on_a_terminal() -> Iterator[None]:
     def build_hidden(*args: Any, **options: Any) -> None:
         build(*args, **options | {"disable": True})
 
-    if not (sys.stderr and sys.stderr.isatty()):
+    in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    if not (in_notebook or (sys.stderr and sys.stderr.isatty())):
         tqdm.__init__ = build_hidden
     try:
         yield

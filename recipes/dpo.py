@@ -11,10 +11,10 @@ import sys
 from chunk_trl import ChunkDPOConfig, ChunkDPOTrainer
 from chunk_trl.cli import exit_status
 from chunk_trl.data import dpo_settings, prepare_dpo
-from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags, parse_flags
 from chunk_trl.launch.model import load_model
 from chunk_trl.launch.run import Run
+from chunk_trl.launch.scoring import open_run
 from chunk_trl.launch.tokenizer import load_tokenizer
 
 
@@ -46,9 +46,7 @@ def train(run: Run, flags: Flags) -> None:
 
 def main(argv: list[str]) -> None:
     flags = parse_flags(ChunkDPOConfig, argv, prog="chunk-trl dpo")
-    if flags.given.get("do_train") is False:
-        raise InputError("--do_train false would score the model against itself, which always gives ln 2. Drop it.")
-    with Run(flags) as run:
+    with open_run(flags) as run:
         if not run.finished:
             train(run, flags)
         run.push()

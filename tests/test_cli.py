@@ -6,9 +6,9 @@ import sys
 import pytest
 from tqdm.auto import tqdm
 
-from chunk_trl import cli
+from chunk_trl import cli, objectives
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.launch.parser.help import COMMANDS
+from chunk_trl.launch.parser.help import TOOLS
 
 
 @pytest.mark.parametrize("error, status", [(InputError("bad"), 2), (RunError("bad"), 1)])
@@ -30,7 +30,7 @@ def test_no_command_is_bad_input_but_help_is_not(capsys):
     assert all("usage: chunk-trl" in text for text in capsys.readouterr())
 
 
-@pytest.mark.parametrize("command", cli._COMMANDS)
+@pytest.mark.parametrize("command", cli.commands())
 def test_every_command_has_help(capsys, command):
     with pytest.raises(SystemExit) as stop:
         cli.main([command, "--help"])
@@ -44,7 +44,7 @@ def test_a_cp1252_console_gets_escapes_for_what_it_lacks(monkeypatch):
     assert console.getvalue() == b"caf\xe9 \\u2192 \\u7b54"
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [*objectives.names(), *TOOLS])
 def test_the_short_help_names_only_flags_that_the_command_has(capsys, command):
     pages = []
     for flag in ("--help", "--help-all"):
@@ -53,6 +53,10 @@ def test_the_short_help_names_only_flags_that_the_command_has(capsys, command):
         pages.append(capsys.readouterr().out)
     short, whole = (set(re.findall(r"--[\w-]+", page)) for page in pages)
     assert short < whole and len(pages[0].splitlines()) < 50
+    # The short page reads each field's help from its source, and the long one from the field.
+    everything = "".join(pages[1].split())
+    for flag, text in re.findall(r"^  --(\w+).*? {2,}(.*?\.)(?: |$)", pages[0], re.MULTILINE):
+        assert "".join(text.split()) in everything or flag in ("config", "debug", "help"), flag
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import datasets
 import pytest
 
 from chunk_trl import cli
-from chunk_trl.commands.parser import CommandParser
+from chunk_trl.launch.parser.command import CommandParser
 from chunk_trl.launch.parser.strict import StrictParser
 from tests import loopback_hub
 from tests.artifacts.conftest import confined, hub  # noqa: F401

@@ -12,7 +12,7 @@ PUBLIC = {
         ChunkSFTConfig ChunkSFTTrainer ChunkDPOConfig ChunkDPOTrainer ChunkPretrainConfig ChunkPretrainTrainer
         ChunkTrainingArguments ChunkTrainer ChunkSeq2SeqTrainingArguments ChunkSeq2SeqTrainer
         ChunkQuestionAnsweringTrainer
-        plan_run check_model merge_adapter publish
+        run_recipe inspect_data plan_run evaluate_model export_gguf check_model merge_adapter publish
     """,
     data: """
         DataArguments Inspection PreparedData

@@ -1,28 +1,28 @@
-"""`chunk-trl eval`: the tuned model beside its base, on held-out rows and on general text."""
+"""`evaluate_model`: the tuned model beside its base, on held-out rows and on general text."""
 
 import json
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
+from chunk_trl.api import Result, leaving_no_trace
 from chunk_trl.artifacts import figures
 from chunk_trl.artifacts.saved import SavedModel, find_model
-from chunk_trl.commands.parser import CommandParser, positive
 from chunk_trl.data import DataArguments
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.evaluation.compare import USUAL_MAX_LENGTH, Comparison, Settings, compare
 from chunk_trl.evaluation.page import write_page
 from chunk_trl.evaluation.speaker import base_speaker, tuned_speaker
+from chunk_trl.launch.parser.command import CommandParser, positive
 from chunk_trl.model_folder.source import is_hub_id
 
 _FILES = ("eval.json", "answers.jsonl", "eval.html")
 _TEXT_FLAGS = ("dataset_config", "dataset_test_split", "dataset_format", "dataset_encoding", "chat_template_kwargs")
 
 
-def _parser() -> CommandParser:
+def command_parser() -> CommandParser:
     parser = CommandParser("eval", "Compare a tuned model with its base, with a confidence interval on each change.")
     parser.add_argument("model", metavar="MODEL", help="a model or an adapter: a folder or a Hub id")
     parser.flag("dataset_name", "held-out rows: a file, a folder, a quoted glob or a Hub id", required=True)
@@ -45,33 +45,45 @@ def _parser() -> CommandParser:
     return parser
 
 
-def main(argv: Sequence[str]) -> int:
-    options = _parser().read(argv)
+@leaving_no_trace()
+def evaluate_model(model: str | os.PathLike[str], **flags: Any) -> Result:
+    """Score a tuned model and its base on the same held-out rows, and write eval.json and a page of every answer.
+
+    Args:
+        model: a model or an adapter: a folder or a Hub id.
+        flags: those of `chunk-trl eval`. `dataset_name` is needed, and may be a `datasets.Dataset`.
+
+    Example:
+        >>> scores = evaluate_model("outputs/mine", dataset_name=held_out)
+        >>> scores.tuned["loss"], scores.base["loss"], scores.intervals["loss"]
+    """
+    options = command_parser().read_keywords(flags)
     data = DataArguments(**{each.name: options[each.name] for each in fields(DataArguments) if each.name in options})
     settings = Settings(**{each.name: options[each.name] for each in fields(Settings)})
-    with redirect_stdout(sys.stderr):  # Whatever a library prints must not end up in the JSON.
-        saved = find_model(options["model"], base=options["base"])
-        folder = _output_folder(options["output_dir"], saved, [data.dataset_name, settings.general_text])
-        tuned = tuned_speaker(saved)
-        base = base_speaker(tuned, options["base"])
-        weights = figures.weights_digest(saved.folder)
-        comparison = compare(tuned, base, data, settings)
-        _write(folder, comparison, saved.name, base.saved.name)
-        if saved.commit is None and os.access(saved.folder, os.W_OK) and not comparison.figures["trained_rows"]:
-            other = options["base"] and (options["base"] if is_hub_id(options["base"]) else "a local model")
-            figures.keep_for_card(saved.folder, comparison.figures, weights, other)
-        for note in comparison.notes:
-            print(f"Note: {note}")
-    if options["json"]:
-        print(json.dumps(comparison.figures, indent=2))
-        return 0
-    lines = [figures.HEADER, *figures.table(comparison.figures)]
+    saved = find_model(model, base=options["base"])
+    folder = _output_folder(options["output_dir"], saved, [data.dataset_name, settings.general_text])
+    tuned = tuned_speaker(saved)
+    base = base_speaker(tuned, options["base"])
+    weights = figures.weights_digest(saved.folder)
+    comparison = compare(tuned, base, data, settings)
+    _write(folder, comparison, saved.name, base.saved.name)
+    if saved.commit is None and os.access(saved.folder, os.W_OK) and not comparison.figures["trained_rows"]:
+        other = options["base"] and (options["base"] if is_hub_id(options["base"]) else "a local model")
+        figures.keep_for_card(saved.folder, comparison.figures, weights, other)
+    for note in comparison.notes:
+        print(f"Note: {note}", file=sys.stderr)
+    heading = f"{saved.name} beside {base.saved.name}. {figures.method(comparison.figures)}"
+    closing = f"Every answer, the worst regressions first: {folder / 'eval.html'}"
+    return Result(**comparison.figures, page="\n\n".join([heading, _table(comparison.figures), closing]))
+
+
+def _table(found: dict[str, Any]) -> str:
+    lines = [figures.HEADER, *figures.table(found)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    print(f"{saved.name} beside {base.saved.name}. {figures.method(comparison.figures)}\n")
-    for first, *numbers, last in lines:
-        print("  ".join([first.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), last]))
-    print(f"\nEvery answer, the worst regressions first: {folder / 'eval.html'}")
-    return 0
+    return "\n".join(
+        "  ".join([first.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), last])
+        for first, *numbers, last in lines
+    )
 
 
 def _output_folder(named: str | None, saved: SavedModel, inputs: list[str | None]) -> Path:

@@ -1,80 +1,63 @@
-"""`chunk-trl inspect`: show what the trainer would see, through the code that training uses, without any weights."""
+"""`inspect_data`: what the trainer would see, through the code that training uses, without any weights."""
 
-import argparse
-import json
-import os
-import sys
-from contextlib import redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-import chunk_trl
-from chunk_trl.data import (
-    Inspection,
-    dpo_settings,
-    prepare_dpo,
-    prepare_pretrain,
-    prepare_sft,
-    pretrain_settings,
-    sft_settings,
-)
+from transformers import PreTrainedTokenizerBase
+
+from chunk_trl import objectives
+from chunk_trl.api import Result, leaving_no_trace
+from chunk_trl.api.recipe import parse_for_task
+from chunk_trl.data.arguments import flag
+from chunk_trl.data.inspection import CorpusInspection, Inspection
 from chunk_trl.errors import InputError
-from chunk_trl.launch.flags import parse_flags
+from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.rows import read_rows
 from chunk_trl.launch.tokenizer import load_tokenizer
 
 _BAR_WIDTH = 40
-_TASKS: dict[str, tuple[str, Any, Any]] = {
-    "sft": ("ChunkSFTConfig", prepare_sft, sft_settings),
-    "dpo": ("ChunkDPOConfig", prepare_dpo, dpo_settings),
-    "pretrain": ("ChunkPretrainConfig", prepare_pretrain, pretrain_settings),
-}
 
 
 @dataclass
 class InspectArguments:
-    task: str = field(default="sft", metadata={"help": "The recipe whose data to show.", "choices": list(_TASKS)})
-    show: int = field(default=3, metadata={"help": "How many rows or blocks to show, from the first."})
-    json: bool = field(default=False, metadata={"help": "Print one JSON object and nothing else."})
+    task: str = flag("The recipe whose data to show, such as dpo. Default: sft.", objectives.DEFAULT)
+    show: int = flag("How many rows or blocks to show, from the first. Default: 3.", 3)
+    json: bool = flag("Print one JSON object and nothing else.", False)
 
 
-def main(argv: list[str]) -> int:
-    task = _task(argv)
-    config, prepare, settings = _TASKS[task]
-    flags = parse_flags(getattr(chunk_trl, config), argv, prog="chunk-trl inspect", extra=InspectArguments)
-    options = flags.extra
-    if options.show < 0:
-        raise InputError(f"--show must be 0 or more, not {options.show}.")
-    if options.task != task:
-        raise InputError(f"Give --task {options.task} on the command line: it decides which keys a YAML file may have.")
-    with redirect_stdout(sys.stderr):  # Whatever a library prints must not end up in the JSON.
-        tokenizer = load_tokenizer(flags)
-        data = read_rows(flags, prepare, tokenizer, settings(flags.training) | {"show": options.show})
-    if options.json:
-        print(json.dumps(data.inspection.to_json()))
-    else:
-        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        page = "\n\n".join(
-            [data.inspection.summary(), _histogram(data.inspection), *_examples(data.inspection, tokenizer, colour)]
-        )
-        print(page)
-    return 0
+@leaving_no_trace()
+def inspect_data(**flags: Any) -> Result:
+    """Read and tokenize data as a recipe would, and say what became of it.
+
+    Args:
+        flags: those of `chunk-trl inspect`. Data may be a path, a Hub id or a `datasets.Dataset`.
+
+    Example:
+        >>> seen = inspect_data(model_name_or_path="HuggingFaceTB/SmolLM2-135M", dataset_name=rows)
+        >>> seen.rows_kept, seen.warnings
+    """
+    return inspect(parse_for_task(flags, "inspect", InspectArguments))
 
 
-def _task(argv: list[str]) -> str:
-    """The task decides which flags exist, so it is read before them."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--task", nargs="?")
-    task = parser.parse_known_args(argv)[0].task
-    return task if task in _TASKS else "sft"
+def inspect(flags: Flags, colour: bool = False) -> Result:
+    objective, show = objectives.get(flags.extra.task), flags.extra.show
+    assert objective.prepare
+    if show < 0:
+        raise InputError(f"--show must be 0 or more, not {show}.")
+    tokenizer = load_tokenizer(flags)
+    seen = read_rows(
+        flags, objective.prepare, tokenizer, objective.settings(flags.training) | {"show": show}
+    ).inspection
+    page = "\n\n".join([seen.summary(), _histogram(seen), *_examples(seen, tokenizer, colour)])
+    return Result(**seen.to_json(), page=page)
 
 
 def _histogram(inspection: Inspection) -> str:
     bins, limit = inspection.tally.histogram(), inspection.max_length
     tallest = max((entry["rows"] for entry in bins), default=1)
     lines = ["Rows by length in tokens, before truncation:"]
-    if inspection.task == "pretrain":
+    if isinstance(inspection, CorpusInspection):
         lines, limit = ["Documents by length in tokens:"], None
     for entry in bins:
         bar = "#" * -(-_BAR_WIDTH * entry["rows"] // tallest)
@@ -85,7 +68,7 @@ def _histogram(inspection: Inspection) -> str:
     return "\n".join(lines)
 
 
-def _examples(inspection: Inspection, tokenizer: Any, colour: bool) -> list[str]:
+def _examples(inspection: Inspection, tokenizer: PreTrainedTokenizerBase, colour: bool) -> list[str]:
     on, off = ("\x1b[30;42m", "\x1b[0m") if colour else ("[[", "]]")
 
     def show(ids: list[int], learned: list[bool]) -> str:
@@ -102,7 +85,7 @@ def _examples(inspection: Inspection, tokenizer: Any, colour: bool) -> list[str]
 
     blocks = [f"Examples; the loss falls on {on}highlighted{off} tokens."] if inspection.tally.examples else []
     for place, row in inspection.tally.examples:
-        if inspection.task == "dpo":
+        if "labels" not in row:
             parts = [(name.removesuffix("_ids"), ids) for name, ids in row.items()]
             body = "\n".join(
                 f"({name}, {len(ids):,} tokens)\n{show(ids, [name != 'prompt'] * len(ids))}" for name, ids in parts

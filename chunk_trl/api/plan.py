@@ -1,23 +1,23 @@
-"""`chunk-trl plan` and `plan_run`: what a run will need, from the model's config, before any weights are downloaded."""
+"""`plan_run`: what a run will need, from the model's config, before any weights are downloaded."""
 
-import argparse
-import json
 import math
 import os
 import sys
 import tempfile
-from contextlib import ExitStack, redirect_stdout
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
 
-import chunk_trl
-from chunk_trl import data
+from chunk_trl import objectives
+from chunk_trl.api import leaving_no_trace
+from chunk_trl.api.recipe import parse_for_task
+from chunk_trl.data.arguments import flag
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.launch.flags import Flags, parse_flags
+from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.rows import read_rows
 from chunk_trl.launch.scratch import load_config
 from chunk_trl.launch.sizing import choose_for, job_of, machine_of
@@ -30,65 +30,36 @@ from chunk_trl.planner.trace import TraceError
 from chunk_trl.reporting.failures import is_refusal
 from chunk_trl.trainers.workload import asked_engine
 
-_TASKS = {
-    "sft": ("ChunkSFTConfig", data.prepare_sft, data.sft_settings),
-    "dpo": ("ChunkDPOConfig", data.prepare_dpo, data.dpo_settings),
-    "pretrain": ("ChunkPretrainConfig", data.prepare_pretrain, data.pretrain_settings),
-}
-
 
 @dataclass
 class PlanArguments:
-    task: str = field(default="sft", metadata={"help": "The recipe to plan for.", "choices": list(_TASKS)})
-    num_gpus: int = field(default=1, metadata={"help": "How many GPUs share the run, all in one host."})
-    engine: str | None = field(
-        default=None, metadata={"help": "How they share it. Unset: ddp for several.", "choices": list(ENGINES)}
+    task: str = flag("The recipe to plan for, such as dpo. Default: sft.", objectives.DEFAULT)
+    num_gpus: int = flag("How many GPUs share the run, all in one host.", 1)
+    engine: str | None = flag(
+        "How they share it: ddp, zero1 to zero3, or fsdp2. Unset: ddp for several.", choices=ENGINES
     )
-    json: bool = field(default=False, metadata={"help": "Print one JSON object and nothing else."})
+    json: bool = flag("Print one JSON object and nothing else.", False)
 
 
+@leaving_no_trace()
 def plan_run(model_name_or_path: str | os.PathLike[str] | PreTrainedConfig, **flags: Any) -> Plan:
-    """Say what a run will need. The keywords are the flags of `chunk-trl plan`; an amount of memory may be in bytes.
+    """Say what a run will need, and whether it fits.
 
-    ```python
-    plan = plan_run("Qwen/Qwen3-8B", gpu_memory="24GiB", max_length=2048, max_steps=1000, per_device_train_batch_size=1)
-    print(plan.fits, plan.chunk_num, plan.device_peak_bytes)
-    ```
+    Args:
+        model_name_or_path: a folder, a Hub id or a config. No weights are read.
+        flags: those of `chunk-trl plan`. An amount of memory may be in bytes, and data a `datasets.Dataset`.
+
+    Example:
+        >>> plan = plan_run("Qwen/Qwen3-8B", gpu_memory="24GiB", max_length=2048, max_steps=1000)
+        >>> plan.fits, plan.chunk_num, plan.device_peak_bytes
     """
     with ExitStack() as scratch:
         if isinstance(config := model_name_or_path, PreTrainedConfig):
             config.save_pretrained(model_name_or_path := scratch.enter_context(tempfile.TemporaryDirectory()))
-        given = {"model_name_or_path": model_name_or_path, **flags}
-        return _plan(_parse([word for name, value in given.items() for word in _words(name, value)]))
+        return make_plan(parse_for_task({"model_name_or_path": model_name_or_path, **flags}, "plan", PlanArguments))
 
 
-def main(argv: list[str]) -> int:
-    flags = _parse(argv)
-    with redirect_stdout(sys.stderr):  # Whatever a library prints must not end up in the JSON.
-        plan = _plan(flags)
-    print(json.dumps(plan.to_json()) if flags.extra.json else plan)
-    return 0 if plan.fits else 1
-
-
-def _words(name: str, value: Any) -> list[str]:
-    if isinstance(value, list | tuple):
-        return [f"--{name}", *map(str, value)]
-    return [] if value is None else [f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"]
-
-
-def _parse(argv: list[str]) -> Flags:
-    # The task decides which flags exist, so it is read before them.
-    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    early.add_argument("--task", nargs="?")
-    task = early.parse_known_args(argv)[0].task
-    task = task if task in _TASKS else "sft"
-    flags = parse_flags(getattr(chunk_trl, _TASKS[task][0]), argv, prog="chunk-trl plan", extra=PlanArguments)
-    if flags.extra.task != task:
-        raise InputError(f"Give --task {flags.extra.task} on the command line: it decides which keys a YAML file has.")
-    return flags
-
-
-def _plan(flags: Flags) -> Plan:
+def make_plan(flags: Flags) -> Plan:
     machine, args = _machine(flags), flags.training
     has_data = flags.data.dataset_name or flags.mixture.datasets
     if not has_data and (args.max_steps <= 0 or args.max_length is None):
@@ -106,8 +77,10 @@ def _plan(flags: Flags) -> Plan:
 
     train = held_out = None
     if has_data:
-        _, prepare, settings = _TASKS[flags.extra.task]
-        prepared = read_rows(flags, prepare, tokenizer, settings(args), plan=lambda rows: choose(rows, rows))  # type: ignore[arg-type]
+        objective = objectives.get(flags.extra.task)
+        assert objective.prepare and tokenizer is not None
+        settings = objective.settings(args)
+        prepared = read_rows(flags, objective.prepare, tokenizer, settings, plan=lambda rows: choose(rows, rows))
         train, held_out = prepared.train, prepared.eval
         for warning in prepared.inspection.warnings:
             print(f"Warning: {warning}", file=sys.stderr)

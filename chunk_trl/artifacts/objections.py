@@ -17,36 +17,43 @@ WORSE = "the model is worse than its base on held-out data"
 _LEAST_GAIN = 0.02  # as a share of the base's loss; the verdict asks for as much
 
 
-def objections(report: dict[str, Any]) -> list[str]:
-    """Those that a report.json shows."""
-    found = []
-    before, after = report.get("eval_loss_before"), report.get("eval_loss_after")
-    compared = isinstance(before, int | float) and isinstance(after, int | float)
-    verdict, metrics = report.get("verdict"), report.get("metrics")
-    saved_earlier = report.get("saved_step") not in (None, report.get("steps"))
-    if saved_earlier and compared and after < (1 - _LEAST_GAIN) * before:  # type: ignore[operator]
-        verdict = None  # it tells of steps that the saved model did not take
+def objections(report: dict[str, Any], figure: str = "loss", higher_is_better: bool = False) -> list[str]:
+    """Those that the report.json of any objective can show. `figure` is what its run is judged by."""
+    found, verdict = [], report.get("verdict")
+    before, after = report.get(f"eval_{figure}_before"), report.get(f"eval_{figure}_after")
+    gain = 0.0
+    if isinstance(before, int | float) and isinstance(after, int | float):
+        gain = after - before if higher_is_better else before - after
+        saved_earlier = report.get("saved_step") not in (None, report.get("steps"))
+        if saved_earlier and gain > _LEAST_GAIN * abs(before):
+            verdict = None  # it tells of steps that the saved model did not take
     if verdict == "not learning":
         found.append('the verdict of the run is "not learning"')
-    if compared and after > before:  # type: ignore[operator]
-        found.append(f"{WORSE} (loss {before:.5g} before, {after:.5g} after)")
-    if "eval_loss_before" in report and before is None and after is not None:
+    if gain < 0:
+        found.append(f"{WORSE} ({figure} {before:.5g} before, {after:.5g} after)")
+    if f"eval_{figure}_before" in report and before is None and after is not None:
         found.append("the model could not be compared with its base, as a resume changed the held-out data")
     if ONE_ANSWER in str(report.get("warnings")):
         found.append(f"all {ONE_ANSWER}")
-    if isinstance(metrics, dict) and metrics.get("reward_accuracy") == 0:
-        found.append("the model prefers the chosen answer in no held-out pair (reward accuracy 0)")
     if verdict == "diverged":
         found.append("the run diverged")
     return found
+
+
+def prefers_no_chosen_answer(report: dict[str, Any]) -> list[str]:
+    metrics = report.get("metrics")
+    if isinstance(metrics, dict) and metrics.get("reward_accuracy") == 0:
+        return ["the model prefers the chosen answer in no held-out pair (reward accuracy 0)"]
+    return []
 
 
 def objections_to(folder: Path) -> list[str]:
     """For a run's output, one of its checkpoints, or a merge or a download of either."""
     if record := files.read_record(folder / files.OBJECTIONS):
         return list(record["objections"])
-    if (folder / files.REPORT).is_file():
-        return objections(files.read_json(folder / files.REPORT))
+    if (folder / files.REPORT).is_file():  # An earlier release left only this.
+        report = files.read_json(folder / files.REPORT)
+        return objections(report) + prefers_no_chosen_answer(report)
     if not (folder / files.TRAINER_STATE).is_file():
         return []
     # A checkpoint of a run that was stopped, of a Python trainer, or of a release that wrote no objections into it.

@@ -1,4 +1,4 @@
-"""`chunk-trl chat`: a conversation with a model or an adapter, in the terminal or from a pipe."""
+"""Talk to a model or an adapter, in the terminal or from a pipe."""
 
 import math
 import re
@@ -9,10 +9,10 @@ from functools import partial
 
 from chunk_trl.artifacts.fingerprint.record import rewrites_base
 from chunk_trl.artifacts.saved import find_model
-from chunk_trl.commands.parser import CommandParser, positive, text_flag
 from chunk_trl.errors import InputError
 from chunk_trl.evaluation.chat import Dialogue, read_tools_file
 from chunk_trl.evaluation.speaker import base_speaker, tuned_speaker
+from chunk_trl.launch.parser.command import CommandParser, positive, text_flag
 from chunk_trl.model_folder import files
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -1,10 +1,10 @@
-"""`chunk-trl check`: prove by inference that a saved model works."""
+"""Prove by inference that a saved model works."""
 
 import json
 from collections.abc import Sequence
 
 from chunk_trl.artifacts.check.check_model import check_model
-from chunk_trl.commands.parser import CommandParser
+from chunk_trl.launch.parser.command import CommandParser
 
 
 def main(argv: Sequence[str]) -> int:

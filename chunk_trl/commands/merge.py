@@ -1,10 +1,10 @@
-"""`chunk-trl merge`: merge an adapter into a plain transformers model."""
+"""Merge an adapter into a plain transformers model."""
 
 from collections.abc import Sequence
 
 from chunk_trl.artifacts.merge.merge_adapter import merge_adapter
 from chunk_trl.artifacts.merge.quantized import BASE_WEIGHTS
-from chunk_trl.commands.parser import DTYPE_HELP, CommandParser
+from chunk_trl.launch.parser.command import DTYPE_HELP, CommandParser
 
 
 def main(argv: Sequence[str]) -> int:

@@ -1,10 +1,10 @@
-"""`chunk-trl push`: merge if needed, check, and upload to the Hub."""
+"""Merge if needed, check, and upload to the Hub."""
 
 from collections.abc import Sequence
 
-from chunk_trl.commands.parser import DTYPE_HELP, LLAMA_CPP_HELP, CommandParser
 from chunk_trl.hub.changes import OLD_EXPORTS
 from chunk_trl.hub.publish import publish
+from chunk_trl.launch.parser.command import DTYPE_HELP, LLAMA_CPP_HELP, CommandParser
 
 
 def main(argv: Sequence[str]) -> int:

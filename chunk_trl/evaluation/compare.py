@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from chunk_trl.artifacts.figures import FORMAT_VERSION
 from chunk_trl.artifacts.fingerprint.record import read_fingerprint

@@ -15,7 +15,7 @@ from chunk_trl.data.layouts.samples import Chat, Pair, Raw, Sample
 from chunk_trl.data.pipeline import count_lost
 from chunk_trl.data.readers.records import BadRow, Broken, Drop
 from chunk_trl.data.row_limit import BEYOND_THE_LIMIT
-from chunk_trl.data.sources.locate import Part, open_place
+from chunk_trl.data.sources.locate import Part, name_of, open_place
 from chunk_trl.data.sources.selection import held_out_split
 from chunk_trl.data.tokenize.blocks import DocumentEncoder, pack
 from chunk_trl.data.tokenize.documents import Passage
@@ -73,7 +73,7 @@ def read_held_out(
 ) -> HeldOut:
     """The first `max_rows` different rows that every tokenizer can take, and whose digests are not in `trained`."""
     scout = SampleReader(args)
-    parts = _parts(str(args.dataset_name), args.dataset_config, args.dataset_test_split, scout)
+    parts = _parts(name_of(args.dataset_name), args.dataset_config, args.dataset_test_split, scout)
     for part in parts:
         next((row for row in scout.read(part) if isinstance(row, Row)), None)
     pairs = bool(scout.formats) and all(name.startswith("preference") for name in scout.formats)
@@ -107,7 +107,7 @@ def read_held_out(
         if tally.kept == max_rows:
             break
     if not tally.kept:
-        raise InputError(_nothing_to_score(str(args.dataset_name), tally))
+        raise InputError(_nothing_to_score(name_of(args.dataset_name), tally))
     notes = [*reader.notes(), *tally.warnings(), *reader.warnings()]
     if encoders[0].has_read_chats and not tokenizers[0].chat_template:
         notes.append(

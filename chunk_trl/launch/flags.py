@@ -1,7 +1,7 @@
 """The flags that every recipe takes, their defaults, and the checks that need no model or data."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from chunk_trl.data.arguments import DataArguments, flag
 from chunk_trl.errors import InputError
 from chunk_trl.hub.changes import OLD_EXPORTS
 from chunk_trl.launch.device import find_device
+from chunk_trl.launch.parser import Given
 from chunk_trl.launch.parser.strict import StrictParser
 from chunk_trl.models.precision import choose_precision
 
@@ -26,8 +27,8 @@ class ModelArguments(ModelConfig):
         choices=["auto", "bfloat16", "float16", "float32"],
     )
     peft_type: str | None = flag(
-        "Train an adapter instead of the whole model: curlora, lora, adalora, ia3, p_tuning, prefix_tuning, "
-        "prompt_tuning or another PEFT method."
+        "Train an adapter instead: curlora, lora or another PEFT method. Others are adalora, ia3, p_tuning, "
+        "prefix_tuning and prompt_tuning."
     )
     peft_kwargs: dict[str, Any] | None = flag("More fields of the method's PEFT config, as a JSON object.")
     lora_r: int | None = flag("The adapter's rank. Unset: the method's own default.")
@@ -71,7 +72,7 @@ class Flags:
     data: DataArguments
     mixture: DatasetMixtureConfig
     model: ModelArguments
-    training: Any
+    training: TrainingArguments
     run: RunArguments
     hub: HubTarget | None
     extra: Any
@@ -102,9 +103,19 @@ _FRACTIONS = ("adam_beta1", "adam_beta2", "lora_dropout", "label_smoothing_facto
 
 
 def parse_flags(
-    config_class: type[TrainingArguments], argv: Sequence[str], *, prog: str | None = None, extra: type | None = None
+    config_class: type[TrainingArguments], argv: Given, *, prog: str | None = None, extra: type | None = None
 ) -> Flags:
-    """Parse a recipe's flags. `extra` is a dataclass of further flags, returned filled in as `Flags.extra`."""
+    """Parse and check a recipe's flags.
+
+    Args:
+        config_class: the trainer's arguments, whose fields are flags.
+        argv: the words of a command line, or a mapping of the same flags to Python values.
+        prog: the program's name, for `--help` and for errors.
+        extra: a dataclass of further flags, returned filled in as `Flags.extra`.
+
+    Example:
+        flags = parse_flags(ChunkSFTConfig, sys.argv[1:], extra=MyFlags)
+    """
     classes = [ModelArguments, DataArguments, RunArguments, *filter(None, [extra]), config_class, DatasetMixtureConfig]
     given = StrictParser(classes, prog).read(argv)
     _check_ranges(given)

@@ -7,6 +7,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from chunk_trl.artifacts.objections import WORSE, for_checkpoint, leave_objections, objections, objections_to
 from chunk_trl.errors import RunError
+from chunk_trl.objectives import Objective
 from chunk_trl.trainers.checkpoints.files import list_checkpoints, step_of
 
 
@@ -16,7 +17,8 @@ class Gate(TrainerCallback):
     A model that was worse than its base when it was `resumed` counts as that until it is compared with the base again.
     """
 
-    def __init__(self, resumed: Path | None) -> None:
+    def __init__(self, objective: Objective, resumed: Path | None) -> None:
+        self._objective, self._criterion = objective, objective.criterion
         self._inherited = [each for each in objections_to(resumed) if WORSE in each] if resumed else []
         self._first_step = 0
 
@@ -24,7 +26,7 @@ class Gate(TrainerCallback):
         self._first_step = state.global_step
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        scored = [entry["step"] for entry in state.log_history if "eval_loss" in entry]
+        scored = [entry["step"] for entry in state.log_history if self._criterion.held_out in entry]
         compared = 0 in scored and scored[-1] > self._first_step
         checkpoint = Path(str(args.output_dir), f"checkpoint-{state.global_step}")
         if args.should_save and not compared and checkpoint.is_dir():
@@ -32,8 +34,9 @@ class Gate(TrainerCallback):
 
     def judge(self, report: dict[str, Any], model: Path, output_dir: Path) -> None:
         """`model` is the folder that the model of this report is saved in."""
-        found, step = objections(report), report.get("saved_step") or report["steps"]
-        if report.get("eval_loss_before") is None:
+        criterion, step = self._criterion, report.get("saved_step") or report["steps"]
+        found = objections(report, criterion.name, criterion.higher_is_better) + self._objective.objections(report)
+        if report.get(f"{criterion.held_out}_before") is None:
             found += for_checkpoint(self._inherited, step, self._first_step)
         leave_objections(model, found)
         for checkpoint in list_checkpoints(output_dir):

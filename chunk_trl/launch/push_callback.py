@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
+from chunk_trl import objectives
 from chunk_trl.artifacts.check.check_model import MAX_NEW_TOKENS, Sampling
 from chunk_trl.artifacts.fingerprint.record import Baseline, record_fingerprint, take_baseline
 from chunk_trl.artifacts.fingerprint.taught_stop import taught_stop
@@ -93,7 +94,8 @@ class MergeAndPushCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._prepare(args, state, kwargs["model"], kwargs["processing_class"])
         self._losses = _Losses(_calling_trainer())
-        self._gate = Gate(Path(args.output_dir, f"checkpoint-{state.global_step}") if state.global_step else None)
+        resumed = Path(args.output_dir, f"checkpoint-{state.global_step}") if state.global_step else None
+        self._gate = Gate(objectives.of(args), resumed)
         self._gate.on_train_begin(args, state, control)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from datasets import Dataset
 from peft import PeftConfig
 from transformers import PreTrainedTokenizerBase
 
-from chunk_trl.data import PreparedData, prepare_pretrain
+from chunk_trl.data import PreparedData
 from chunk_trl.data.row_limit import USUAL_LENGTH, RowLimit
 from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import adapter_config
@@ -33,7 +34,7 @@ def read_rows(
     plan: Callable[[Dataset], Choice] | None = None,
     checkpoint: Path | None = None,
 ) -> PreparedData:
-    """Call `prepare`. For SFT and DPO, an unset `--max_length` keeps the rows whole, and is set to fit them.
+    """Call `prepare`. If it takes a `row_limit`, an unset `--max_length` keeps the rows whole, and is set to fit them.
 
     `plan` chooses how to train on some rows; without it, memory sets no limit. A run that goes on from `checkpoint`
     keeps that one's limit, or cuts its rows if that one did.
@@ -54,7 +55,7 @@ def read_rows(
                 return choice.fits_device and choice.fits_host
         return True
 
-    if is_unset and prepare is not prepare_pretrain and (resumed or not checkpoint):
+    if is_unset and "row_limit" in signature(prepare).parameters and (resumed or not checkpoint):
         limit = RowLimit(_positions(flags), fits, resumed)
         data = prepare(flags.data, tokenizer, mixture=flags.mixture, row_limit=limit, **settings)
         args.max_length = args.row_limit = data.inspection.max_length

@@ -1,18 +1,19 @@
 """One run of a recipe, from the checks before anything loads to the push."""
 
+import math
 import sys
 import warnings
 from collections.abc import Callable, Sequence, Sized
 from contextlib import ExitStack
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+from transformers import PreTrainedTokenizerBase, PrinterCallback, Trainer, TrainerCallback
 from transformers.integrations import get_available_reporting_integrations
+from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
+from chunk_trl import objectives
 from chunk_trl.artifacts.fingerprint.record import Baseline, record_fingerprint, take_baseline
 from chunk_trl.artifacts.mergeable import require_mergeable
 from chunk_trl.data import PreparedData
@@ -20,14 +21,15 @@ from chunk_trl.errors import InputError, RunError
 from chunk_trl.hub.access import check_access
 from chunk_trl.hub.publish import publish, push_command
 from chunk_trl.launch.adapter import adapter_config
-from chunk_trl.launch.adjust import adjust_trainer
+from chunk_trl.launch.adjust import adjust_loss, adjust_trainer
 from chunk_trl.launch.choices import Choices
 from chunk_trl.launch.device import claim_device, device_warnings, free_optimizer, limit_fragmentation, release_memory
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.gate import Gate, keep_back_if_poor
-from chunk_trl.launch.output.folder import OutputFolder
+from chunk_trl.launch.output.folder import OutputFolder, Start
 from chunk_trl.launch.rows import read_rows
 from chunk_trl.launch.sizing import settle
+from chunk_trl.models.unused_packages import unused_packages_quiet
 from chunk_trl.models.widening import fp32_products
 from chunk_trl.planner.choice import Choice
 from chunk_trl.planner.job import gib
@@ -36,7 +38,7 @@ from chunk_trl.planner.trace import TraceError
 from chunk_trl.reporting.failures import explain, resume_hint
 from chunk_trl.reporting.meter import Meter
 from chunk_trl.reporting.progress import Progress, banner, summary
-from chunk_trl.reporting.report import write_report
+from chunk_trl.reporting.report import SCORES, last_scores, write_report, write_scores
 from chunk_trl.trainers.callbacks.held_out import HeldOutChecks
 from chunk_trl.trainers.checkpoints.files import saved_settings
 from chunk_trl.trainers.checkpoints.validation import require_same_model
@@ -48,6 +50,10 @@ _PACKAGE = str(Path(__file__).parents[1])
 class Run:
     """The part of a recipe that is the same in all of them. Building it checks all that needs no model or data.
 
+    Args:
+        flags: from `parse_flags`.
+        trains: if false, `train` only scores the held-out data, and `save` writes only scores.json.
+
     Example:
         with Run(flags) as run:
             if not run.finished:
@@ -57,19 +63,22 @@ class Run:
             run.push()
     """
 
-    def __init__(self, flags: Flags) -> None:
-        self.flags = flags
+    def __init__(self, flags: Flags, *, trains: bool = True) -> None:
+        self.flags, self._trains = flags, trains
+        objective = objectives.of(flags.training)
+        self._criterion = objective.criterion
         self.peft_config = adapter_config(flags)
         self._main = flags.training.should_save
         self._folder = OutputFolder(flags)
-        self._start = self._folder.decide()
-        self._progress = Progress(bar=not flags.given.get("disable_tqdm"), every_log="logging_steps" in flags.given)
+        self._start = self._folder.decide() if trains else Start()
+        bar, every_log = not flags.given.get("disable_tqdm"), "logging_steps" in flags.given
+        self._progress = Progress(self._criterion, bar, every_log)
         self._meter = Meter()
-        self._gate = Gate(self._start.checkpoint)
+        self._gate = Gate(objective, self._start.checkpoint)
         self._warnings: list[str] = []
         self._baseline: Baseline | None = None
         self._began = False
-        self._held_signals = ExitStack()
+        self._held_signals, self._quiet = ExitStack(), ExitStack()
         if not (flags.data.dataset_name or flags.mixture.datasets):
             raise InputError("--dataset_name is missing. Give a file, a folder or a Hub id.")
         if missing := set(flags.training.report_to) - set(get_available_reporting_integrations()):
@@ -77,8 +86,6 @@ class Run:
         if flags.hub:
             check_access(**vars(flags.hub))
         claim_device(flags.training)
-        if (flags.model.load_in_4bit or flags.model.load_in_8bit) and find_spec("bitsandbytes"):
-            import_module("bitsandbytes")  # before PEFT does, which would keep its warnings from a user who needs them
         if self._start.checkpoint:
             Choices.of_checkpoint(flags, self._start.checkpoint).apply_to(flags.training)
         for warning in device_warnings(flags.training, flags.dtype):
@@ -98,7 +105,9 @@ class Run:
         if self._main:
             print(text, flush=True)
 
-    def read_data(self, prepare: Callable[..., PreparedData], tokenizer: Any, **settings: Any) -> PreparedData:
+    def read_data(
+        self, prepare: Callable[..., PreparedData], tokenizer: PreTrainedTokenizerBase, **settings: Any
+    ) -> PreparedData:
         """Read the data with `prepare`, such as `prepare_sft`, and print what became of it.
 
         An unset `--max_length` becomes that of the longest row that the model and the memory allow.
@@ -107,7 +116,10 @@ class Run:
         def plan(rows: Any) -> Choice:
             return settle(self.flags, rows, rows, None, None, self.peft_config)[0]
 
-        data = read_rows(self.flags, prepare, tokenizer, settings, plan=plan, checkpoint=self._start.checkpoint)
+        checkpoint = self._start.checkpoint
+        data = read_rows(
+            self.flags, prepare, tokenizer, settings, plan=plan if self._trains else None, checkpoint=checkpoint
+        )
         self.say(data.inspection.summary())
         return data
 
@@ -118,7 +130,7 @@ class Run:
         one that is built from scratch. A resume keeps its checkpoint's choices, and so has no plan; nor has a model
         that cannot be traced.
         """
-        if self._start.checkpoint:
+        if self._start.checkpoint or not self._trains:
             return None
         try:
             choice, plan = settle(self.flags, train, held_out, auto_class, config, self.peft_config)
@@ -143,8 +155,13 @@ class Run:
         Choices.of_plan(self.flags, choice).apply_to(self.flags.training)
         return plan
 
-    def train(self, trainer: Any) -> None:
+    def train(self, trainer: Trainer) -> None:
         """Train or resume, with the banner, the progress bar, and the held-out loss before, during and after."""
+        trainer.remove_callback(DEFAULT_PROGRESS_CALLBACK)
+        trainer.remove_callback(PrinterCallback)
+        if not self._trains:
+            self._score(trainer)
+            return
         adjust_trainer(trainer, self.flags)
         trainer._leaves_fingerprint = False  # `save` takes it, with the stop tokens and the data sets
         trainer._needs_base_score = True
@@ -165,8 +182,6 @@ class Run:
 
         held_out = trainer.eval_dataset
         args.eval_on_start = held_out is not None and checkpoint is None
-        trainer.remove_callback(ProgressCallback)
-        trainer.remove_callback(PrinterCallback)
         trainer.add_callback(_OnTrainBegin(lambda: self._begin(trainer)))
         if isinstance(held_out, Sized) and "eval_strategy" not in self.flags.given and args.eval_strategy == "no":
             trainer.add_callback(HeldOutChecks(held_out))
@@ -181,14 +196,17 @@ class Run:
                 "Give more rows, lower the batch size, or drop --dataloader_drop_last."
             )
         free_optimizer(trainer)  # scoring and the fingerprint need the room
-        scored = [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry]
+        scored = [entry["step"] for entry in trainer.state.log_history if self._criterion.held_out in entry]
         if held_out is not None and (trainer.state.global_step not in scored or args.load_best_model_at_end):
             trainer.evaluate()
 
     def save(
-        self, trainer: Any, stop_token_ids: Sequence[int] = (), metrics: dict[str, float] | None = None
+        self, trainer: Trainer, stop_token_ids: Sequence[int] = (), metrics: dict[str, float] | None = None
     ) -> dict[str, Any]:
         """Write the model, its fingerprint, the plot and report.json; print the verdict. `metrics` join the report."""
+        if not self._trains:
+            self._save_scores(trainer, last_scores(trainer) | (metrics or {}))
+            return {}
         flags, report = self.flags, {}
         datasets = [source.path for source in flags.mixture.datasets] or [flags.data.dataset_name]
         with self._folder.staging(self._main) as staging:
@@ -210,10 +228,11 @@ class Run:
                         write=self._main,
                     )
             if self._main:
-                report = write_report(staging, trainer, self._meter, metrics or {}, self._warnings)
+                report = write_report(staging, trainer, self._meter, metrics or {}, self._warnings, self._criterion)
                 self._gate.judge(report, staging, self._folder.path)
         if self._main:
-            self.say(f"\n{summary(report)}\nsaved      {self._folder.path} (see report.json and training_loss.png)")
+            self.say(f"\n{summary(report, self._criterion)}")
+            self.say(f"saved      {self._folder.path} (see report.json and training_loss.png)")
             for warning in report["warnings"][len(self._warnings) :]:
                 self._warn(warning)
         trainer.end()
@@ -234,11 +253,14 @@ class Run:
         self._folder.record(finished=True, pushed=True)
 
     def __enter__(self) -> Self:
+        quantized = self.flags.model.load_in_4bit or self.flags.model.load_in_8bit
+        self._quiet.enter_context(unused_packages_quiet(uses_bitsandbytes=quantized))
         self._show_elsewhere, warnings.showwarning = warnings.showwarning, self._show_warning
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         warnings.showwarning = self._show_elsewhere
+        self._quiet.close()
         self._progress.close()
         self._folder.unlock()
         self._held_signals.__exit__(None if error is None else type(error), error, traceback)
@@ -251,7 +273,21 @@ class Run:
         if error is not None and (plain := explain(error, self._folder.path, self._began)):
             raise plain from error
 
-    def _begin(self, trainer: Any) -> None:
+    def _score(self, trainer: Trainer) -> None:
+        adjust_loss(trainer)
+        if trainer.eval_dataset is not None and self.flags.given.get("do_eval") is not False:
+            trainer.evaluate()
+        elif not self.flags.training.do_predict:
+            raise InputError("--do_train false leaves only scoring, and nothing is held out. Give --eval_dataset_name.")
+
+    def _save_scores(self, trainer: Trainer, scores: dict[str, float]) -> None:
+        if scores and self._main:
+            write_scores(self._folder.path, scores)
+            name = self._criterion.name
+            self.say(f"held-out   {name} {scores.get(name, math.nan):.4f}\nsaved      {self._folder.path / SCORES}")
+        trainer.end()
+
+    def _begin(self, trainer: Trainer) -> None:
         self._began = True
         if splits_weights(trainer) and trainer.state.global_step == 0:
             self._take_baseline(trainer)
@@ -261,7 +297,7 @@ class Run:
         if 0 < trainer.state.max_steps <= trainer.state.global_step:
             self.say(f"{self._start.checkpoint} has had all its steps, so it is saved as it is.")
 
-    def _take_baseline(self, trainer: Any) -> None:
+    def _take_baseline(self, trainer: Trainer) -> None:
         with fp32_products(trainer.model):
             revision = self.flags.model.model_revision
             self._baseline = take_baseline(trainer.model, trainer.processing_class, revision=revision)

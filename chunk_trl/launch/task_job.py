@@ -6,14 +6,15 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from transformers import EvalPrediction
+from transformers import EvalPrediction, Trainer
 
 from chunk_trl.artifacts.objections import ONE_ANSWER
 from chunk_trl.errors import InputError
-from chunk_trl.launch.scoring import scores_of
+from chunk_trl.launch.run import Run
 from chunk_trl.launch.task_model import TaskModel
 from chunk_trl.launch.tokenizer import load_tokenizer
 from chunk_trl.models.adapted import unwrapped
+from chunk_trl.reporting.report import last_scores
 from chunk_trl.tasks.batches import Collator
 from chunk_trl.tasks.prepare import Split, prepare
 from chunk_trl.tasks.task import Task
@@ -31,7 +32,7 @@ class TaskJob:
         job.finish(ChunkTrainer(job.model, flags.training, **job.trainer_parts()))
     """
 
-    def __init__(self, run: Any, kind: type[Task], auto_class: Any = None) -> None:
+    def __init__(self, run: Run, kind: type[Task], auto_class: Any = None) -> None:
         flags = run.flags
         self._run, self._args = run, flags.training
         self._one_note = False
@@ -71,13 +72,10 @@ class TaskJob:
             "preprocess_logits_for_metrics": task.reduce,
         }
 
-    def finish(self, trainer: Any) -> None:
+    def finish(self, trainer: Trainer) -> None:
         run, data = self._run, self.data
         run.train(trainer)
-        logged: dict[str, Any] = next(
-            (entry for entry in reversed(trainer.state.log_history) if "eval_loss" in entry), {}
-        )
-        metrics = scores_of(logged)
+        metrics = last_scores(trainer)
         trainer.compute_metrics, self._args.prediction_loss_only = None, False
         stops = [self._tokenizer.eos_token_id] if self.model.can_generate() else []
         try:
@@ -128,7 +126,7 @@ class TaskJob:
             )
         warnings.warn(text, stacklevel=1)
 
-    def _predict(self, trainer: Any, split: Split) -> list[Any]:
+    def _predict(self, trainer: Trainer, split: Split) -> list[Any]:
         return split.decode(trainer.predict(split.dataset).predictions)
 
     def _check_best_metric(self) -> None:

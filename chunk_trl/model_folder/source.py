@@ -144,7 +144,15 @@ def find_base(name: str, revision: str | None) -> Base:
 @contextmanager
 def loading(name: str, what: str, *also: type[Exception]) -> Iterator[None]:
     """Turn the many ways in which `from_pretrained` fails, and `also` these errors, into one paragraph."""
-    failures = (OSError, ValueError, TypeError, KeyError, ImportError, SafetensorError, *also)
+    failures: tuple[type[Exception], ...] = (
+        OSError,
+        ValueError,
+        TypeError,
+        KeyError,
+        ImportError,
+        SafetensorError,
+        *also,
+    )
     try:
         yield
     except InputError:

@@ -13,7 +13,7 @@ _MOST_CYCLE_MARKS = 40
 _MOST_POINTS = 2000
 
 
-def draw_losses(train: Curve, held_out: Curve, cycle_steps: int | None, title: str) -> Figure:
+def draw_losses(train: Curve, held_out: Curve, cycle_steps: int | None, title: str, name: str = "loss") -> Figure:
     """Training loss with its moving mean, held-out loss, and a line where each cycle through the chunks ends."""
     train, held_out = ([point for point in curve if math.isfinite(point[1])] for curve in (train, held_out))
     steps = max((step for step, _ in (*train, *held_out)), default=1)
@@ -45,7 +45,7 @@ def draw_losses(train: Curve, held_out: Curve, cycle_steps: int | None, title: s
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(losses) < 1e4 * min(losses) else (1,)))
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axes.set(xlabel="step", ylabel="loss", title=title)
+    axes.set(xlabel="step", ylabel=name, title=title)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(axis="y", alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

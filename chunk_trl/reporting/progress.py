@@ -14,6 +14,7 @@ from chunk_trl.models.adapters.untrained_tokens import describe_tokens
 from chunk_trl.models.towers import describe_towers
 from chunk_trl.models.widening import cpu_has_bf16
 from chunk_trl.reporting.report import describe_method
+from chunk_trl.reporting.verdict import Criterion
 
 _LINES_PER_RUN = 20
 _WIDTH = 100
@@ -52,8 +53,8 @@ def banner(trainer: Any, model_name: str) -> str:
     )
 
 
-def summary(report: dict[str, Any]) -> str:
-    before, after = report["eval_loss_before"], report["eval_loss_after"]
+def summary(report: dict[str, Any], criterion: Criterion) -> str:
+    before, after = report[f"{criterion.held_out}_before"], report[f"{criterion.held_out}_after"]
     known = [(loss, when) for loss, when in ((before, "before"), (after, "after")) if loss is not None]
     held_out = ", ".join(f"{loss:.4f} {when}" for loss, when in known)
     speed = [f"{report['steps']:,} steps", f"peak memory {report['peak_memory_bytes'] / 2**30:.2f} GiB"]
@@ -62,7 +63,7 @@ def summary(report: dict[str, Any]) -> str:
     return _table(
         {
             "run": ", ".join(speed),
-            "held-out": f"loss {held_out}" if held_out else "not measured",
+            "held-out": f"{criterion.name} {held_out}" if held_out else "not measured",
             "verdict": textwrap.fill(
                 f"{report['verdict']}. {report['verdict_reason']}", _WIDTH, break_on_hyphens=False
             ),
@@ -74,9 +75,9 @@ def summary(report: dict[str, Any]) -> str:
 class Progress(ProgressCallback):
     """The stock bar with the loss beside it. A recipe logs often for the plot's sake, so few logs become lines."""
 
-    def __init__(self, bar: bool, every_log: bool) -> None:
+    def __init__(self, criterion: Criterion, bar: bool, every_log: bool) -> None:
         super().__init__()
-        self._bar, self._every_log, self._printed_step = bar, every_log, 0
+        self._criterion, self._bar, self._every_log, self._printed_step = criterion, bar, every_log, 0
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.current_step = self._printed_step = state.global_step
@@ -90,18 +91,18 @@ class Progress(ProgressCallback):
             super().on_prediction_step(*args, **kwargs)
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        logs, step = kwargs["logs"], state.global_step
+        logs, step, name = kwargs["logs"], state.global_step, self._criterion.name
         if self.training_bar is None:
             return
         where = f"step {step:>{len(str(state.max_steps))}}/{state.max_steps}"
-        if "eval_loss" in logs:
-            self.training_bar.write(f"{where}  held-out loss {logs['eval_loss']:.4f}")
-        elif "loss" in logs:
-            self.training_bar.set_postfix_str(f"loss {logs['loss']:.4f}", refresh=False)
+        if self._criterion.held_out in logs:
+            self.training_bar.write(f"{where}  held-out {name} {logs[self._criterion.held_out]:.4f}")
+        elif name in logs:
+            self.training_bar.set_postfix_str(f"{name} {logs[name]:.4f}", refresh=False)
             if self._every_log or step - self._printed_step >= state.max_steps / _LINES_PER_RUN:
                 self._printed_step = step
                 rest = "".join(f"  {key} {logs[key]:.3g}" for key in ("grad_norm", "learning_rate") if key in logs)
-                self.training_bar.write(f"{where}  loss {logs['loss']:.4f}{rest}")
+                self.training_bar.write(f"{where}  {name} {logs[name]:.4f}{rest}")
         sys.stdout.flush()
 
     def close(self) -> None:

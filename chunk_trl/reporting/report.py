@@ -1,21 +1,23 @@
-"""Write report.json and training_loss.png for a finished run."""
+"""Write report.json and training_loss.png for a finished run, or scores.json for one that only scored."""
 
 import json
 import math
-from collections.abc import Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
+from transformers import Trainer
 
 from chunk_trl.model_folder.files import PLOT, REPORT
 from chunk_trl.reporting.meter import Meter, peak_memory_bytes
 from chunk_trl.reporting.plot import draw_losses
-from chunk_trl.reporting.verdict import Curve, judge
+from chunk_trl.reporting.verdict import LOSS, Criterion, Curve
 
 FORMAT_VERSION = 1
+SCORES = "scores.json"
 _DATA_WAIT_LIMIT = 0.30
 _SWITCH_WAIT_LIMIT = 0.05
 _SETTINGS = (
@@ -24,15 +26,21 @@ _SETTINGS = (
     "activation_checkpointing",
 )
 # Keys of an evaluation that describe its speed or the training so far, not the model.
-_NOT_METRICS = ("loss", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time", "num_tokens")
+_NOT_SCORES = ("runtime", "samples_per_second", "steps_per_second", "model_preparation_time", "num_tokens")
 
 
 def write_report(
-    folder: Path, trainer: Any, meter: Meter, metrics: dict[str, float], warnings: Sequence[str]
+    folder: Path,
+    trainer: Trainer,
+    meter: Meter,
+    metrics: dict[str, float],
+    warnings: Sequence[str],
+    criterion: Criterion,
 ) -> dict[str, Any]:
     """Write both files, and return the report. It holds no path and none of the data, so it is safe to publish."""
     args, state, plan = trainer.args, trainer.state, trainer.chunk_plan
-    train, held_out = _training_curve(trainer), _logged(state.log_history, "eval_loss")
+    train = _loss_curve(trainer) if criterion == LOSS else _logged(state.log_history, criterion.name)
+    held_out = _logged(state.log_history, criterion.held_out)
     coverage = trainer.chunk_coverage if plan else 1.0
     # With load_best_model_at_end the last evaluation is of an earlier step's model, and no part of the curve.
     curve = held_out[:-1] if args.load_best_model_at_end else held_out
@@ -40,14 +48,14 @@ def write_report(
     rates = _logged(state.log_history, "learning_rate")
     epochs = state.epoch if isinstance(trainer.train_dataset, Sized) else None
     judged = curve[-1:] if before is None else curve
-    verdict = judge(train, judged, args.learning_rate, coverage, rates=rates, epochs=epochs)
+    verdict = criterion.judge(train, judged, args.learning_rate, coverage, rates=rates, epochs=epochs)
     kept_best = args.load_best_model_at_end and state.best_model_checkpoint
     saved_step = state.best_global_step if kept_best else state.global_step
     if saved_step < state.global_step:
         why = "The run stopped early, and the" if trainer.stopped_early else "The"
         verdict = replace(verdict, advice=f"{why} model of step {saved_step:,} is the one saved, as it scored best.")
     cycle_steps = plan.cycle_steps if plan and plan.chunk_num > 1 else None
-    draw_losses(train, curve, cycle_steps, verdict.outcome.capitalize()).savefig(folder / PLOT)
+    draw_losses(train, curve, cycle_steps, verdict.outcome.capitalize(), criterion.name).savefig(folder / PLOT)
 
     waiting = meter.waiting / meter.seconds if meter.seconds else None
     if waiting and waiting > _DATA_WAIT_LIMIT:
@@ -57,8 +65,8 @@ def write_report(
     if switching and switching > _SWITCH_WAIT_LIMIT and plan.state != "reset":
         advice = "Raise --chunk_update_interval, or use --chunk_state reset."
         warnings = [*warnings, f"{switching:.0%} of the training time went to switching chunks. {advice}"]
-    last_eval: dict[str, Any] = next((entry for entry in reversed(state.log_history) if "eval_loss" in entry), {})
-    scores = {key.removeprefix("eval_"): value for key, value in last_eval.items() if key.startswith("eval_")}
+    scores = last_scores(trainer)
+    scores.pop(criterion.name, None)
     settings = {name: getattr(args, name) for name in _SETTINGS if hasattr(args, name)}
     report = {
         "format_version": FORMAT_VERSION,
@@ -67,9 +75,9 @@ def write_report(
         "verdict_advice": verdict.advice,
         "verdict_figures": verdict.figures,
         "warnings": list(warnings),
-        "eval_loss_before": before,
-        "eval_loss_after": held_out[-1][1] if held_out else None,
-        "metrics": {key: value for key, value in scores.items() if key not in _NOT_METRICS} | metrics,
+        f"{criterion.held_out}_before": before,
+        f"{criterion.held_out}_after": held_out[-1][1] if held_out else None,
+        "metrics": scores | metrics,
         "method": describe_method(trainer),
         "chunks": asdict(plan) | {"chunk_weights": trainer.chunk_weights} if plan else None,
         "coverage": coverage,
@@ -94,14 +102,27 @@ def write_report(
     return report
 
 
-def describe_method(trainer: Any) -> str:
+def write_scores(folder: Path, scores: dict[str, float]) -> None:
+    metrics = _plain(scores)
+    record = {"format_version": FORMAT_VERSION, "eval_loss": metrics.pop("loss", None), "metrics": metrics}
+    (folder / SCORES).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+
+
+def last_scores(trainer: Trainer) -> dict[str, float]:
+    """What the last evaluation says of the model, without its speed."""
+    logs: Mapping[str, Any] = next((entry for entry in reversed(trainer.state.log_history) if "eval_loss" in entry), {})
+    named = {key.removeprefix("eval_"): value for key, value in logs.items() if key.startswith("eval_")}
+    return {name: value for name, value in named.items() if name not in _NOT_SCORES}
+
+
+def describe_method(trainer: Trainer) -> str:
     """For the whole model `chunks` or `dense`, and the PEFT method's name for an adapter."""
     if isinstance(trainer.model, PeftModel):
         return trainer.model.active_peft_config.peft_type.value.lower()
     return "chunks" if trainer.chunk_plan else "dense"
 
 
-def _training_curve(trainer: Any) -> Curve:
+def _loss_curve(trainer: Trainer) -> Curve:
     """Every step of this start, after what the checkpoint's logs recall of the steps before it."""
     watched = trainer.loss_watch.curve
     first = watched[0][0] if watched else math.inf

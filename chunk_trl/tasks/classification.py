@@ -2,19 +2,20 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from chunk_trl.data.arguments import flag
 from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record, quoted
 from chunk_trl.data.sources.locate import Part, listed
 from chunk_trl.errors import InputError
 from chunk_trl.tasks import labels, measures
-from chunk_trl.tasks.arguments import ClassificationArguments
 from chunk_trl.tasks.glue import GLUE, HUB_ID
 from chunk_trl.tasks.readers.headerless import with_any_header
 from chunk_trl.tasks.readers.rows import ID_COLUMNS, Row
-from chunk_trl.tasks.task import Example, Feature, Frame, Purpose, Task, known_task
+from chunk_trl.tasks.task import Example, Feature, Frame, Purpose, Task, TaskArguments, known_task
 
 _MAPPED = (("text", "text2"), ("text",))
 _TEXTS = (
@@ -26,6 +27,15 @@ _LABELS = (
     *("label", "labels", "gold_label", "is_duplicate", "class", "category", "sentiment", "target", "quality"),
     *("score", "rating"),
 )
+
+
+@dataclass
+class ClassificationArguments(TaskArguments):
+    task_name: str | None = flag("A GLUE task: cola, mnli, mrpc, qnli, qqp, rte, sst2, stsb or wnli.")
+    problem_type: str = flag(
+        "auto is regression if a label has a fraction.", "auto", choices=["auto", "classification", "regression"]
+    )
+    labels: list[str] | None = flag("The labels' names, in the order of their numbers. Unset: the data's own.")
 
 
 class Classification(Task):

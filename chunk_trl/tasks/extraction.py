@@ -2,21 +2,30 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from chunk_trl.data.arguments import flag
 from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record, quoted
 from chunk_trl.data.sources.locate import Part
 from chunk_trl.errors import InputError
 from chunk_trl.tasks.answers import answer_scores
-from chunk_trl.tasks.arguments import ExtractionArguments
 from chunk_trl.tasks.readers import squad
 from chunk_trl.tasks.readers.rows import Row
-from chunk_trl.tasks.task import Example, Feature, Frame, Purpose, Task, require_few_windows
+from chunk_trl.tasks.task import Example, Feature, Frame, Purpose, Task, TaskArguments, require_few_windows
 
 _LONGEST_QUESTION = 64
+
+
+@dataclass
+class ExtractionArguments(TaskArguments):
+    doc_stride: int | None = flag("Tokens that two windows share. Unset: 128, or a third of a short window.")
+    max_answer_length: int = flag("Most tokens in a predicted answer.", 30)
+    version_2_with_negative: bool | None = flag("Whether 'no answer' is an answer. Unset: if the data has any.")
+    null_score_diff_threshold: float = flag("How far 'no answer' must outscore the best span to be chosen.", 0.0)
 
 
 class Extraction(Task):

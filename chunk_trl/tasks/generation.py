@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import zip_longest
 from statistics import mean
 from typing import Any
 
+from chunk_trl.data.arguments import flag
 from chunk_trl.data.readers.records import as_list
 from chunk_trl.tasks.answers import UNSPACED, words_of_any_script
-from chunk_trl.tasks.arguments import GenerationArguments
 from chunk_trl.tasks.readers.rows import Row, as_text
-from chunk_trl.tasks.sequences import SequenceTask
+from chunk_trl.tasks.sequences import SequenceArguments, SequenceTask
 from chunk_trl.tasks.task import Example, Feature, Purpose
 
 _SOURCES = (
@@ -22,6 +23,11 @@ _TARGETS = (
     "answer",
 )
 _ROUGES = ("rouge1", "rouge2", "rougeL")
+
+
+@dataclass
+class GenerationArguments(SequenceArguments):
+    source_prefix: str = flag("Text to put before each source, such as T5's 'summarize: '.", "")
 
 
 class Generation(SequenceTask):

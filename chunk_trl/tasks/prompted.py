@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy
 
+from chunk_trl.data.arguments import flag
 from chunk_trl.data.readers.records import Broken, Reading, Record
 from chunk_trl.data.sources.locate import Part
 from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.tasks.answers import answer_scores, compare_drop
-from chunk_trl.tasks.arguments import PromptedArguments
 from chunk_trl.tasks.readers.rows import Row
 from chunk_trl.tasks.readers.squad import read_questions
-from chunk_trl.tasks.sequences import SequenceTask
+from chunk_trl.tasks.sequences import SequenceArguments, SequenceTask
 from chunk_trl.tasks.suite import COLUMNS, SUITE
 from chunk_trl.tasks.task import Example, Feature, Frame, Purpose, known_task
 
@@ -27,6 +27,11 @@ class Chosen:
     text: str
     loss: float
     tokens: float
+
+
+@dataclass
+class PromptedArguments(SequenceArguments):
+    task_name: str | None = flag("sst2, rte, cb, boolq, wsc, wic, multirc, copa, record, squad or drop.")
 
 
 class Prompted(SequenceTask):

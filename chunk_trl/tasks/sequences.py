@@ -1,21 +1,28 @@
 """Tokens for a prompt and its answer, for an encoder-decoder or a causal model, and text from generated tokens."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
+from chunk_trl.data.arguments import flag
 from chunk_trl.data.row_limit import outlier_bound
 from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.errors import InputError
-from chunk_trl.tasks.arguments import SequenceArguments
-from chunk_trl.tasks.task import Example, Frame, Task
+from chunk_trl.tasks.task import Example, Frame, Task, TaskArguments
 
 # What comes before the passage, the passage, and what follows it. Only the passage is cut to fit.
 Prompt = Sequence[str]
 _USUAL_TARGET = 64  # tokens
 _BLOCK = 1000  # targets measured at a time
+
+
+@dataclass
+class SequenceArguments(TaskArguments):
+    max_source_length: int = flag("Most tokens of a source or prompt.", 1024)
+    max_target_length: int | None = flag("Most tokens of a target, trained or generated. Unset: the longest's.")
 
 
 class SequenceTask(Task):

@@ -1,10 +1,12 @@
 """A tag for each word, scored by whole entities."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from chunk_trl.data.arguments import flag
 from chunk_trl.data.readers.decoding import FILE_MARKS
 from chunk_trl.data.readers.files import kind_by_name, open_text
 from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record, fold, quoted
@@ -12,13 +14,17 @@ from chunk_trl.data.sources.locate import Part
 from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.errors import InputError
 from chunk_trl.tasks import labels, schemes
-from chunk_trl.tasks.arguments import TaggingArguments
 from chunk_trl.tasks.readers.conll import TAGS, WORDS, read_conll
 from chunk_trl.tasks.readers.rows import Row, as_text
 from chunk_trl.tasks.readers.word_rows import SENTENCE_IDS, as_sentences
-from chunk_trl.tasks.task import Example, Feature, Frame, Purpose, Task, require_few_windows
+from chunk_trl.tasks.task import Example, Feature, Frame, Purpose, Task, TaskArguments, require_few_windows
 
 _OF_TABLES = {"tokens", "words", "sentence", "tags", "ner_tags", "labels", "id", "idx", "index"}
+
+
+@dataclass
+class TaggingArguments(TaskArguments):
+    labels: list[str] | None = flag("The labels' names, in the order of their numbers. Unset: the data's own.")
 
 
 class Tagging(Task):

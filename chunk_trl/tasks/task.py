@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Literal
 
+from chunk_trl.data.arguments import flag
 from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record
 from chunk_trl.data.sources.locate import Part
 from chunk_trl.errors import InputError
@@ -53,6 +54,16 @@ class Frame:
         """Far more than so many tokens of each text. A tokenizer needs 180 bytes a character before it truncates."""
         most = max(100 * tokens, 100_000)
         return [text[-most:] if self.tokenizer.truncation_side == "left" else text[:most] for text in texts]
+
+
+@dataclass
+class TaskArguments:
+    max_length: int | None = flag("Most tokens in one sequence. Never more than the model has positions for.")
+    predict_dataset_name: str | None = flag("Rows for --do_predict. Unset: the test split, or else the held-out rows.")
+    max_train_samples: int | None = flag("Train on the first N rows only.")
+    max_eval_samples: int | None = flag("Score the first N held-out rows only.")
+    max_predict_samples: int | None = flag("Predict the first N rows only.")
+    trust_remote_code: bool = flag("Run the Python code that comes with the model.", False)
 
 
 class Task(ABC):

@@ -99,7 +99,7 @@ def test_plan_run_takes_a_config_and_the_flags_as_keywords():
     found = plan_run(WIDE, task="dpo", num_gpus=2, engine="zero3", **sizes)
     assert (found.fits, found.engine, found.chunk_num) == (True, "zero3", 1)
     assert "16 pairs" in str(found) and "estimated" in str(found)
-    with pytest.raises(InputError, match="Did you mean --chunk_num"):
+    with pytest.raises(InputError, match="Did you mean chunk_num"):
         plan_run(WIDE, chunk_nun=2, **sizes)
 
 

@@ -48,9 +48,6 @@ class InMemory(str):
 
     rows: Dataset | DatasetDict | IterableDataset | IterableDatasetDict
 
-    def __str__(self) -> str:
-        return self
-
     @property
     def is_stream(self) -> bool:
         return isinstance(self.rows, IterableDataset | IterableDatasetDict)

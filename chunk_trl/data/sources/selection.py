@@ -10,7 +10,16 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from chunk_trl.data.readers.records import Broken, Reading, Record
-from chunk_trl.data.sources.locate import UNSPLIT, Part, file_part, listed, matching_files, open_place, usual_name
+from chunk_trl.data.sources.locate import (
+    UNSPLIT,
+    Part,
+    file_part,
+    listed,
+    matching_files,
+    name_of,
+    open_place,
+    usual_name,
+)
 from chunk_trl.errors import InputError
 
 if TYPE_CHECKING:
@@ -46,7 +55,7 @@ def find_sources(args: "DataArguments", mixture: Any, reading: Reading) -> Sourc
             raise InputError("Both --dataset_name and a `datasets` mixture are given; remove one.")
         train = _mix(mixture.datasets, streaming, reading)
     elif args.dataset_name:
-        name = str(args.dataset_name)
+        name = name_of(args.dataset_name)
         splits = open_named(name, config=args.dataset_config)
         train = [Source(name, choose_split(splits, name, train_split, "train", "--dataset_train_split"))]
         trained = choose_split(splits, name, wanted[0], "train", "--dataset_train_split")
@@ -62,7 +71,7 @@ def find_sources(args: "DataArguments", mixture: Any, reading: Reading) -> Sourc
         raise InputError("No data: give --dataset_name a file, a folder, a glob or a Hub id.")
 
     if args.eval_dataset_name:
-        name = str(args.eval_dataset_name)
+        name = name_of(args.eval_dataset_name)
         splits = open_named(name, config=args.dataset_config if name == args.dataset_name else None)
         held_out = held_out_split(splits, name, test_split)
     return Sources(train, held_out, streaming)

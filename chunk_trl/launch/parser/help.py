@@ -1,93 +1,121 @@
-"""`--help`: the flags that matter, in groups. It is plain text, so that it need not wait for TRL to import."""
+"""`--help`: the flags that matter most, each with the start of its field's own help.
 
+That is read from the source of the fields, since importing them takes seconds.
+"""
+
+import ast
+import re
 from collections.abc import Container, Mapping
+from importlib.util import find_spec
+from pathlib import Path
 
-Groups = Mapping[str, Mapping[str, str]]
+import chunk_trl
+from chunk_trl import objectives
 
-_MODEL = {"model_name_or_path NAME": "a model's or adapter's folder, or a Hub id"}
-_DATA = {
-    "dataset_name DATA": "a file, a folder, a quoted glob or a Hub id",
-    "eval_dataset_name DATA": "held-out data (default: the test split, or a small share of the rows)",
-    "column_map YOURS=OURS...": "read columns under other names",
-    "skip_bad_rows": "skip and count broken rows instead of stopping",
-    "max_length N": "the most tokens in one sequence",
+_GROUPS = {
+    "Model and data": (
+        "model_name_or_path NAME, dataset_name DATA, eval_dataset_name DATA, column_map YOURS=OURS..., skip_bad_rows, "
+        "max_length N"
+    ),
+    "Method": "chunk_num N|auto, chunk_assist_rank N|full|auto, peft_type NAME, lora_r N, load_in_4bit",
+    "Steps": (
+        "num_train_epochs N, max_steps N, learning_rate RATE, per_device_train_batch_size N, "
+        "gradient_accumulation_steps N, early_stopping_patience N, seed N"
+    ),
+    "Device": "dtype TYPE, gpu_memory SIZE, host_memory SIZE, use_cpu",
+    "Output": (
+        "output_dir DIR, resume_from_checkpoint auto|DIR, overwrite_output_dir, push_to_hub, hub_model_id OWNER/NAME"
+    ),
 }
-_METHOD = {
-    "chunk_num N|auto": "how many chunks; more need less memory (default: what fits)",
-    "chunk_assist_rank N|full|auto": "how the weights outside the active chunk train; 0 leaves them still",
-    "peft_type NAME": "train an adapter instead: curlora, lora or another PEFT method",
-    "lora_r N": "the adapter's rank",
-    "load_in_4bit": "hold the base in 4 bits, under an adapter",
+# The commands that take a recipe's flags without being one: their own flags, and the groups that they leave out.
+TOOLS = {
+    "plan": ("task NAME, num_gpus N, engine NAME, json", ["Output"]),
+    "inspect": ("task NAME, show N, json, chat_template_path FILE|NAME", ["Method", "Steps", "Device", "Output"]),
 }
-_STEPS = {
-    "num_train_epochs N": "passes over the data (default: 3)",
-    "max_steps N": "optimizer steps, in place of epochs",
-    "learning_rate RATE": "the peak rate (default: derived from the model and method)",
-    "per_device_train_batch_size N": "rows in one pass (default: 8)",
-    "gradient_accumulation_steps N": "passes in one step",
-    "early_stopping_patience N": "stop after N held-out checks with no gain, and keep the best model",
-    "seed N": "for the order of rows and of chunks (default: 42)",
-}
-_DEVICE = {
-    "dtype TYPE": "the weights' type: float32, bfloat16, float16, or auto for as stored",
-    "gpu_memory SIZE": "plan for this much memory on each GPU, such as 24GiB",
-    "host_memory SIZE": "plan for this much RAM",
-    "use_cpu": "leave the GPU alone",
-}
-_OUTPUT = {
-    "output_dir DIR": "where the model, its checkpoints and the report go",
-    "resume_from_checkpoint auto|DIR": "go on from a checkpoint; auto is safe from the first start on",
-    "overwrite_output_dir": "replace the run that the folder holds",
-    "push_to_hub": "merge if needed, check, and upload at the end",
-    "hub_model_id OWNER/NAME": "the repo to push to",
+# The help of flags that are no field of ours, and mean more here than TRL or transformers says.
+MEANINGS = {
+    "model_name_or_path": "A model's or adapter's folder, or a Hub id.",
+    "max_length": "The most tokens in one sequence.",
+    "load_in_4bit": "Hold the base in 4 bits, under an adapter.",
+    "output_dir": "Where the model, its checkpoints and the report go.",
+    "resume_from_checkpoint": "Go on from a checkpoint; auto is safe from the first start on.",
+    "max_steps": "Optimizer steps, in place of epochs.",
+    "hub_model_id": "The repo to push to.",
+    "push_to_hub": "Merge if needed, check, and upload at the end.",
 }
 _GENERAL = {
-    "config FILE.yaml": "read flags from a file; the command line overrides it",
-    "debug": "show the traceback of an error",
-    "help-all": "list every flag, TRL's and transformers' too",
+    "config FILE.yaml": "Read flags from a YAML file; the command line overrides it.",
+    "debug": "Show the traceback of an error.",
+    "help-all": "List every flag, TRL's and transformers' too.",
 }
-
-_PACKING = {"packing": "fill each sequence with several rows"}
-_TEMPLATE = {"chat_template_path FILE|NAME": "a .jinja file, or a model to borrow the chat template from"}
-_PREDICT = {"predict_dataset_name DATA": "rows to write predictions for"}
-_LABELS = {"labels NAME...": "the labels' names, in the order of their numbers"}
-_TARGET = {"max_target_length N": "the most tokens in a target (default: the longest's)"}
-_TASK = {"task sft|dpo|pretrain": "the recipe that is meant (default: sft)", "json": "print one JSON object"}
-_OWN: Groups = {
-    "sft": _PACKING | _TEMPLATE,
-    "dpo": {"beta B": "how near the model is held to its start (default: 0.1)", "loss_type NAME...": "TRL's losses"},
-    "pretrain": {
-        "from_scratch": "start from random weights, with the model's config",
-        "tokenizer_name_or_path NAME": "the tokenizer, if the model has none",
-    },
-    "glue": {"task_name NAME": "a GLUE task, such as mrpc"} | _LABELS | _PREDICT,
-    "qa": {"doc_stride N": "tokens that two windows of a long context share"} | _PREDICT,
-    "ner": _LABELS | _PREDICT,
-    "generation": {"source_prefix TEXT": "text to put before each source"} | _TARGET | _PREDICT,
-    "tasks": {"task_name NAME": "a benchmark task, such as boolq"} | _TARGET | _PREDICT,
-    "plan": _TASK | {"num_gpus N": "how many GPUs share the run", "engine NAME": "ddp, zero1 to zero3, or fsdp2"},
-    "inspect": _TASK | {"show N": "how many rows to show (default: 3)"} | _TEMPLATE,
-}
-COMMANDS = tuple(_OWN)
-
-
-def groups_of(command: str) -> Groups:
-    groups = {"Model and data": _MODEL | _DATA, f"For {command}": _OWN.get(command, {})}
-    if command != "inspect":
-        groups |= {"Method": _METHOD, "Steps": _STEPS, "Device": _DEVICE}
-    if command not in ("inspect", "plan"):
-        groups["Output"] = _OUTPUT
-    return groups
+_PACKAGE = Path(chunk_trl.__file__).parent
+_OUR_FIELDS = ("trainers/arguments.py", "data/arguments.py", "launch/flags.py", "tasks/task.py", "tasks/sequences.py")
 
 
 def short_help(prog: str, known: Container[str] | None = None, own: Mapping[str, str] | None = None) -> str:
     """The page for `prog`. A user's recipe lists only the flags that it has, `known`, and adds its `own`."""
-    groups = {
-        title: {flag: text for flag, text in flags.items() if known is None or flag.split()[0] in known}
-        for title, flags in groups_of(prog.removeprefix("chunk-trl ")).items()
-    }
-    lines = [f"usage: {prog} [--config FILE.yaml] [flags]"]
-    for title, flags in {**groups, "This recipe's own": own or {}, "General": _GENERAL}.items():
-        if flags:
-            lines += ["", f"{title}:", *(f"  --{flag:<32} {text}" for flag, text in flags.items())]
-    return "\n".join(lines)
+    command = prog.removeprefix("chunk-trl ")
+    flags, left_out = TOOLS.get(command) or (_main_flags(command), [])
+    first, *others = (group for group in _GROUPS.items() if group[0] not in left_out)
+    texts, lines = field_help(command), [f"usage: {prog} [--config FILE.yaml] [flags]"]
+    for title, usages in [first, (f"For {command}", flags), *others]:
+        named = {usage: usage.split()[0] for usage in usages.split(", ") if usage}
+        shown = {usage: name for usage, name in named.items() if known is None or name in known}
+        lines += _section(title, {usage: texts[name] for usage, name in shown.items()})
+    return "\n".join(lines + _section("This recipe's own", own or {}) + _section("General", _GENERAL))
+
+
+def summary(file: Path) -> str:
+    """The first line of a module's docstring."""
+    return (ast.get_docstring(_parse(file)) or "").partition("\n")[0]
+
+
+def objective_file(name: str) -> Path:
+    return next(file for folder in objectives.__path__ if (file := Path(folder, f"{name}.py")).is_file())
+
+
+def field_help(command: str) -> dict[str, str]:
+    """By flag. Where two classes have a field of one name, that of the command's own class is taken."""
+    trl, transformers = (Path(str(find_spec(name).origin)).parent for name in ("trl", "transformers"))  # type: ignore[union-attr]
+    stock = [
+        transformers / "training_args.py",
+        *(trl / f"trainer/{name}_config.py" for name in ("model", "sft", command)),
+    ]
+    own = [_PACKAGE / "api" / {"inspect": "inspection.py", "plan": "plan.py"}.get(command, "")]
+    if command in objectives.names():
+        imported = [node.module for node in _parse(objective_file(command)).body if isinstance(node, ast.ImportFrom)]
+        own = [_PACKAGE.parent / f"{str(module).replace('.', '/')}.py" for module in imported] + [
+            objective_file(command)
+        ]
+    texts = {}
+    for file in filter(Path.is_file, [*stock, *(_PACKAGE / name for name in _OUR_FIELDS), *own]):
+        classes = (node for node in _parse(file).body if isinstance(node, ast.ClassDef))
+        for node in (line for each in classes for line in each.body if isinstance(line, ast.AnnAssign)):
+            if isinstance(node.value, ast.Call) and (text := _help_in(node.value)):
+                texts[ast.unparse(node.target)] = text
+    return texts | MEANINGS
+
+
+def _help_in(field: ast.Call) -> str | None:
+    """The first sentence, and then what the field is when it is unset."""
+    constants = (node.value for node in ast.walk(field) if isinstance(node, ast.Constant))
+    if (text := next((value for value in constants if isinstance(value, str) and " " in value), None)) is None:
+        return None
+    first, *rest = re.split(r"(?<=\.) ", text)
+    defaults = [ast.unparse(keyword.value) for keyword in field.keywords if keyword.arg == "default"]
+    unset = [f"Default: {value}." for value in defaults if value[0].isdigit()]
+    return " ".join([first, *(unset or [each for each in rest if each.startswith(("Unset", "Default", "`auto`"))])])
+
+
+def _main_flags(command: str) -> str:
+    nodes = ast.walk(_parse(objective_file(command))) if command in objectives.names() else ()
+    values = [node.value for node in nodes if isinstance(node, ast.keyword) and node.arg == "main_flags"]
+    return ", ".join(ast.literal_eval(values[0])) if values else ""
+
+
+def _section(title: str, flags: Mapping[str, str]) -> list[str]:
+    return ["", f"{title}:", *(f"  --{usage:<32} {text}" for usage, text in flags.items())] if flags else []
+
+
+def _parse(file: Path) -> ast.Module:
+    return ast.parse(file.read_bytes())

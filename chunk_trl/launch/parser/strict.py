@@ -1,9 +1,10 @@
-"""TRL's parser, made strict: flags and YAML keys get the same checks, and a mistake names the nearest right one."""
+"""TRL's parser, made strict: flags, YAML keys and keywords are checked alike, and a mistake names the nearest one."""
 
 import argparse
+import copy
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin, get_type_hints
@@ -13,14 +14,13 @@ from trl import TrlParser
 from trl.scripts.utils import DatasetConfig
 
 from chunk_trl.errors import InputError
-from chunk_trl.launch.parser import suggestion
-from chunk_trl.launch.parser.help import short_help
+from chunk_trl.launch.parser import Given, convert, convert_keyword, suggestion
+from chunk_trl.launch.parser.help import MEANINGS, short_help
 from chunk_trl.launch.parser.other_tools import DATASET_ADVICE, VALUES, equivalent
 from chunk_trl.launch.parser.yaml_file import Entry, read_entries
 
 _UNSET = object()
 _MOST_PROBLEMS = 100
-_KINDS = {"int": "a whole number", "float": "a number", "string_to_bool": "true or false", "_mapping": "a JSON object"}
 # ChunkFT's spellings, which are accepted as they are.
 _ALIASES = {
     "TaskType": "lora_task_type",
@@ -37,7 +37,7 @@ _ALIASES = {
 
 
 class StrictParser(TrlParser):
-    """Reads the fields of some dataclasses from flags and `--config`, and returns only those that the user set."""
+    """Reads the fields of some dataclasses from flags or keywords, and `--config`. Returns those that were set."""
 
     def __init__(self, classes: Sequence[type], prog: str | None) -> None:
         self.hints = {name: hint for cls in classes for name, hint in get_type_hints(cls).items()}
@@ -54,6 +54,7 @@ class StrictParser(TrlParser):
         field = names[0].removeprefix("--")
         if field not in self.hints:
             return super().add_argument(*names, **settings)
+        settings["help"] = MEANINGS.get(field, settings.get("help"))
         kinds = self._kinds(field)
         if {int, str} <= kinds:
             settings["type"] = _number_or_word
@@ -70,15 +71,13 @@ class StrictParser(TrlParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See --help.")
 
-    def read(self, argv: Sequence[str]) -> dict[str, Any]:
-        namespace, unknown = self.parse_known_args(argv, argparse.Namespace(**dict.fromkeys(self.options, _UNSET)))
-        if vars(namespace).pop("help"):
-            print(short_help(self.prog, self.options, self._users_flags()))
-            self.exit()
-        problems = self._describe_unknown(unknown)
+    def read(self, settings: Given) -> dict[str, Any]:
+        problems: list[str] = []
+        read = self._read_keywords if isinstance(settings, Mapping) else self._read_words
+        direct = read(settings, problems)  # type: ignore[arg-type]
         given: dict[str, Any] = {}
         variables: dict[str, str] = {}
-        for path in vars(namespace).pop("config") or []:
+        for path in direct.pop("config", None) or []:
             given |= self._read_config(Path(path).expanduser(), problems)
             variables |= given.pop("env", {})
         if len(problems) > 1:
@@ -87,7 +86,36 @@ class StrictParser(TrlParser):
         if problems:
             raise InputError(problems[0])
         os.environ.update(variables)
-        return given | {name: value for name, value in vars(namespace).items() if value is not _UNSET}
+        return given | direct
+
+    def _read_words(self, argv: Sequence[str], problems: list[str]) -> dict[str, Any]:
+        namespace, unknown = self.parse_known_args(argv, argparse.Namespace(**dict.fromkeys(self.options, _UNSET)))
+        if vars(namespace).pop("help"):
+            print(short_help(self.prog, self.options, self._users_flags()))
+            self.exit()
+        problems += self._describe_unknown(unknown)
+        return {name: value for name, value in vars(namespace).items() if value is not _UNSET}
+
+    def _read_keywords(self, keywords: Mapping[str, Any], problems: list[str]) -> dict[str, Any]:
+        """None leaves a setting unset."""
+        values: dict[str, Any] = {}
+        for key, value in keywords.items():
+            field = self.aliases.get(key, key)
+            if field != "config" and field not in self.options:
+                hint = equivalent(field, str(value), self.options) or suggestion(field, self.options)
+                problems.append(f"{self.prog}: {key} is not a setting.{hint}")
+            elif value is None:
+                continue
+            elif field == "config":
+                values[field] = value if isinstance(value, list | tuple) else [value]
+            elif isinstance(value, dict) and dict in self._kinds(field):
+                values[field] = copy.deepcopy(value)  # Trainers change some of these.
+            else:
+                option = self.options[field]
+                takes_list = option.nargs == "+" or (isinstance(value, list | tuple) and list in self._kinds(field))
+                values[field] = convert_keyword(option, value, self.prog, takes_list=takes_list)
+        problems += _unknown_dataset_keys(values.get("datasets"), self.prog)
+        return values
 
     def _users_flags(self) -> dict[str, str]:
         """The flags that a copied recipe has added."""
@@ -156,11 +184,11 @@ class StrictParser(TrlParser):
         if isinstance(node, yaml.ScalarNode):
             # The text as typed, since YAML reads `no` as false, `007` as 7 and `1e-4` as a string.
             text = str(value) if isinstance(value, bool) and bool in kinds else node.value
-            converted = _convert(option, text, where)
+            converted = convert(option, text, where)
             return [converted] if option.nargs == "+" else converted
         if isinstance(value, list) and list in kinds:
             pairs = zip(node.value, value, strict=True)
-            return [_convert(option, n.value, where) if isinstance(n, yaml.ScalarNode) else v for n, v in pairs]
+            return [convert(option, n.value, where) if isinstance(n, yaml.ScalarNode) else v for n, v in pairs]
         if isinstance(value, dict) and dict in kinds:
             return value
         raise InputError(f"{where}: {field} cannot be a {'list' if isinstance(value, list) else 'mapping'}.")
@@ -171,19 +199,6 @@ def _unknown_dataset_keys(entries: Any, where: str) -> list[str]:
     keys = dict.fromkeys(key for entry in entries or () if isinstance(entry, dict) for key in entry if key not in known)
     hints = {key: f" {DATASET_ADVICE[key]}." if key in DATASET_ADVICE else suggestion(str(key), known) for key in keys}
     return [f"{where}: an entry of datasets has no key {key}.{hint}" for key, hint in hints.items()]
-
-
-def _convert(option: argparse.Action, text: str, where: str) -> Any:
-    convert: Callable[[str], Any] = option.type if callable(option.type) else str
-    try:
-        value = convert(text)
-    except (ValueError, TypeError, argparse.ArgumentTypeError) as error:
-        kind = _KINDS.get(convert.__name__, "something else")
-        raise InputError(f"{where}: {option.dest} must be {kind}, not {text!r}.") from error
-    if option.choices is not None and value not in option.choices:
-        choices = [str(choice) for choice in option.choices]
-        raise InputError(f"{where}: {option.dest} cannot be {text!r}. It takes {', '.join(choices)}.")
-    return value
 
 
 def _number_or_word(text: str) -> int | str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from chunk_trl.data.arguments import DataArguments
 from chunk_trl.data.readers.records import Reading
-from chunk_trl.data.sources.locate import UNSPLIT, Part, open_place
+from chunk_trl.data.sources.locate import UNSPLIT, Part, name_of, open_place
 from chunk_trl.data.sources.selection import choose_split, find_split
 from chunk_trl.tasks.task import Task
 
@@ -29,14 +29,14 @@ class Sources:
 
 def find_sources(task: Task, data: DataArguments, reading: Reading, *, trains: bool) -> Sources:
     open_named = partial(_open, task, data, reading)
-    name, asked = str(data.dataset_name), data.dataset_test_split
+    name, asked = name_of(data.dataset_name), data.dataset_test_split
     splits = open_named(name)
     train = choose_split(splits, name, data.dataset_train_split, "train", "--dataset_train_split") if trains else []
     others = {split: parts for split, parts in splits.items() if parts is not train}
     tests = _variants(task, others, "test")
 
     if data.eval_dataset_name:
-        name, others = str(data.eval_dataset_name), open_named(str(data.eval_dataset_name))
+        name, others = name_of(data.eval_dataset_name), open_named(name_of(data.eval_dataset_name))
     held_out = _variants(task, others, "validation") if asked == "test" else {}
     guessed = not (held_out or data.eval_dataset_name) and asked == "test"
     held_out = held_out or (_variants(task, others, "test") if asked == "test" else {})
@@ -45,7 +45,7 @@ def find_sources(task: Task, data: DataArguments, reading: Reading, *, trains: b
 
     predict = [part for parts in tests.values() for part in parts]
     if name := task.args.predict_dataset_name:
-        predict = choose_split(open_named(str(name)), name, "test", "test", "--predict_dataset_name FILE")
+        predict = choose_split(open_named(name_of(name)), name, "test", "test", "--predict_dataset_name FILE")
     return Sources(train, held_out, predict, guessed)
 
 

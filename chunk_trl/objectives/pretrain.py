@@ -1,0 +1,13 @@
+"""Pretrain on raw text, from a model or from scratch."""
+
+from chunk_trl.data import prepare_pretrain, pretrain_settings
+from chunk_trl.objectives import Objective
+from chunk_trl.trainers.pretrain import ChunkPretrainConfig, ChunkPretrainTrainer
+
+OBJECTIVE = Objective(
+    ChunkPretrainConfig,
+    ChunkPretrainTrainer,
+    prepare_pretrain,
+    pretrain_settings,
+    main_flags=("from_scratch", "tokenizer_name_or_path NAME"),
+)
