@@ -1,5 +1,6 @@
 """The manual is true: its Python runs, its command lines and YAML parse, and its links lead somewhere."""
 
+import json
 import os
 import re
 import shlex
@@ -7,6 +8,8 @@ from pathlib import Path
 from string import Template
 
 import datasets
+import nbclient
+import nbformat
 import pytest
 
 from chunk_trl import cli
@@ -15,6 +18,7 @@ from chunk_trl.launch.parser.strict import StrictParser
 from tests import loopback_hub
 from tests.artifacts.conftest import confined, hub  # noqa: F401
 from tests.artifacts.llama_runs import DONE, byte_fallback_tokenizer
+from tests.artifacts.test_export import tools  # noqa: F401
 from tests.tiny import tiny_model
 
 ROOT = Path(__file__).parents[1]
@@ -69,6 +73,18 @@ def test_the_python_blocks_of_a_page_run_in_order(page, checkout, monkeypatch):
     names = {"__name__": __name__}
     for block in blocks(page, "python"):
         exec(compile(block, ROOT / page, "exec"), names)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("tools")
+def test_the_notebook_goes_from_data_to_a_checked_gguf_file(checkout):
+    notebook = nbformat.read(ROOT / "notebooks/data_to_gguf.ipynb", as_version=4)
+    assert not any(cell.get("outputs") for cell in notebook.cells), "outputs go stale: commit it without them"
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": checkout}}).execute()
+
+    scores = json.loads((checkout / "outputs/calendar/eval/eval.json").read_text(encoding="utf-8"))
+    assert scores["rows"] == 12 and scores["intervals"]["loss"][1] < 0
+    assert (checkout / "outputs/calendar.gguf").read_bytes().startswith(b"GGUF")
 
 
 class Parsed(Exception):
