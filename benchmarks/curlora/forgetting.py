@@ -21,7 +21,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.curlora.jobs import SMOLLM, Row, evaluate, load_base, make_parser, remembered, tokenize, train
 from chunk_trl import CURLoRAConfig
-from chunk_trl.curlora.sampling import GAIN
+from chunk_trl.curlora.layer import GAIN
 
 Pairs = list[tuple[str, str]]
 Task = tuple[list[Row], list[Row]]  # training rows, held-out rows

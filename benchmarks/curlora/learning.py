@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.curlora.jobs import SMOLLM, evaluate, gsm8k, load_base, make_parser, remembered, train
 from chunk_trl import CURLoRAConfig
-from chunk_trl.curlora.sampling import GAIN
+from chunk_trl.curlora.layer import GAIN
 
 BATCH_SIZE = 2
 EVAL_ROWS = 32

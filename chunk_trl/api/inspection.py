@@ -9,9 +9,9 @@ from transformers import PreTrainedTokenizerBase
 from chunk_trl import objectives
 from chunk_trl.api import Result, leaving_no_trace
 from chunk_trl.api.recipe import parse_for_task
-from chunk_trl.data.arguments import flag
 from chunk_trl.data.inspection import CorpusInspection, Inspection
 from chunk_trl.errors import InputError
+from chunk_trl.flag import flag
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.rows import read_rows
 from chunk_trl.launch.tokenizer import load_tokenizer

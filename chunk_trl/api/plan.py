@@ -15,8 +15,8 @@ from transformers import PreTrainedConfig
 from chunk_trl import objectives
 from chunk_trl.api import leaving_no_trace
 from chunk_trl.api.recipe import parse_for_task
-from chunk_trl.data.arguments import flag
 from chunk_trl.errors import InputError, RunError
+from chunk_trl.flag import flag
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.rows import read_rows
 from chunk_trl.launch.scratch import load_config

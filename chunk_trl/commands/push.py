@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from chunk_trl.hub.changes import OLD_EXPORTS
 from chunk_trl.hub.publish import publish
+from chunk_trl.hub.upload import OLD_EXPORTS
 from chunk_trl.launch.parser.command import DTYPE_HELP, LLAMA_CPP_HELP, CommandParser
 
 

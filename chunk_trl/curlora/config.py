@@ -1,20 +1,39 @@
-"""The settings of a CURLoRA adapter."""
+"""The settings of a CURLoRA adapter, the README that is saved with it, and its place in PEFT's registry."""
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from peft import PeftConfig
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, PeftType
+from peft.utils import register_peft_method
 
-from chunk_trl.curlora.readme import add_loading_note
-from chunk_trl.curlora.registration import CURLORA
 from chunk_trl.errors import InputError
+from chunk_trl.flag import flag
 
 FORMAT_VERSION = 1
 DEFAULT_RANK = 128
 LEARNING_RATE = 2.5e-4
+HEADING = "## Loading this CURLoRA adapter"
+NOTE = f"""{HEADING}
+
+PEFT alone does not know this method, and stops with `KeyError: 'CURLORA'`. Install chunk-trl and import it first:
+
+```python
+import chunk_trl  # registers CURLoRA with PEFT
+from peft import PeftModel
+
+model = PeftModel.from_pretrained(base_model, "ADAPTER_DIR")
+```
+
+To use it without chunk-trl (stock PEFT, vLLM, llama.cpp), convert it once:
+
+```bash
+chunk-trl merge ADAPTER_DIR OUT_DIR --as_lora   # a plain LoRA adapter with the same outputs
+chunk-trl merge ADAPTER_DIR OUT_DIR             # a plain model
+```
+"""
 
 
 @dataclass
@@ -29,39 +48,25 @@ class CURLoRAConfig(PeftConfig):
         >>> optimizer = torch.optim.AdamW(model.parameters(), lr=config.default_learning_rate)
     """
 
-    r: int | None = field(
-        default=None, metadata={"help": f"Columns and rows drawn. Unset: {DEFAULT_RANK}, or fewer in a smaller layer."}
+    r: int | None = flag(f"Columns and rows drawn. Unset: {DEFAULT_RANK}, or fewer in a smaller layer.")
+    alpha: float = flag("Multiplies the update. Unlike LoRA's, not divided by r.", 1.0)
+    target_modules: set[str] | list[str] | str | None = flag(
+        "Names, a regular expression, or 'all-linear': the language model's layers and experts.", "all-linear"
     )
-    alpha: float = field(default=1.0, metadata={"help": "Multiplies the update. Unlike LoRA's, not divided by r."})
-    target_modules: set[str] | list[str] | str | None = field(
-        default="all-linear",
-        metadata={"help": "Names, a regular expression, or 'all-linear': the language model's layers and experts."},
+    exclude_modules: set[str] | list[str] | str | None = flag("Layer names, or a regular expression, to leave out.")
+    dropout: float = flag("Dropout on the adapter's input.", 0.0)
+    seed: int = flag("Decides, with a layer's name, which columns and rows are drawn.", 0)
+    orthonormal: bool = flag(
+        "Make C and R orthonormal and scale them to W. False is the paper's form: used as drawn.", True
     )
-    exclude_modules: set[str] | list[str] | str | None = field(
-        default=None, metadata={"help": "Layer names, or a regular expression, to leave out."}
+    shrink_rank: bool = flag("Lower r to fit a small layer instead of refusing. True when r is unset.", False)
+    modules_to_save: list[str] | None = flag("Modules to train in full and save with the adapter, such as a new head.")
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = flag(
+        "Tokens whose embeddings train too, as in LoraConfig."
     )
-    dropout: float = field(default=0.0, metadata={"help": "Dropout on the adapter's input."})
-    seed: int = field(default=0, metadata={"help": "Decides, with a layer's name, which columns and rows are drawn."})
-    orthonormal: bool = field(
-        default=True,
-        metadata={"help": "Make C and R orthonormal and scale them to W. False is the paper's form: used as drawn."},
-    )
-    shrink_rank: bool = field(
-        default=False, metadata={"help": "Lower r to fit a small layer instead of refusing. True when r is unset."}
-    )
-    modules_to_save: list[str] | None = field(
-        default=None, metadata={"help": "Modules to train in full and save with the adapter, such as a new head."}
-    )
-    trainable_token_indices: list[int] | dict[str, list[int]] | None = field(
-        default=None, metadata={"help": "Tokens whose embeddings train too, as in LoraConfig."}
-    )
-    fan_in_fan_out: bool = field(
-        default=False, metadata={"help": "Filled in for you: whether the base stores its weights transposed (Conv1D)."}
-    )
-    format_version: int = field(default=FORMAT_VERSION, metadata={"help": "The version of the saved adapter's format."})
-    init_weights: bool = field(
-        default=True, metadata={"help": "Start U at zero, so that the model is unchanged. False is for tests."}
-    )
+    fan_in_fan_out: bool = flag("Filled in for you: whether the base stores its weights transposed (Conv1D).", False)
+    format_version: int = flag("The version of the saved adapter's format.", FORMAT_VERSION)
+    init_weights: bool = flag("Start U at zero, so that the model is unchanged. False is for tests.", True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -119,3 +124,38 @@ def _names_or_pattern(name: str, value: set[str] | list[str] | str | None) -> se
             f"CURLoRA's {name} {value!r} is not a valid regular expression ({error}); fix it, or give a list of names."
         ) from None
     return value
+
+
+def add_loading_note(folder: Path) -> None:
+    """Put the note into the folder's README.md, once, above its first section. The rest is kept."""
+    path = folder / "README.md"
+    text = path.read_text(encoding="utf-8") if path.exists() else ""
+    if HEADING in text:
+        return
+    # PEFT's card is a long empty form, at whose end nobody would find the note.
+    top, mark, sections = text.partition("\n## ")
+    if "```" in top:  # the mark may be a comment in a code block
+        top, mark, sections = text, "", ""
+    path.write_text(f"{top.rstrip()}\n\n{NOTE}{mark}{sections}".lstrip(), encoding="utf-8")
+
+
+def _extend_enum(name: str) -> PeftType:
+    """PEFT registers only members of this closed enum. One is added as `EnumType` does: there is no public call."""
+    enum: Any = PeftType
+    if name not in enum.__members__:
+        member: Any = str.__new__(enum, name)
+        member._name_ = member._value_ = name
+        member._sort_order_ = len(enum)
+        member.__objclass__ = enum
+        type.__setattr__(enum, name, member)
+        enum._member_names_.append(name)
+        enum._member_map_[name] = enum._value2member_map_[name] = member
+    return enum[name]
+
+
+CURLORA = _extend_enum("CURLORA")
+
+
+def register(config_cls: type, model_cls: type) -> None:
+    if PEFT_TYPE_TO_CONFIG_MAPPING.get(CURLORA) is not config_cls:
+        register_peft_method(name="curlora", config_cls=config_cls, model_cls=model_cls)

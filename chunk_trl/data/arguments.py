@@ -1,16 +1,13 @@
 """The flags that say where the data is and how to read it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from trl import ScriptArguments
 
 from chunk_trl.data.layouts.columns import FORMATS
 from chunk_trl.data.sources.locate import InMemory, name_of
-
-
-def flag(text: str, default: Any = None, **metadata: Any) -> Any:
-    return field(default=default, metadata={"help": text, **metadata})
+from chunk_trl.flag import flag
 
 
 @dataclass

@@ -14,8 +14,8 @@ from chunk_trl.data.layouts.samples import Raw
 from chunk_trl.data.pipeline import Kept, count_lost
 from chunk_trl.data.prepare import PreparedData, shared_settings
 from chunk_trl.data.sides import load_sides
-from chunk_trl.data.sources.holdout import MOST_ROWS
 from chunk_trl.data.sources.locate import Part
+from chunk_trl.data.sources.selection import MOST_ROWS
 from chunk_trl.data.store import Stored
 from chunk_trl.data.tokenize.blocks import DocumentEncoder, as_rows, pack
 from chunk_trl.data.tokenize.documents import Passage, split_documents

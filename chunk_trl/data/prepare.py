@@ -15,12 +15,11 @@ from chunk_trl.data.layouts.samples import EMPTY_PROMPT
 from chunk_trl.data.pipeline import Kept, Pipeline
 from chunk_trl.data.row_limit import BEYOND_THE_LIMIT, BEYOND_THE_MODEL, TOO_LONG, RowLimit
 from chunk_trl.data.sides import load_sides
-from chunk_trl.data.sources.holdout import FEWEST_ROWS
 from chunk_trl.data.sources.locate import Part
+from chunk_trl.data.sources.selection import FEWEST_ROWS
 from chunk_trl.data.store import Stored
-from chunk_trl.data.tokenize.encoding import SFTEncoder
+from chunk_trl.data.tokenize.encoding import PairEncoder, SFTEncoder
 from chunk_trl.data.tokenize.options import unread_options, with_defaults
-from chunk_trl.data.tokenize.pairs import PairEncoder
 from chunk_trl.data.tokenize.templates import FEATURES
 from chunk_trl.data.trained_rows import TrainedRows, among
 from chunk_trl.errors import InputError

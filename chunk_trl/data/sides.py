@@ -15,10 +15,15 @@ from chunk_trl.data.arguments import DataArguments
 from chunk_trl.data.inspection import SourceCount, Tally, counted
 from chunk_trl.data.layouts.reader import SampleReader
 from chunk_trl.data.pipeline import Kept
-from chunk_trl.data.sources.holdout import check_size, choose_held_out
 from chunk_trl.data.sources.locate import Part, listed, unread_note
-from chunk_trl.data.sources.mixture import MOST_REPEATS, times_trained
-from chunk_trl.data.sources.selection import Source, find_sources
+from chunk_trl.data.sources.selection import (
+    MOST_REPEATS,
+    Source,
+    check_size,
+    choose_held_out,
+    find_sources,
+    times_trained,
+)
 from chunk_trl.data.store import Stored, features, store
 from chunk_trl.data.trained_rows import TrainedRows
 from chunk_trl.errors import InputError

@@ -10,9 +10,9 @@ import pyarrow as pa
 from datasets import Dataset, Features, List, Value
 
 from chunk_trl.data.pipeline import Kept
-from chunk_trl.data.scratch import scratch_folder
 from chunk_trl.data.trained_rows import among
 from chunk_trl.errors import RunError
+from chunk_trl.model_folder.atomic import scratch_folder
 
 _TOKENS_PER_BATCH = 200_000
 _SIZES = np.dtype([(name, np.uint32) for name in ("sequences", "length", "tokens", "supervised_tokens", "digests")])

@@ -18,10 +18,10 @@ import numpy as np
 from chunk_trl.data.layouts.reader import Row, SampleReader
 from chunk_trl.data.layouts.samples import Chat, Pair, Sample, Tokens
 from chunk_trl.data.readers.records import digest
-from chunk_trl.data.scratch import scratch_folder
 from chunk_trl.data.sources.locate import Part
 from chunk_trl.data.tokenize.documents import Passage
 from chunk_trl.errors import InputError
+from chunk_trl.model_folder.atomic import scratch_folder
 from chunk_trl.model_folder.files import TRAINED_ROWS
 
 FORMAT_VERSION = 1

@@ -20,11 +20,17 @@ from chunk_trl.data.inspection import counted
 from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.evaluation.answers import Answer, generate_all, surprise
-from chunk_trl.evaluation.intervals import Estimate, estimate_interval, per_token, share_interval
 from chunk_trl.evaluation.rows import BLOCK_TOKENS, Case, Turn, read_general_text, read_held_out
-from chunk_trl.evaluation.run_record import trained_rows
-from chunk_trl.evaluation.scores import CALL_SCORES, SCORES, turn_scores
-from chunk_trl.evaluation.speaker import Speaker
+from chunk_trl.evaluation.scores import (
+    CALL_SCORES,
+    SCORES,
+    Estimate,
+    estimate_interval,
+    per_token,
+    share_interval,
+    turn_scores,
+)
+from chunk_trl.evaluation.speaker import Speaker, trained_rows
 from chunk_trl.models.responses import parse_response
 
 USUAL_MAX_LENGTH = 4096

@@ -19,8 +19,7 @@ from chunk_trl.data.sources.locate import Part, name_of, open_place
 from chunk_trl.data.sources.selection import held_out_split
 from chunk_trl.data.tokenize.blocks import DocumentEncoder, pack
 from chunk_trl.data.tokenize.documents import Passage
-from chunk_trl.data.tokenize.encoding import IGNORED, Encoded, Encoder, SFTEncoder
-from chunk_trl.data.tokenize.pairs import PairEncoder
+from chunk_trl.data.tokenize.encoding import IGNORED, Encoded, Encoder, PairEncoder, SFTEncoder
 from chunk_trl.data.trained_rows import among, row_digests, untrained_text
 from chunk_trl.errors import InputError
 

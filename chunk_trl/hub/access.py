@@ -8,9 +8,8 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from chunk_trl.errors import InputError
-from chunk_trl.hub.changes import parse_old_exports, refuse_foreign_exports, refuse_public
-from chunk_trl.hub.contents import Remote, find_repo
-from chunk_trl.hub.retry import HUB_ERRORS, explain, is_passing, status_of, with_retries
+from chunk_trl.hub.contents import HUB_ERRORS, Remote, explain, find_repo, is_passing, status_of, with_retries
+from chunk_trl.hub.upload import parse_old_exports, refuse_foreign_exports, refuse_public
 
 
 def validate_id(repo_id: str | None) -> str:

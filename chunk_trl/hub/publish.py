@@ -20,10 +20,8 @@ from chunk_trl.errors import InputError, RunError
 from chunk_trl.hub import card, licence
 from chunk_trl.hub.access import find_token, validate_id
 from chunk_trl.hub.card_edits import Card, EarlierCard, Sent, card_text
-from chunk_trl.hub.changes import Changes, GGUFRows, parse_old_exports, plan_changes, refuse_public
-from chunk_trl.hub.contents import LocalFile, Remote, find_repo
-from chunk_trl.hub.retry import HUB_ERRORS, explain, status_of, with_retries
-from chunk_trl.hub.upload import Upload
+from chunk_trl.hub.contents import HUB_ERRORS, LocalFile, Remote, explain, find_repo, status_of, with_retries
+from chunk_trl.hub.upload import Changes, GGUFRows, Upload, parse_old_exports, plan_changes, refuse_public
 from chunk_trl.hub.with_gguf import want_gguf
 from chunk_trl.model_folder import files
 from chunk_trl.model_folder.atomic import scratch_beside

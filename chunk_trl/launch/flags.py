@@ -9,9 +9,10 @@ from typing import Any
 from transformers import TrainingArguments
 from trl import DatasetMixtureConfig, ModelConfig
 
-from chunk_trl.data.arguments import DataArguments, flag
+from chunk_trl.data.arguments import DataArguments
 from chunk_trl.errors import InputError
-from chunk_trl.hub.changes import OLD_EXPORTS
+from chunk_trl.flag import flag
+from chunk_trl.hub.upload import OLD_EXPORTS
 from chunk_trl.launch.device import find_device
 from chunk_trl.launch.parser import Given
 from chunk_trl.launch.parser.strict import StrictParser

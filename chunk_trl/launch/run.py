@@ -20,8 +20,7 @@ from chunk_trl.data import PreparedData
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.hub.access import check_access
 from chunk_trl.hub.publish import publish, push_command
-from chunk_trl.launch.adapter import adapter_config
-from chunk_trl.launch.adjust import adjust_loss, adjust_trainer
+from chunk_trl.launch.adapter import adapter_config, adjust_loss, adjust_trainer
 from chunk_trl.launch.choices import Choices
 from chunk_trl.launch.device import claim_device, device_warnings, free_optimizer, limit_fragmentation, release_memory
 from chunk_trl.launch.flags import Flags

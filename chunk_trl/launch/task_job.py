@@ -15,8 +15,7 @@ from chunk_trl.launch.task_model import TaskModel
 from chunk_trl.launch.tokenizer import load_tokenizer
 from chunk_trl.models.adapted import unwrapped
 from chunk_trl.reporting.report import last_scores
-from chunk_trl.tasks.batches import Collator
-from chunk_trl.tasks.prepare import Split, prepare
+from chunk_trl.tasks.prepare import Collator, Split, prepare
 from chunk_trl.tasks.task import Task
 
 FORMAT_VERSION = 1

@@ -1,5 +1,6 @@
-"""Folders that appear whole or not at all, and folders that never outlive their use."""
+"""Folders that appear whole or not at all, and folders that never outlive their use or their process."""
 
+import atexit
 import os
 import shutil
 import socket
@@ -57,3 +58,14 @@ def whole_or_absent(target: Path) -> Iterator[Path]:
             folder.replace(target)
     except OSError as error:
         raise RunError(f"Writing {target} failed ({error}), and nothing was left behind.") from error
+
+
+def scratch_folder() -> str:
+    folder = tempfile.mkdtemp(prefix="chunk-trl-data-")
+    atexit.register(_remove, folder, os.getpid())
+    return folder
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # A forked worker inherits the exit handlers.
+        shutil.rmtree(folder, ignore_errors=True)

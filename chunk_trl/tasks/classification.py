@@ -1,4 +1,4 @@
-"""One or two texts and a label: a class, or a number to regress on."""
+"""One or two texts and a label: a class, or a number to regress on. GLUE's nine tasks are known by name."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -7,16 +7,39 @@ from typing import Any
 
 import numpy as np
 
-from chunk_trl.data.arguments import flag
 from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record, quoted
 from chunk_trl.data.sources.locate import Part, listed
 from chunk_trl.errors import InputError
-from chunk_trl.tasks import labels, measures
-from chunk_trl.tasks.glue import GLUE, HUB_ID
-from chunk_trl.tasks.readers.headerless import with_any_header
-from chunk_trl.tasks.readers.rows import ID_COLUMNS, Row
+from chunk_trl.flag import flag
+from chunk_trl.tasks import labels
+from chunk_trl.tasks.readers.rows import ID_COLUMNS, Row, with_any_header
 from chunk_trl.tasks.task import Example, Feature, Frame, Purpose, Task, TaskArguments, known_task
 
+HUB_ID = "nyu-mll/glue"
+
+
+@dataclass(frozen=True)
+class GlueTask:
+    """`texts` are the spellings of its one or two text columns. No `labels` means regression."""
+
+    texts: tuple[tuple[str, ...], ...]
+    labels: tuple[str, ...]
+    metrics: tuple[str, ...] = ("accuracy",)
+
+
+_SENTENCES = ("sentence1", "sentence2")
+_ENTAILMENT = ("entailment", "not_entailment")
+GLUE = {
+    "cola": GlueTask((("sentence",),), ("unacceptable", "acceptable"), ("matthews_correlation",)),
+    "mnli": GlueTask((("premise", "hypothesis"), _SENTENCES), ("entailment", "neutral", "contradiction")),
+    "mrpc": GlueTask((_SENTENCES, ("#1_string", "#2_string")), ("not_equivalent", "equivalent"), ("accuracy", "f1")),
+    "qnli": GlueTask((("question", "sentence"),), _ENTAILMENT),
+    "qqp": GlueTask((("question1", "question2"),), ("not_duplicate", "duplicate"), ("accuracy", "f1")),
+    "rte": GlueTask((_SENTENCES, ("premise", "hypothesis")), _ENTAILMENT),
+    "sst2": GlueTask((("sentence",),), ("negative", "positive")),
+    "stsb": GlueTask((_SENTENCES,), (), ("pearson", "spearman")),
+    "wnli": GlueTask((_SENTENCES,), _ENTAILMENT[::-1]),
+}
 _MAPPED = (("text", "text2"), ("text",))
 _TEXTS = (
     *(("text", "text2"), ("text", "text_pair"), ("text1", "text2"), ("text_a", "text_b"), ("question", "passage")),
@@ -76,7 +99,7 @@ class Classification(Task):
         label = labels.label_name(value, None if self.regression else self._names)
         if label and self.regression:
             self._typed.setdefault(str(value).strip(), row.place)
-            label = labels.label_name(measures.measure(label), None)
+            label = labels.label_name(labels.measure(label), None)
         yield Example(row.place, texts, None if self.name == "stsb" and label == "-1" else label, row.id)
 
     def _label_column(self, row: Row) -> str | None:
@@ -105,11 +128,11 @@ class Classification(Task):
         places = {example.target: example.place for example in reversed([*train, *held_out])}
         head = self.frame.labels
         if self.args.problem_type == "auto" and not (self._names or self.regression):
-            self.regression = measures.are_measures(places) or (len(head) == 1 and _are_numbers(places))
+            self.regression = labels.are_measures(places) or (len(head) == 1 and _are_numbers(places))
         own = ("pearson", "spearman", "mse") if self.regression else ("accuracy", "f1", "matthews_correlation")
         self.metrics = self._glue.metrics if self._glue and self.regression == (self.name == "stsb") else own
         if self.regression:
-            measures.refuse_thousands(self._typed)
+            labels.refuse_thousands(self._typed)
             self.labels = list(head) if len(head) == 1 else ["score"]
             return
         names = self._names or labels.in_order(places)

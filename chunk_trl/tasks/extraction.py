@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from chunk_trl.data.arguments import flag
 from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record, quoted
 from chunk_trl.data.sources.locate import Part
 from chunk_trl.errors import InputError
+from chunk_trl.flag import flag
 from chunk_trl.tasks.answers import answer_scores
 from chunk_trl.tasks.readers import squad
 from chunk_trl.tasks.readers.rows import Row

@@ -7,10 +7,11 @@ from itertools import zip_longest
 from statistics import mean
 from typing import Any
 
-from chunk_trl.data.arguments import flag
 from chunk_trl.data.readers.records import as_list
+from chunk_trl.flag import flag
 from chunk_trl.tasks.answers import UNSPACED, words_of_any_script
-from chunk_trl.tasks.readers.rows import Row, as_text
+from chunk_trl.tasks.labels import as_text
+from chunk_trl.tasks.readers.rows import Row
 from chunk_trl.tasks.sequences import SequenceArguments, SequenceTask
 from chunk_trl.tasks.task import Example, Feature, Purpose
 

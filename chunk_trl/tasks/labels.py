@@ -1,4 +1,4 @@
-"""Labels go by name, from the data to the head and back, so that no order or numbering can mix them up."""
+"""Labels go by name, so that no order or numbering can mix them up. Those on a scale are numbers, in any spelling."""
 
 import math
 import re
@@ -8,10 +8,26 @@ from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from chunk_trl.data.readers.records import BadRow, quoted
+from chunk_trl.data.readers.records import BadRow, quoted, utf8
 from chunk_trl.data.sources.locate import listed
 from chunk_trl.errors import InputError
-from chunk_trl.tasks.readers.rows import as_text
+
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+_GROUPED = re.compile(r"-?\d{1,3}([., '])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+")
+_LIKE_A_MEASURE = re.compile(r"[-+(]?[$\u20ac\u00a3]? ?\d+([., '\u2019]\d+)* ?[%$\u20ac\u00a3)]?")
+_EITHER = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}")
+
+
+def as_text(value: Any, what: str) -> str:
+    """Text that a tokenizer can take, with a number as it was typed."""
+    if isinstance(value, int | float):
+        return getattr(value, "typed", str(value))
+    if not isinstance(value, str | None):
+        raise BadRow(f"{what} should be text, but is {quoted(value)}")
+    if not (value and value.strip()):
+        raise BadRow(f"{what} is empty")
+    utf8(value)
+    return value
 
 
 def as_number(text: str) -> float | None:
@@ -96,3 +112,42 @@ def warn_of_unseen(trained: Iterable[str], held_out: Mapping[str, str], what: st
             f"{held_out[unseen[0]]}. The model cannot learn it, and those rows count against the score.",
             stacklevel=1,
         )
+
+
+def measure(label: str) -> float:
+    text = label.replace("\u2212", "-")
+    if grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped[1], "")
+    number = as_number(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
+    if number is None:
+        raise BadRow(f"the label {quoted(label)} is not a number, which regression needs")
+    return number
+
+
+def refuse_thousands(places: Mapping[str, str]) -> None:
+    """1.200 is read as a fraction, which is wrong beside 4,5. `places` gives the first place of each label."""
+    marks = {found[1]: name for name in places if (found := re.search(r"([.,])\d+$", name)) and not _either(name)}
+    for name, place in places.items():
+        if other := _either(name) and marks.get("," if "." in name else "."):
+            raise InputError(
+                f"{place}: the label {quoted(name)} may be in thousands or a fraction, since another is "
+                f"{quoted(other)}. Write the numbers without a mark between thousands."
+            )
+
+
+def _either(name: str) -> bool:
+    return bool(_EITHER.fullmatch(name))
+
+
+def are_measures(places: Mapping[str, str]) -> bool:
+    """Whether the labels are numbers on a scale. Labels that only nearly are would silently become classes."""
+    fractions = [name for name in places if "." in name and as_number(name) is not None]
+    words = [name for name in places if as_number(name) is None]
+    nearly = [name for name in words if _LIKE_A_MEASURE.fullmatch(name.replace("\u2212", "-"))]
+    if words and len(fractions) + len(nearly) > len(words) - len(nearly):
+        odd = min(reversed(words), key=lambda name: (name in nearly, bool(_DECIMAL_COMMA.fullmatch(name))))
+        raise InputError(
+            f"{places[odd]}: the label {quoted(odd)} is not a plain number, among labels that look like measures. "
+            "Mend it, or say which they are: --problem_type regression (which reads 2,5 as 2.5) or classification."
+        )
+    return bool(fractions) and not words

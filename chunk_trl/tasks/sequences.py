@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from chunk_trl.data.arguments import flag
 from chunk_trl.data.row_limit import outlier_bound
 from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.errors import InputError
+from chunk_trl.flag import flag
 from chunk_trl.tasks.task import Example, Frame, Task, TaskArguments
 
 # What comes before the passage, the passage, and what follows it. Only the passage is cut to fit.

@@ -1,25 +1,29 @@
-"""A tag for each word, scored by whole entities."""
+"""A tag for each word, scored by whole entities.
 
-from collections.abc import Iterator, Sequence
+IOB2 opens each entity with B-, and IOB1 only one that touches another of its type."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from chunk_trl.data.arguments import flag
-from chunk_trl.data.readers.decoding import FILE_MARKS
 from chunk_trl.data.readers.files import kind_by_name, open_text
-from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record, fold, quoted
+from chunk_trl.data.readers.records import FILE_MARKS, BadRow, Broken, Reading, Record, fold, quoted
 from chunk_trl.data.sources.locate import Part
 from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.errors import InputError
-from chunk_trl.tasks import labels, schemes
-from chunk_trl.tasks.readers.conll import TAGS, WORDS, read_conll
-from chunk_trl.tasks.readers.rows import Row, as_text
-from chunk_trl.tasks.readers.word_rows import SENTENCE_IDS, as_sentences
+from chunk_trl.flag import flag
+from chunk_trl.tasks import labels
+from chunk_trl.tasks.labels import as_text
+from chunk_trl.tasks.readers.conll import SENTENCE_IDS, TAGS, WORDS, as_sentences, read_conll
+from chunk_trl.tasks.readers.rows import Row
 from chunk_trl.tasks.task import Example, Feature, Frame, Purpose, Task, TaskArguments, require_few_windows
 
 _OF_TABLES = {"tokens", "words", "sentence", "tags", "ner_tags", "labels", "id", "idx", "index"}
+OUTSIDE = "O"
+_SPELLINGS = (r"(?P<letter>[BIESLU])[-_](?P<kind>.+)", r"(?P<kind>.+)[-_](?P<letter>[BIESLU])")
 
 
 @dataclass
@@ -77,36 +81,36 @@ class Tagging(Task):
 
     def settle(self, train: Sequence[Example], held_out: Sequence[Example]) -> None:
         examples, head = [*train, *held_out], self.frame.labels
-        if train and all(tag == schemes.OUTSIDE for example in train for tag in example.target):
+        if train and all(tag == OUTSIDE for example in train for tag in example.target):
             raise InputError(
                 "Every training tag is O, so there is nothing to find. If the tags are in another column, name it by "
                 "its header or number, such as --column_map 3=tags."
             )
         if train and not self.args.labels:
-            kinds = {schemes.kind_of(tag): example.place for example in examples[::-1] for tag in example.target}
+            kinds = {kind_of(tag): example.place for example in examples[::-1] for tag in example.target}
             labels.require_one_spelling(kinds, "entity type")
         self._ids = None
-        iob = schemes.is_iob({tag for example in examples for tag in example.target})
+        iob = is_iob({tag for example in examples for tag in example.target})
         if labels.has_names(head):
             # A head has B- tags for all its types under IOB2, and under IOB1 for a few at most.
-            opens = all(f"B-{schemes.kind_of(tag)}" in head for tag in head if tag != schemes.OUTSIDE)
-            self._iob2 = opens if iob and schemes.is_iob(head) else None
+            opens = all(f"B-{kind_of(tag)}" in head for tag in head if tag != OUTSIDE)
+            self._iob2 = opens if iob and is_iob(head) else None
             self._ids, self.labels = labels.match_head(self._tags_of(examples), head), list(head)
         if self._ids is None:
-            self._iob2 = schemes.is_iob2(example.target for example in train or held_out) if iob else None
+            self._iob2 = is_iob2(example.target for example in train or held_out) if iob else None
             self.labels = list(dict.fromkeys([*(self.args.labels or ()), *self._tags_of(examples)]))
             self._ids = {tag: number for number, tag in enumerate(self.labels)}
         if train:
-            places = {schemes.kind_of(tag): example.place for example in held_out[::-1] for tag in example.target}
-            labels.warn_of_unseen(map(schemes.kind_of, self._tags_of(train)), places, "entity type")
+            places = {kind_of(tag): example.place for example in held_out[::-1] for tag in example.target}
+            labels.warn_of_unseen(map(kind_of, self._tags_of(train)), places, "entity type")
 
     def _tags(self, example: Example) -> Sequence[str]:
         """In the head's scheme, whichever the file uses."""
-        return example.target if self._iob2 is None else schemes.convert(example.target, self._iob2)
+        return example.target if self._iob2 is None else convert(example.target, self._iob2)
 
     def _tags_of(self, examples: Sequence[Example]) -> list[str]:
         tags = {tag for example in examples for tag in self._tags(example)}
-        return sorted(tags, key=lambda tag: (tag != schemes.OUTSIDE, schemes.kind_of(tag), tag))
+        return sorted(tags, key=lambda tag: (tag != OUTSIDE, kind_of(tag), tag))
 
     def encode(self, examples: Sequence[Example], purpose: Purpose) -> Iterator[Feature]:
         """A word's tag sits on its first token. A long sentence is cut into windows, and so loses no word."""
@@ -144,7 +148,7 @@ class Tagging(Task):
     def decode(self, example: Example, outputs: list[tuple[Any, Any]]) -> list[str]:
         names = self.labels or []
         found = {word: names[best[position]] for firsts, best in outputs for word, position in firsts.items()}
-        return [found.get(word, schemes.OUTSIDE) for word in range(len(example.inputs))]
+        return [found.get(word, OUTSIDE) for word in range(len(example.inputs))]
 
     def shown(self, example: Example, prediction: Any) -> dict[str, Any]:
         return {"tokens": example.inputs, "prediction": prediction}
@@ -158,9 +162,9 @@ class Tagging(Task):
         from seqeval.metrics.sequence_labeling import precision_recall_fscore_support
 
         sides = [list(map(self._tags, examples)), predictions]
-        usual = schemes.usual_spelling(tag for sentences in sides for tags in sentences for tag in tags)
+        usual = usual_spelling(tag for sentences in sides for tags in sentences for tag in tags)
         truth, found = (
-            [[tag.upper() for tag in schemes.for_seqeval([usual.get(tag, tag) for tag in tags])] for tags in sentences]
+            [[tag.upper() for tag in for_seqeval([usual.get(tag, tag) for tag in tags])] for tags in sentences]
             for sentences in sides
         )
         precision, recall, f1, _ = precision_recall_fscore_support(truth, found, average="micro", zero_division=0)
@@ -171,3 +175,50 @@ def _items(value: Any, what: str) -> list[Any]:
     if not isinstance(value, str | list | None):
         raise BadRow(f"the {what} should be a list, but are {quoted(value)}")
     return value.split() if isinstance(value, str) else value or []
+
+
+def is_iob(tags: Iterable[str]) -> bool:
+    return all(tag == OUTSIDE or tag[:2] in ("B-", "I-") for tag in tags)
+
+
+def kind_of(tag: str) -> str:
+    return tag[2:] if tag[1:2] == "-" else tag
+
+
+def is_iob2(sentences: Iterable[Sequence[str]]) -> bool:
+    """Whether most entities that touch no other open with B-."""
+    openings = [
+        tag[0]
+        for tags in sentences
+        for before, tag in zip((OUTSIDE, *tags), tags, strict=False)
+        if tag != OUTSIDE and (before == OUTSIDE or kind_of(before) != kind_of(tag))
+    ]
+    return 2 * openings.count("B") > len(openings)
+
+
+def convert(tags: Sequence[str], iob2: bool) -> list[str]:
+    """The same entities in the one scheme or the other."""
+    converted = []
+    for before, tag in zip((OUTSIDE, *tags), tags, strict=False):
+        touches = before != OUTSIDE and kind_of(before) == kind_of(tag)
+        converted.append(tag if tag == OUTSIDE or touches else f"{'B' if iob2 else 'I'}-{kind_of(tag)}")
+    return converted
+
+
+def usual_spelling(tags: Iterable[str]) -> dict[str, str]:
+    """B-PER for B_PER, PER-B or PER_B, if every tag is spelled in that way."""
+    tags = set(tags) - {OUTSIDE}
+    for spelling in _SPELLINGS:
+        matches = {tag: match for tag in tags if (match := re.fullmatch(spelling, tag))}
+        if len(matches) == len(tags):
+            return {tag: f"{match['letter']}-{match['kind']}" for tag, match in matches.items()}
+    return {}
+
+
+def for_seqeval(tags: Sequence[str]) -> list[str]:
+    """seqeval's lenient mode reads IOB1, IOB2 and IOBES. BILOU is IOBES by other letters; a bare type is I-."""
+    letters = {"L": "E", "U": "S"}
+    return [
+        tag if tag == OUTSIDE else f"{letters.get(tag[0], tag[0]) if tag[1:2] == '-' else 'I'}-{kind_of(tag)}"
+        for tag in tags
+    ]

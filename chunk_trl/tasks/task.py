@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Literal
 
-from chunk_trl.data.arguments import flag
 from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record
 from chunk_trl.data.sources.locate import Part
 from chunk_trl.errors import InputError
+from chunk_trl.flag import flag
 from chunk_trl.tasks.readers.rows import Row
 
 MAX_WINDOWED_CHARS = 2_000_000

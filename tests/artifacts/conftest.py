@@ -5,7 +5,7 @@ import pytest
 
 from chunk_trl.artifacts.check import check_model as check
 from chunk_trl.artifacts.check import observe as observer
-from chunk_trl.hub import retry
+from chunk_trl.hub import contents
 from tests.artifacts.runs import Run, adapter_run, edit_json
 from tests.loopback_hub import hub  # noqa: F401
 
@@ -32,7 +32,7 @@ def fresh_process(monkeypatch):
 def waits(monkeypatch):
     """The pauses between retries, noted and not slept."""
     noted = []
-    monkeypatch.setattr(retry, "sleep", noted.append)
+    monkeypatch.setattr(contents, "sleep", noted.append)
     return noted
 
 

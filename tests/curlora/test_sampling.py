@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from chunk_trl.curlora.sampling import GAIN, draw_factors, draw_indices, layer_generator, low_rank_boost
+from chunk_trl.curlora.layer import GAIN, draw_factors, draw_indices, layer_generator, low_rank_boost
 from tests.curlora.adapted import adapted, named
 from tests.tiny import tiny_model
 

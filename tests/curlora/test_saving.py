@@ -7,7 +7,7 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from chunk_trl.curlora.readme import HEADING, add_loading_note
+from chunk_trl.curlora.config import HEADING, add_loading_note
 from chunk_trl.errors import InputError
 from tests.curlora.adapted import IDS, adapted, differ, export, logits, named
 from tests.tiny import save_tiny, tiny_model

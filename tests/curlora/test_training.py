@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer, CURLoRAConfig
-from chunk_trl.curlora.precision import Float32Parameter
+from chunk_trl.curlora.layer import Float32Parameter
 from tests.curlora.adapted import IDS, adapted, differ, export, logits, named
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 
@@ -96,7 +96,7 @@ def test_new_half_precision_values_are_taken_and_deepspeed_gets_its_way(monkeypa
     parameter = Float32Parameter(torch.zeros(2))
     parameter.data = torch.ones(2, dtype=torch.bfloat16)
     assert (parameter.dtype, parameter.tolist()) == (torch.float32, [1, 1])
-    monkeypatch.setattr("chunk_trl.curlora.precision.deepspeed_config", dict)
+    monkeypatch.setattr("chunk_trl.curlora.layer.deepspeed_config", dict)
     parameter.data = buffer = torch.ones(2, dtype=torch.bfloat16)
     assert parameter.data_ptr() == buffer.data_ptr()
 

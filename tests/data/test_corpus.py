@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from trl import DatasetMixtureConfig
 
 from chunk_trl.data import corpus, prepare_pretrain
-from chunk_trl.data.readers import text_files
+from chunk_trl.data.readers import files
 from chunk_trl.data.tokenize import blocks
 from chunk_trl.data.tokenize.blocks import DocumentEncoder
 from chunk_trl.data.tokenize.documents import Passage
@@ -40,7 +40,7 @@ def text_of(dataset):
     ],
 )
 def test_documents_are_packed_into_full_blocks_with_one_eos_each(unit, documents, source, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "PIECE_CHARS", 5)
+    monkeypatch.setattr(files, "PIECE_CHARS", 5)
     (tmp_path / "a.txt").write_text(TEXT)
     path = tmp_path / "a.txt" if source == "text" else write_jsonl(tmp_path / "a.jsonl", [{"Text": TEXT, "id": 1}])
     data = pack(path, document_unit=unit)

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from chunk_trl.data.readers.decoding import numbered_lines
+from chunk_trl.data.readers.records import numbered_lines
 from chunk_trl.data.tokenize import vocabulary
 from chunk_trl.errors import InputError
 from tests.data.small import answers, chat, prepare, said, write_jsonl

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from chunk_trl.evaluation.intervals import estimate_interval, per_token, share_interval, student
+from chunk_trl.evaluation.scores import estimate_interval, per_token, share_interval, student
 
 
 @pytest.mark.parametrize("freedom", [1, 2, 6, 7, 11, 500])

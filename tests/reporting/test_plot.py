@@ -1,6 +1,6 @@
 import math
 
-from chunk_trl.reporting.plot import draw_losses
+from chunk_trl.reporting.report import draw_losses
 
 
 def test_the_plot_has_both_losses_and_a_mark_at_each_cycles_end():

@@ -5,8 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from chunk_trl.tasks.prompted import Chosen, Prompted
-from chunk_trl.tasks.suite import SUITE
+from chunk_trl.tasks.prompted import SUITE, Chosen, Prompted
 from chunk_trl.tasks.task import Frame
 from tests.tasks.small import prepared, write
 from tests.tiny import tiny_tokenizer

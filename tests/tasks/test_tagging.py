@@ -4,7 +4,7 @@ from hypothesis import given, settings, strategies
 from seqeval.metrics.sequence_labeling import get_entities
 
 from chunk_trl.errors import InputError
-from chunk_trl.tasks import schemes
+from chunk_trl.tasks import tagging
 from chunk_trl.tasks.tagging import Tagging
 from chunk_trl.tasks.task import Frame
 from tests.tasks.small import prepared, sentences, word_tokenizer, write
@@ -16,7 +16,7 @@ WORDS, TAGS = ("#", "ada", "bo"), ("O", "I-PER", "B-PER")
 @settings(max_examples=60, deadline=None, database=None, derandomize=True)
 @given(strategies.lists(strategies.sampled_from(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"])), strategies.booleans())
 def test_changing_the_scheme_keeps_the_entities(tags, iob2):
-    assert get_entities(schemes.convert(tags, iob2)) == get_entities(tags)
+    assert get_entities(tagging.convert(tags, iob2)) == get_entities(tags)
 
 
 @pytest.mark.parametrize(

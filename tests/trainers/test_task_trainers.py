@@ -14,7 +14,7 @@ from chunk_trl import (
     ChunkTrainer,
     ChunkTrainingArguments,
 )
-from chunk_trl.tasks.batches import Collator
+from chunk_trl.tasks.prepare import Collator
 from chunk_trl.trainers.rates import default_learning_rate
 from tests.chunk_runs import QUIET, AfterStep, assert_same_bits, chunk_masks, weights_of
 from tests.tasks.small import small_model, word_tokenizer

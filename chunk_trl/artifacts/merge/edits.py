@@ -13,8 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from chunk_trl.artifacts.fingerprint.record import rewrites_base
-from chunk_trl.artifacts.merge.adapter import Adapter
-from chunk_trl.artifacts.merge.skeleton import embedding_name, weight_name
+from chunk_trl.artifacts.merge.adapter import Adapter, embedding_name, weight_name
 from chunk_trl.curlora.export import fused_name, left_and_right, split_factors
 from chunk_trl.models.adapted import PREFIX, plain_name
 from chunk_trl.models.adapters.peft_internals import lora_alpha

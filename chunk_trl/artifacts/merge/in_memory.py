@@ -11,10 +11,9 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from chunk_trl.artifacts.fingerprint.probe import embeddings_are_equal
-from chunk_trl.artifacts.merge.adapter import Adapter
+from chunk_trl.artifacts.merge.adapter import Adapter, weight_name
 from chunk_trl.artifacts.merge.edits import DoesNotFit
-from chunk_trl.artifacts.merge.rounding import Rounding, cast, squared_norm
-from chunk_trl.artifacts.merge.skeleton import weight_name
+from chunk_trl.artifacts.merge.streaming import Rounding, cast, squared_norm
 from chunk_trl.artifacts.saving import mend_generation_config
 from chunk_trl.errors import InputError
 from chunk_trl.model_folder.shards import SHARD_BYTES

@@ -12,7 +12,7 @@ import torch
 from chunk_trl.artifacts.base import SAMPLE, differing, wrong_base
 from chunk_trl.artifacts.fingerprint import provenance
 from chunk_trl.artifacts.fingerprint.probe import dtype_name
-from chunk_trl.artifacts.merge.adapter import Adapter, read_adapter
+from chunk_trl.artifacts.merge.adapter import Adapter, build_skeleton, read_adapter, weight_name
 from chunk_trl.artifacts.merge.companions import copy_companions, copy_from_adapter
 from chunk_trl.artifacts.merge.edits import DoesNotFit, needs_peft, plan_edits
 from chunk_trl.artifacts.merge.in_memory import load_base, merge_in_memory
@@ -25,9 +25,7 @@ from chunk_trl.artifacts.merge.quantized import (
     choose_base_weights,
     forget_last_weight,
 )
-from chunk_trl.artifacts.merge.rounding import Rounding
-from chunk_trl.artifacts.merge.skeleton import build_skeleton, weight_name
-from chunk_trl.artifacts.merge.streaming import merge_streaming, stored_edits
+from chunk_trl.artifacts.merge.streaming import Rounding, merge_streaming, stored_edits
 from chunk_trl.artifacts.mergeable import why_unmergeable
 from chunk_trl.errors import InputError
 from chunk_trl.model_folder import files, naming, shards

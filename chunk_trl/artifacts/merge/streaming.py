@@ -3,22 +3,53 @@
 Where the adapter is on fused experts, it also holds the update of one such weight.
 """
 
+import math
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from chunk_trl.artifacts.merge.adapter import embedding_name
 from chunk_trl.artifacts.merge.edits import DoesNotFit, Edit
-from chunk_trl.artifacts.merge.rounding import Rounding, cast, squared_norm
-from chunk_trl.artifacts.merge.skeleton import embedding_name
+from chunk_trl.errors import InputError
 from chunk_trl.model_folder import naming, shards
 from chunk_trl.model_folder.shards import Planned, Stored
 from chunk_trl.models.towers import lies_in, towers
 
 _UNCHANGED = Edit()
+
+
+def squared_norm(values: torch.Tensor) -> float:
+    flat = values.reshape(-1)
+    return torch.dot(flat, flat).item()
+
+
+def cast(name: str, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    stored = values.to(dtype)
+    if dtype == torch.float16 and values.dtype != dtype and stored.isinf().any() and not values.isinf().any():
+        raise InputError(f"{name} has values too large for float16; merge with --dtype bfloat16 or --dtype float32.")
+    return stored
+
+
+@dataclass
+class Rounding:
+    """Sums of squares over the weights that the adapter changes."""
+
+    update: float = 0.0
+    error: float = 0.0
+
+    def count_error(self, exact: torch.Tensor, stored: torch.Tensor) -> None:
+        if stored.dtype != exact.dtype:
+            self.error += squared_norm(stored.float().sub_(exact))
+
+    @property
+    def lost(self) -> float:
+        """The rounding error's norm over the update's: 0 if it is stored exactly, 1 if nothing of it can be told."""
+        return min(1.0, math.sqrt(self.error / self.update)) if self.update > 0 else 0.0
 
 
 def _mean_row(source: Stored) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 
 from chunk_trl.data.layouts.members import Members, as_text, as_weight, is_empty
 from chunk_trl.data.layouts.tools import read_call
-from chunk_trl.data.readers.json_values import embedded
+from chunk_trl.data.readers.json_files import embedded
 from chunk_trl.data.readers.records import MAX_MESSAGES, BadRow, as_list, fold, quoted
 
 Message = dict[str, Any]

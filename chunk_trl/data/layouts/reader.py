@@ -7,9 +7,8 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from chunk_trl.data.layouts.columns import ANSWERS, COLUMNS, FORMATS, Layout, RowKind, detect, nothing_fits
-from chunk_trl.data.layouts.members import as_weight, is_empty
+from chunk_trl.data.layouts.members import Renaming, as_weight, is_empty, parse_map, unused_note
 from chunk_trl.data.layouts.messages import ROLES, MessageReader
-from chunk_trl.data.layouts.renaming import Renaming, parse_map, unused_note
 from chunk_trl.data.layouts.samples import NOT_TO_BE_LEARNED, Builder, Chat, Pair, Sample, identity
 from chunk_trl.data.readers.records import BadRow, Broken, Drop, Reading, Record, fold, quoted, take_head
 from chunk_trl.data.sources.locate import Part, listed

@@ -11,9 +11,8 @@ from chunk_trl.data.layouts.members import as_text, as_weight, is_empty, plain
 from chunk_trl.data.layouts.messages import MEDIA, Message, MessageReader, is_chat
 from chunk_trl.data.layouts.tools import has_arrow_nulls, number_calls, read_tools
 from chunk_trl.data.readers.columnar import without_nulls
-from chunk_trl.data.readers.decoding import utf8
-from chunk_trl.data.readers.json_values import embedded
-from chunk_trl.data.readers.records import BadRow, Drop, digest, quoted
+from chunk_trl.data.readers.json_files import embedded
+from chunk_trl.data.readers.records import BadRow, Drop, digest, quoted, utf8
 from chunk_trl.data.tokenize.options import read_options
 from chunk_trl.data.tokenize.vocabulary import shared_length
 

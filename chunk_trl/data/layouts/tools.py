@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from chunk_trl.data.layouts.members import Members, as_text, plain
-from chunk_trl.data.readers.json_values import embedded
+from chunk_trl.data.readers.json_files import embedded
 from chunk_trl.data.readers.records import BadRow, as_list, quoted
 
 _SCHEMA_KEYS = ("input_schema", "inputschema", "parametersjsonschema")

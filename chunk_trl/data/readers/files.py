@@ -1,4 +1,4 @@
-"""Open one file, decide what it is, and hand it to its reader."""
+"""Open one file, decide what it is, and read it. Plain text gives a row per line, or for pretraining long pieces."""
 
 import gzip
 import re
@@ -9,11 +9,18 @@ from pathlib import Path
 from typing import IO, Any, TextIO
 
 from chunk_trl.data.readers.columnar import read_parquet
-from chunk_trl.data.readers.decoding import FILE_MARKS, decoded
 from chunk_trl.data.readers.json_files import read_json
-from chunk_trl.data.readers.records import Broken, Reading, Record
+from chunk_trl.data.readers.records import (
+    FILE_MARKS,
+    TOO_LONG,
+    UNDECODED_LINE,
+    Broken,
+    Reading,
+    Record,
+    decoded,
+    numbered_lines,
+)
 from chunk_trl.data.readers.tables import read_table
-from chunk_trl.data.readers.text_files import read_lines, read_whole
 from chunk_trl.errors import InputError
 
 KINDS = {
@@ -36,6 +43,8 @@ _OTHER_FILES = {
     b"\xfd7zXZ": "is compressed with xz; unpack it, or use gzip",
     b"version https://git-lfs": "is a Git LFS pointer, not the data; fetch it with `git lfs pull`",
 }
+PIECE_CHARS = 4096
+_MOST_WHITE_SPACE = 100_000
 
 
 def kind_by_name(path: Path, kinds: dict[str, str] = KINDS) -> str | None:
@@ -92,3 +101,27 @@ def _read_text(text: TextIO, name: str, kind: str | None, reading: Reading) -> I
     if kind == "text":
         return read_lines(text, name, reading)
     raise InputError(f"{name}: cannot tell its format. Give it one of these endings: {', '.join(KINDS)}.")
+
+
+def read_lines(stream: TextIO, name: str, reading: Reading) -> Iterator[Record | Broken]:
+    for number, line in numbered_lines(stream):
+        if line is None:
+            yield Broken(f"{name}, line {number}", TOO_LONG)
+        elif (text := line.strip("\n" + FILE_MARKS)).strip():
+            yield Record(f"{name}, line {number}", {reading.text_column: text})
+
+
+def read_whole(stream: TextIO, name: str, reading: Reading) -> Iterator[Record]:
+    """Records that join up to the file's text. A line that cannot be decoded is one of its own, and so is named."""
+    text, first, number, continues = "", 1, 1, False
+    while block := stream.read(PIECE_CHARS) + stream.readline(PIECE_CHARS):
+        block = block.strip(FILE_MARKS).replace("\n\ufeff", "\n")
+        for piece in [block] if block.isascii() else UNDECODED_LINE.split(block):
+            # White space stays with the text before it: a record of nothing else is dropped as empty.
+            if (piece.strip() and text.strip()) or len(text) > _MOST_WHITE_SPACE + 2 * PIECE_CHARS:
+                yield Record(f"{name}, line {first}", {reading.text_column: text}, continues=continues)
+                text, continues = "", True
+            first = number if piece.strip() or not text else first
+            text, number = text + piece, number + piece.count("\n")
+    if text:
+        yield Record(f"{name}, line {first}", {reading.text_column: text}, continues=continues)

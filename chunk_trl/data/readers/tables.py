@@ -11,8 +11,18 @@ from collections.abc import Iterator
 from itertools import dropwhile, islice, takewhile
 from typing import Any, NamedTuple, TextIO
 
-from chunk_trl.data.readers.decoding import FENCE, FILE_MARKS, numbered_lines
-from chunk_trl.data.readers.records import MAX_RECORD_CHARS, TOO_LONG, Broken, Reading, Record, fold, quoted
+from chunk_trl.data.readers.records import (
+    FENCE,
+    FILE_MARKS,
+    MAX_RECORD_CHARS,
+    TOO_LONG,
+    Broken,
+    Reading,
+    Record,
+    fold,
+    numbered_lines,
+    quoted,
+)
 from chunk_trl.errors import InputError
 
 _HEADER_WITHIN_LINES = 50

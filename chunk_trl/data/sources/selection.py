@@ -1,13 +1,15 @@
-"""Choose the training and the held-out data from the flags: splits, a second source, or TRL's mixture."""
+"""Choose the training and the held-out data: splits, a second source, rows set aside, or a mixture's fractions."""
 
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from chunk_trl.data.readers.records import Broken, Reading, Record
 from chunk_trl.data.sources.locate import (
@@ -26,6 +28,10 @@ if TYPE_CHECKING:
     from chunk_trl.data.arguments import DataArguments
 
 _BUILDERS = ("json", "csv", "parquet", "text")
+FEWEST_ROWS = 100
+SHARE = 0.05
+MOST_ROWS = 200
+MOST_REPEATS = 10
 
 
 @dataclass(frozen=True)
@@ -161,3 +167,41 @@ def _read_columns(part: Part, columns: frozenset[str], reading: Reading) -> Iter
         if isinstance(record, Record):
             record = replace(record, fields={key: value for key, value in record.fields.items() if key in columns})
         yield record
+
+
+def check_size(size: float | None, eval_dataset_name: str | None) -> None:
+    if size and eval_dataset_name:
+        raise InputError("Both --eval_dataset_name and --test_split_size name held-out data; remove one.")
+    if size is not None and not (0 <= size < 1 or (size >= 1 and float(size).is_integer())):
+        raise InputError(f"--test_split_size {size:g}: give a share below 1, a whole number of rows, or 0 for none.")
+
+
+def choose_held_out(identities: np.ndarray, size: float | None, seed: int, fewest: int = FEWEST_ROWS) -> np.ndarray:
+    """A mask over rows. Copies of a row stay together, and neither the order nor the format of a file matters."""
+    distinct = np.unique(identities)
+    if size is None:
+        count = min(round(SHARE * len(distinct)), MOST_ROWS) if len(distinct) >= fewest else 0
+    else:
+        count = int(size) if size >= 1 else math.ceil(round(size * len(distinct), 9))
+        if count >= len(distinct):
+            raise InputError(
+                f"--test_split_size {size:g} leaves nothing to train on: there are {len(distinct):,} different rows."
+            )
+    return np.isin(identities, np.random.default_rng(seed).choice(distinct, count, replace=False))
+
+
+def times_trained(source_of: np.ndarray, usable: np.ndarray, fractions: Sequence[float], seed: int) -> np.ndarray:
+    """How often each row occurs in one epoch. Every source with a fraction must have a usable row.
+
+    The mixture is the smallest that holds every usable row. Where that would repeat a source more than `MOST_REPEATS`
+    times, it is only as large as that allows, and the larger sources are sampled.
+    """
+    members = [np.flatnonzero(usable & (source_of == source)) for source in range(len(fractions))]
+    sizes = [len(rows) / fraction for rows, fraction in zip(members, fractions, strict=True) if fraction]
+    total = min(max(sizes), MOST_REPEATS * min(sizes))
+    times, draw = np.zeros(len(usable), np.int64), np.random.default_rng(seed)
+    for rows, fraction in zip(members, fractions, strict=True):
+        if fraction:
+            times[rows], more = divmod(max(1, round(fraction * total)), len(rows))
+            times[draw.choice(rows, more, replace=False)] += 1
+    return times

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from chunk_trl.data.layouts.members import plain
-from chunk_trl.data.readers.json_values import embedded
+from chunk_trl.data.readers.json_files import embedded
 from chunk_trl.data.readers.records import BadRow, quoted
 from chunk_trl.data.tokenize.extensions import Source
 

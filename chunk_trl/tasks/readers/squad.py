@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from chunk_trl.data.layouts.members import as_weight
-from chunk_trl.data.readers.decoding import FILE_MARKS
 from chunk_trl.data.readers.files import kind_by_name, open_text
-from chunk_trl.data.readers.records import BadRow, Broken, Reading, Record, as_list, quoted
+from chunk_trl.data.readers.records import FILE_MARKS, BadRow, Broken, Reading, Record, as_list, quoted
 from chunk_trl.data.sources.locate import Part
 from chunk_trl.errors import InputError
-from chunk_trl.tasks.readers.rows import Row, as_text, member
+from chunk_trl.tasks.labels import as_text
+from chunk_trl.tasks.readers.rows import Row, member
 
 COLUMNS = frozenset(("context", "passage", "question", "answers", "answer", "answer_start", "is_impossible"))
 _NESTED = re.compile(r'"(paragraphs|qa_pairs)"\s*:\s*\[')
