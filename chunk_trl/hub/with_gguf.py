@@ -34,8 +34,9 @@ class WantedGGUF:
                     f"({failures[0].name}: {failures[0].detail}). {failures[0].cause} Or push without --gguf {type_}."
                 )
         first = next(iter(results))
-        conversion.make_tower(staged / f"mmproj-{name}.gguf", staged / first)
-        conversion.make_modelfile(staged / modelfile.NAME, first)
+        tower = f"mmproj-{name}.gguf"
+        has_tower = conversion.make_tower(staged / tower, staged / first)
+        conversion.make_modelfile(staged / modelfile.NAME, *([first, tower] if has_tower else [first]))
         for note in conversion.notes:
             print(note)
         return results

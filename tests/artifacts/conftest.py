@@ -1,11 +1,16 @@
 import json
+import os
 import shutil
 
 import pytest
 
 from chunk_trl.artifacts.check import check_model as check
 from chunk_trl.artifacts.check import observe as observer
+from chunk_trl.artifacts.gguf import convert
+from chunk_trl.artifacts.gguf.programs import find_llama_cpp
+from chunk_trl.errors import InputError
 from chunk_trl.hub import contents
+from tests.artifacts.llama_runs import forking
 from tests.artifacts.runs import Run, adapter_run, edit_json
 from tests.loopback_hub import hub  # noqa: F401
 
@@ -34,6 +39,19 @@ def waits(monkeypatch):
     noted = []
     monkeypatch.setattr(contents, "sleep", noted.append)
     return noted
+
+
+@pytest.fixture(scope="module")
+def tools():
+    try:
+        found = find_llama_cpp(None)
+    except InputError as error:
+        if os.environ.get("LLAMA_CPP"):  # as in CI, where these tests must run
+            raise
+        pytest.skip(str(error))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(convert, "run", forking(convert.run))
+        yield found
 
 
 @pytest.fixture(scope="session")

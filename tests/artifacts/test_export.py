@@ -17,27 +17,12 @@ from peft import get_peft_model
 from chunk_trl import CURLoRAConfig, cli
 from chunk_trl.artifacts.check.check_model import CheckResult
 from chunk_trl.artifacts.gguf import convert, export
-from chunk_trl.artifacts.gguf.programs import find_llama_cpp
 from chunk_trl.artifacts.gguf.server import serving
 from chunk_trl.artifacts.saved import find_model
-from chunk_trl.errors import InputError
-from tests.artifacts.llama_runs import DONE, TEMPLATE, convertible_run, forking, save_with_tower
+from tests.artifacts.llama_runs import DONE, TEMPLATE, convertible_run, save_with_tower
 from tests.artifacts.runs import contents
 
 NO_PROMPTS = CheckResult([])
-
-
-@pytest.fixture(scope="module")
-def tools():
-    try:
-        found = find_llama_cpp(None)
-    except InputError as error:
-        if os.environ.get("LLAMA_CPP"):  # as in CI, where these tests must run
-            raise
-        pytest.skip(str(error))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(convert, "run", forking(convert.run))
-        yield found
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +126,7 @@ def test_a_vision_tower_becomes_an_mmproj_file_that_llama_cpp_loads(tools, comma
     assert f"--mmproj {tmp_path / 'mmproj-m.gguf'}" in said.out
     with serving(tools.server, tmp_path / "m.gguf", tmp_path / "mmproj-m.gguf") as server:
         assert server.ask("/props")["modalities"]["vision"]
+    assert "FROM ./m.gguf\nFROM ./mmproj-m.gguf\n" in (tmp_path / "Modelfile").read_text()
 
 
 def test_a_model_that_fails_in_transformers_is_not_converted(tools, tuned, command, tmp_path):

@@ -3,21 +3,19 @@
 import hashlib
 import io
 import json
-import re
 import tarfile
 from types import SimpleNamespace
 
 import pytest
-from jinja2 import Template
 
 from chunk_trl import cli
 from chunk_trl.artifacts.gguf import convert, converter_source, export
-from chunk_trl.artifacts.gguf.modelfile import go_template, write_modelfile
+from chunk_trl.artifacts.gguf.modelfile import write_modelfile
 from chunk_trl.artifacts.gguf.programs import find_llama_cpp
-from chunk_trl.data.tokenize.extensions import plain_template
 from chunk_trl.errors import InputError
 from tests.artifacts.llama_runs import TEMPLATE, byte_fallback_tokenizer
 from tests.artifacts.runs import edit_tensors
+from tests.data.small import with_template
 
 
 def install(folder, *names):
@@ -81,51 +79,25 @@ def test_a_sentencepiece_model_gets_its_bases_pieces_and_the_users_files_stay(tm
     assert (tmp_path / "run/tokenizer_config.json").read_bytes() == before
 
 
-def as_ollama_renders(template, system, turns):
-    """The few Go actions that we write, turned into Jinja's."""
-    words = {
-        "if .System": "{% if system %}",
-        ".System": "{{ system }}",
-        "else": "{% else %}",
-        "range .Messages": "{% for m in messages %}",
-        'if eq .Role "user"': "{% if m.role == 'user' %}",
-        'else if eq .Role "assistant"': "{% elif m.role == 'assistant' %}",
-        ".Content": "{{ m.content }}",
-        "end }}{{ end": "{% endif %}{% endfor %}",
-        "end": "{% endif %}",
-    }
-    actions = re.compile(r"\{\{ (" + "|".join(map(re.escape, words)) + r") \}\}")
-    source = actions.sub(lambda found: words[found[1]], template)
-    return Template(source, keep_trailing_newline=True).render(system=system, messages=turns)
-
-
-@pytest.mark.parametrize("system", [None, "Be brief."])
-@pytest.mark.parametrize(
-    "template",
-    [
-        TEMPLATE,
-        plain_template(with_bos=True),
-        "{{ bos_token }}{% if messages[0].role != 'system' %}system: Help.\n{% endif %}" + TEMPLATE[15:],
-        TEMPLATE.replace(":\n", '{{ \'"""{{ .Evil }}\' }}'),
-    ],
-)
-def test_ollamas_template_renders_what_training_did(template, system):
-    tokenizer = byte_fallback_tokenizer(template)
-    turns = [{"role": ("user", "assistant")[at % 2], "content": f"turn {at}"} for at in range(7)]
-    messages = [{"role": "system", "content": system}] * bool(system) + turns
-    written = go_template(tokenizer, file_adds_bos=True)
-    expected = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    assert "<s>" + as_ollama_renders(written, system, turns) == expected and '"""' not in written
+def modelfile_of(tokenizer, *features):
+    reference = SimpleNamespace(tokenizer=tokenizer, stops=[3], opens_with_bos=True, chat_features=features)
+    return write_modelfile(reference, "m.gguf")
 
 
 def test_a_template_that_numbers_its_turns_is_not_put_into_ollamas_language():
-    numbered = byte_fallback_tokenizer(TEMPLATE.replace("{{ m.role }}", "{{ loop.index }}"))
-    assert go_template(numbered, file_adds_bos=True) is None
+    text, (note,) = modelfile_of(byte_fallback_tokenizer(TEMPLATE.replace("{{ m.role }}", "{{ loop.index }}")))
+    assert "TEMPLATE" not in text and "Ollama will guess" in note
+
+
+def test_a_modelfile_has_tools_or_says_that_it_lacks_them():
+    text, notes = modelfile_of(with_template("qwen2_5"), "tools")
+    assert ".Tools" in text and ".ToolCalls" in text and not notes
+    text, (note,) = modelfile_of(with_template("glm4moe"), "tools")
+    assert "TEMPLATE" in text and ".Tools" not in text and "tool calls have no equal" in note
 
 
 def test_a_modelfile_is_replaced_only_while_nobody_has_edited_it(tmp_path):
-    reference = SimpleNamespace(tokenizer=byte_fallback_tokenizer(), stops=[3], opens_with_bos=True)
-    text = write_modelfile(reference, "m.gguf")[0]
+    text = modelfile_of(byte_fallback_tokenizer())[0]
     for name in ("Modelfile", "m.gguf.Modelfile", "m.gguf.2.Modelfile"):
         (tmp_path / name).write_text(text)
         assert export._modelfile_beside(tmp_path / "m.gguf") == tmp_path / name

@@ -51,11 +51,20 @@ def judge_template(seen: Seen, fingerprint: Record) -> Finding:
         return Finding("template", "fail", "training had a chat template, and there is none", f"It was lost; {copy}")
     if "template" not in seen:
         return Finding("template", "fail", seen["errors"]["template"], f"The chat template is broken; {copy}")
+    if lost := seen["template"]["lost"]:
+        detail = f"training had {' and '.join(lost)}, which the chat template leaves out"
+        return Finding("template", "fail", detail, f"The base's template replaced the extended one; {copy}")
     if trained and trained not in (found, *seen["template"]["equals"]):
         cause = f"The base's template, or an edited one, replaced it; {copy}"
         return Finding("template", "fail", "the chat template is not the one of training", cause)
     if found:
-        return Finding("template", "pass", "it renders" + ("; the same as in training" if trained else ""))
+        features = fingerprint["tokenizer"].get("chat_features", []) if fingerprint else []
+        also = " and ".join(feature for feature in ("tools", "reasoning") if feature in features)
+        return Finding(
+            "template",
+            "pass",
+            "it renders" + (f", with {also} too" if also else "") + ("; the same as in training" if trained else ""),
+        )
     if fingerprint:
         return Finding("template", "pass", "none, as in training")
     return Finding(

@@ -123,6 +123,7 @@ def examine(folder: Path, sampling: Sampling, notes: Sequence[str] = ()) -> Chec
             "columns": fingerprint and fingerprint["columns"],
             "texts": fingerprint["tokenizer"]["texts"] if fingerprint else [],
             "taught": fingerprint["tokenizer"]["stop_token_ids"] if fingerprint else [],
+            "chat_features": fingerprint["tokenizer"].get("chat_features", []) if fingerprint else [],
             "summaries": (fingerprint and fingerprint["summaries"]) or {},
             "prompts": list(sampling.prompts),
             "chat_prompts": _CHAT_PROMPTS,

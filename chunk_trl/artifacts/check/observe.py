@@ -26,6 +26,7 @@ from ..fingerprint.probe import (
     dtype_name,
     embeddings_are_equal,
     end_of_turn,
+    lost_features,
     main_dtype,
     pick,
     score,
@@ -95,11 +96,12 @@ def _tokenizer(tokenizer: Any, texts: list[str]) -> dict[str, Any]:
     }
 
 
-def _template(tokenizer: Any) -> dict[str, Any]:
+def _template(tokenizer: Any, features: list[str]) -> dict[str, Any]:
     if tokenizer.chat_template and samples.render(tokenizer, "one", None) == samples.render(tokenizer, "two", None):
         raise ValueError("the template leaves out the user's message")
     return {
         "end_of_turn": end_of_turn(tokenizer),
+        "lost": lost_features(tokenizer, features) if tokenizer.chat_template else [],
         "wants_parts": wants_parts(tokenizer),
         "equals": [digest(template) for template in _with_other_endings(tokenizer)],
     }
@@ -164,7 +166,7 @@ def observe(request: dict[str, Any]) -> dict[str, Any]:
         seen["tokenizer"] = _tokenizer(tokenizer, request["texts"])
     if "tokenizer" in seen:
         with part("template"):
-            seen["template"] = _template(tokenizer)
+            seen["template"] = _template(tokenizer, request["chat_features"])
     if "weights" in seen:
         seen["changed"] = summary.differences(model, request["summaries"])
     if "weights" in seen and request["probes"]:

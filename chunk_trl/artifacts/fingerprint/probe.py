@@ -16,6 +16,17 @@ from torch import nn
 HALF = (torch.float16, torch.bfloat16)
 _ANSWER = "The kettle is on the stove"
 EXCHANGE = [{"role": "user", "content": "Where is the kettle?"}, {"role": "assistant", "content": _ANSWER}]
+_CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "The city"}}, "required": ["city"]}
+_WEATHER = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": _CITY}
+TOOLS = [{"type": "function", "function": _WEATHER}]
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "get_weather", "arguments": {"city": "Paris"}}}
+TOOL_USE: list[dict[str, Any]] = [
+    {"role": "user", "content": "What is the weather in Paris?"},
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "Light rain", "tool_call_id": "call00001", "name": "get_weather"},
+]
+_WHY = "It was left there to boil"
+REASONED = [EXCHANGE[0], EXCHANGE[1] | {"reasoning_content": _WHY, "thinking": _WHY}]  # gpt-oss reads the second
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -129,6 +140,39 @@ def wants_parts(tokenizer: Any) -> bool:
 def chat_text(tokenizer: Any, messages: list[dict[str, str]], *, prompt: bool, template: str | None = None) -> str:
     shaped = _as_parts(messages) if wants_parts(tokenizer) else messages
     return tokenizer.apply_chat_template(shaped, tokenize=False, add_generation_prompt=prompt, chat_template=template)
+
+
+def with_json_arguments(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """As OpenAI's API has calls, and as DeepSeek's templates want them."""
+
+    def written(call: dict[str, Any]) -> dict[str, Any]:
+        return call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+
+    return [m | {"tool_calls": list(map(written, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
+
+
+def agent_text(tokenizer: Any, messages: list[dict[str, Any]], tools: Any = None, **options: Any) -> str:
+    """A conversation that may have calls and reasoning. Unless it ends in an answer, it ends in the prompt for one."""
+    options |= {"tools": tools, "tokenize": False, "add_generation_prompt": messages[-1]["role"] != "assistant"}
+    try:
+        return tokenizer.apply_chat_template(messages, **options)
+    except TypeError:
+        return tokenizer.apply_chat_template(with_json_arguments(messages), **options)
+
+
+def lost_features(tokenizer: Any, features: list[str]) -> list[str]:
+    """Which of "tools" and "reasoning" the chat template does not render, of those among `features`."""
+    lost = []
+    if "tools" in features:
+        text = agent_text(tokenizer, TOOL_USE, TOOLS)
+        if not (_WEATHER["description"] in text and text.count("Paris") > 1 and TOOL_USE[-1]["content"] in text):
+            lost.append("tools")
+    if "reasoning" in features and _WHY not in agent_text(tokenizer, REASONED, enable_thinking=True):
+        # Some templates have the model reason, and show that in no finished turn.
+        inline = [EXCHANGE[0], EXCHANGE[1] | {"content": f"<think>{_WHY}</think>{_ANSWER}"}]
+        if _WHY in agent_text(tokenizer, inline) and "<think>" not in agent_text(tokenizer, EXCHANGE[:1]):
+            lost.append("reasoning")
+    return lost
 
 
 def chat_ids(tokenizer: Any, messages: list[dict[str, str]], *, prompt: bool) -> list[int]:

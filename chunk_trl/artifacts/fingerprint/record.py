@@ -35,6 +35,7 @@ from chunk_trl.errors import InputError
 from chunk_trl.model_folder import files, shards
 from chunk_trl.model_folder.source import loaded_base
 from chunk_trl.models.adapted import active_config, plain_name, unwrapped
+from chunk_trl.models.new_tokens import new_tokens
 from chunk_trl.models.split_weights import full_shape, is_partitioned
 
 TEXTS = [
@@ -282,6 +283,7 @@ def record_fingerprint(
             "encoded": [tokenizer(text)["input_ids"] for text in texts],
             "template": digest(tokenizer.chat_template) if tokenizer.chat_template else None,
             "stop_token_ids": [int(token) for token in stop_token_ids],
+            "new_tokens": sorted(new_tokens(tokenizer)),
             "chat_features": sorted(getattr(inner, "chat_features", ())),
         },
         "probes": baseline.probes,

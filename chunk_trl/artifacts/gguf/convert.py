@@ -1,5 +1,6 @@
 """Drive llama.cpp's converter and quantizer, around what they would get wrong about a tuned model."""
 
+import json
 import shutil
 import sys
 import tempfile
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+from chunk_trl.artifacts.gguf import run_converter
 from chunk_trl.artifacts.gguf.programs import LlamaCpp, complaint, running
 from chunk_trl.artifacts.gguf.reference import Reference
 from chunk_trl.artifacts.saved import SavedModel
@@ -42,14 +44,19 @@ def stage_for_converter(folder: Path, source: SavedModel, tokenizer: Any, target
     files.write_json(path, settings)  # It replaces the link, and not the user's file.
 
 
-def convert(tools: LlamaCpp, folder: Path, target: Path, float_type: str, name: str, *, tower: bool = False) -> None:
+def convert(
+    tools: LlamaCpp, folder: Path, target: Path, float_type: str, name: str, printed: list[int], *, tower: bool = False
+) -> None:
+    """`printed` are the special tokens that llama.cpp is to print."""
     flags = ["--outfile", target, "--outtype", float_type.lower(), f"--model-name={name}", *["--mmproj"] * tower]
     config = files.read_json(folder / files.CONFIG)
     # The layers that draft further tokens never train, and a config may announce them where the weights lack them.
     drafts = (config.get("text_config") or config).get("mtp_num_hidden_layers")
     if drafts and not tower and "--no-mtp" in tools.converter.read_text(encoding="utf-8"):
         flags.append("--no-mtp")
-    run("converter", [sys.executable, tools.converter, folder, *flags])
+    with tempfile.TemporaryDirectory() as scratch:
+        (listed := Path(scratch, "printed.json")).write_text(json.dumps(printed))
+        run("converter", [sys.executable, run_converter.__file__, tools.converter, listed, folder, *flags])
 
 
 def corrections(reference: Reference) -> list[str]:

@@ -54,9 +54,9 @@ def check_file(
         with serving(tools.server, file) as server:
             rows.append(Finding(step, "pass", "llama-server loads the file"))
             asked = Examination(server, reference, type_)
-            for rule in (asked.tokens, asked.template, asked.stop_token):
+            for rule in (asked.tokens, asked.template, asked.stop_token, asked.new_tokens, asked.tool_call):
                 step = rule.__name__.replace("_", " ")
-                rows.append(rule())
+                rows += filter(None, [rule()])
             step = "distribution"
             likeliest = asked.likeliest()
             kl = divergence.kl_divergence(reference.log_probs, likeliest)
@@ -91,7 +91,7 @@ class Conversion:
         floats = self.scratch / f"converted-{float_type}.gguf"
         if not floats.exists():
             _progress(f"Converting to {float_type}.")
-            convert.convert(self.tools, self.folder, floats, float_type, self.name)
+            convert.convert(self.tools, self.folder, floats, float_type, self.name, self.reference.printed)
         _progress(f"Writing {type_}, and checking it in llama.cpp.")
         convert.quantize(self.tools, floats, file, type_, convert.corrections(self.reference))
         return check_file(self.tools, file, type_, self.reference, source, limit)
@@ -102,7 +102,7 @@ class Conversion:
             return False
         _progress("Converting the vision tower.")
         try:
-            convert.convert(self.tools, self.folder, file, self.float_type, self.name, tower=True)
+            convert.convert(self.tools, self.folder, file, self.float_type, self.name, [], tower=True)
             with serving(self.tools.server, language_model, file):
                 return True
         except (RunError, ServerFault) as error:
@@ -110,8 +110,8 @@ class Conversion:
             self.notes.append(f"The GGUF model takes text only, since its tower cannot be exported: {error}")
             return False
 
-    def make_modelfile(self, file: Path, model_name: str) -> None:
-        text, notes = modelfile.write_modelfile(self.reference, model_name)
+    def make_modelfile(self, file: Path, *file_names: str) -> None:
+        text, notes = modelfile.write_modelfile(self.reference, *file_names)
         file.write_text(text, encoding="utf-8", newline="\n")
         self.notes += notes
 
@@ -194,7 +194,8 @@ def export_gguf(
         if checked.check.passed:
             moves = {file: target, scratch / modelfile.NAME: _modelfile_beside(target)}
             moves |= {tower: _tower_beside(target)} if conversion.make_tower(tower, file) else {}
-            conversion.make_modelfile(scratch / modelfile.NAME, target.name)
+            names = (moves[made].name for made in (file, tower) if made in moves)
+            conversion.make_modelfile(scratch / modelfile.NAME, *names)
         for made, final in reversed(moves.items()):
             shutil.move(made, final)
     return replace(checked, check=replace(checked.check, notes=notes + conversion.notes)), list(moves.values())

@@ -6,9 +6,10 @@ from typing import Any
 
 from chunk_trl.artifacts.check.check_model import CheckResult
 from chunk_trl.artifacts.check.findings import Finding
+from chunk_trl.artifacts.fingerprint.probe import REASONED, TOOL_USE, TOOLS, agent_text, with_json_arguments
 from chunk_trl.artifacts.fingerprint.record import TEXTS
 from chunk_trl.artifacts.gguf import divergence
-from chunk_trl.artifacts.gguf.reference import QUESTION, Reference
+from chunk_trl.artifacts.gguf.reference import CALL_TOKENS, QUESTION, Reference
 from chunk_trl.artifacts.gguf.server import Server, ServerFault
 from chunk_trl.artifacts.gguf.types import FLOATS, KL_ALLOWED, finer_type
 
@@ -16,6 +17,11 @@ _TOKENS_ASKED = 100
 _STANDARD_ERRORS = 3
 _TURNS = [*QUESTION, {"role": "assistant", "content": "Air scatters blue light."}, {"role": "user", "content": "Why?"}]
 _CHATS = (QUESTION, _TURNS, [{"role": "system", "content": "Answer briefly."}, *_TURNS])
+_WITH_FEATURE = {
+    "tools": [(TOOL_USE, TOOLS), ([_CHATS[-1][0], *TOOL_USE, *_TURNS[1:]], TOOLS)],
+    "reasoning": [([*REASONED, *QUESTION], None)],
+}
+_NEW_TOKENS_ASKED = 64
 NO_THINKING = "--reasoning off"
 _SKEW = "Use a converter and programs of one llama.cpp version, with --llama_cpp."
 
@@ -57,15 +63,18 @@ class Examination:
         tokenizer, warning = self.reference.tokenizer, None
         if not tokenizer.chat_template:
             return Finding("template", "pass", "none, as in training; chat programs will guess one, so prompt it raw")
-        for messages in _CHATS:
+        features = [feature for feature in _WITH_FEATURE if feature in self.reference.chat_features]
+        chats = [(messages, None) for messages in _CHATS] + [chat for name in features for chat in _WITH_FEATURE[name]]
+        for messages, tools in chats:
             try:
-                text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+                text = agent_text(tokenizer, messages, tools)
             except Exception:  # Some templates refuse a system message.
                 continue
             # llama.cpp leaves out a template's BOS, and adds it as a token.
             wanted = (text, text.removeprefix(tokenizer.bos_token or ""))
-            if (found := self.server.render(messages)) not in wanted:
-                if (unthinking := self.server.render(messages, enable_thinking=False)) not in wanted:
+            sent = with_json_arguments(messages)
+            if (found := self.server.render(sent, tools)) not in wanted:
+                if (unthinking := self.server.render(sent, tools, enable_thinking=False)) not in wanted:
                     at = max(0, _first_difference(found, text) - 15)
                     detail = f"llama.cpp renders {found[at : at + 60]!r} where training had {text[at : at + 60]!r}"
                     cause = "The file has another template, or llama.cpp misreads this one."
@@ -79,6 +88,7 @@ class Examination:
             if ours != theirs:
                 warning = warning or f"the same text, spaced otherwise: {self._parting(ours, theirs)}"
         same = "conversations give the text and the tokens of training"
+        same += f", with {' and '.join(features)} too" if features else ""
         return Finding("template", "warn" if warning else "pass", warning or same)
 
     def stop_token(self) -> Finding:
@@ -97,6 +107,47 @@ class Examination:
             return Finding("stop token", "fail", f"the file's end token is {end!r}, not {names[0]}", cause)
         return Finding("stop token", "pass", f"llama.cpp stops on {', '.join(names)}")
 
+    def new_tokens(self) -> Finding | None:
+        """Of a sample of the tokens that training added: llama.cpp reads each as that token, and prints it."""
+        tokenizer, new = self.reference.tokenizer, self.reference.new_tokens
+        if not new:
+            return None
+        printed = self.reference.printed
+        for token in {*new[:: 1 + len(new) // _NEW_TOKENS_ASKED], *[each for each in printed if each in new][:32]}:
+            text = tokenizer.decode([token])
+            if "\ufffd" in text or (token in tokenizer.added_tokens_decoder and token not in printed):
+                continue  # a part of a character, or a stop token
+            ours, theirs = (
+                tokenizer.encode(text, add_special_tokens=False),
+                self.server.tokenize(text, add_special=False),
+            )
+            if ours != theirs:
+                return Finding("new tokens", "fail", self._parting(ours, theirs), f"The file lacks {text!r}. {_SKEW}")
+            if (written := self.server.forced(self.reference.probes[0][:4], token)["content"]).strip() != text.strip():
+                cause = "llama.cpp takes it for a control token, by its type or by its name; choose another spelling."
+                return Finding("new tokens", "fail", f"llama.cpp prints {written!r} for {text!r}", cause)
+        return Finding("new tokens", "pass", f"llama.cpp reads and prints a sample of the {len(new):,} that were added")
+
+    def tool_call(self) -> Finding | None:
+        if "tools" not in self.reference.chat_features:
+            return None
+        if self.reference.call is None:
+            return Finding("tool call", "skip", "in transformers, the model makes no call for the sample question")
+        name, options = self.reference.call["name"], {}
+        if self.server.render(TOOL_USE[:1], TOOLS) not in agent_text(self.reference.tokenizer, TOOL_USE[:1], TOOLS):
+            options = {"enable_thinking": False}
+        message = self.server.chat(TOOL_USE[:1], TOOLS, CALL_TOKENS, **options)
+        if [call["function"]["name"] for call in message.get("tool_calls") or ()][:1] == [name]:
+            return Finding(
+                "tool call", "pass", "the OpenAI endpoint returns `tool_calls` where transformers makes a call"
+            )
+        if name in (message.get("content") or "") or self.type == "F32":
+            cause = "llama.cpp cannot parse calls in this chat template's form; update it."
+            return Finding(
+                "tool call", "fail", "the OpenAI endpoint returns text where transformers makes a call", cause
+            )
+        return Finding("tool call", "warn", f"in {self.type}, the model makes no call where it does in transformers")
+
     def likeliest(self) -> divergence.Likeliest:
         letter = self.reference.tokenizer("a", add_special_tokens=False)["input_ids"][-1]
         prompts = (probe[: at + 1] for probe in self.reference.probes for at in range(len(probe)))
@@ -104,7 +155,10 @@ class Examination:
 
     def distribution(self, kl: float, agreement: float) -> Finding:
         allowed = KL_ALLOWED[self.type]
-        detail = f"KL {kl:.2g} nats a token, {allowed:g} allowed for {self.type}; the same top token {agreement:.0%}"
+        detail = (
+            f"KL divergence {kl:.2g} nats a token, {allowed:g} allowed for {self.type}; "
+            f"the same top token {agreement:.0%}"
+        )
         if kl <= allowed:
             return Finding("distribution", "pass", detail)
         cause = f"The file holds other weights, or llama.cpp computes this architecture otherwise. {_SKEW}"
@@ -127,7 +181,10 @@ class Examination:
             return [Finding("update", "fail", f"not the tuned model: {detail}", cause)]
         else:
             rows = [Finding("update", "warn", f"too coarse to tell the tuned model from the base: {detail}")]
-        cost = f"{self.type} moves the model {update.error:.2g} nats, and the fine-tune moved it {update.size:.2g}"
+        cost = (
+            f"{self.type} shifts a token's log-probability by {update.error:.2g} nats, and the fine-tune shifted it by "
+            f"{update.size:.2g} (root mean square; far more than the KL divergence, in which shifts up and down cancel)"
+        )
         if update.error > update.size:
             advice = f"quantizing costs more than the fine-tune changed: {cost}; {finer} is finer"
             return [*rows, Finding("quantization", "warn", advice)]

@@ -49,15 +49,26 @@ class Server:
     def tokenize(self, text: str, *, add_special: bool) -> list[int]:
         return self.ask("/tokenize", {"content": text, "add_special": add_special, "parse_special": True})["tokens"]
 
-    def render(self, messages: list[dict[str, str]], **template_options: Any) -> str:
-        return self.ask("/apply-template", {"messages": messages, "chat_template_kwargs": template_options})["prompt"]
+    def render(self, messages: list[dict[str, Any]], tools: Any = None, **template_options: Any) -> str:
+        request = {"messages": messages, "tools": tools or [], "chat_template_kwargs": template_options}
+        return self.ask("/apply-template", request)["prompt"]
+
+    def chat(self, messages: list[dict[str, Any]], tools: Any, limit: int, **template_options: Any) -> dict[str, Any]:
+        """The greedy answer of the OpenAI endpoint, as a message."""
+        request = {"messages": messages, "tools": tools, "chat_template_kwargs": template_options}
+        greedy = {"temperature": 0, "repeat_penalty": 1.0, "max_tokens": limit}
+        return self.ask("/v1/chat/completions", request | greedy)["choices"][0]["message"]
 
     def complete(self, prompt: str | list[int], limit: int, **options: Any) -> dict[str, Any]:
         greedy = {"temperature": 0, "repeat_penalty": 1.0, "return_tokens": True}
         return self.ask("/completion", {"prompt": prompt, "n_predict": limit, **greedy, **options})
 
+    def forced(self, prompt: list[int], token: int, times: int = 1) -> dict[str, Any]:
+        """What the server answers when the model writes this token."""
+        return self.complete(prompt, times, logit_bias=[[token, _CERTAIN]])
+
     def stops_on(self, prompt: list[int], token: int) -> bool:
-        return self.complete(prompt, 2, logit_bias=[[token, _CERTAIN]])["stop_type"] == "eos"
+        return self.forced(prompt, token, 2)["stop_type"] == "eos"
 
     def likeliest(self, prompt: list[int], count: int, letter: int) -> dict[int, float]:
         """The next token's log-probabilities, highest first.

@@ -120,7 +120,9 @@ TOOLS = r"""{%- macro schema_of(value) %}
     {%- for tool in tools if tool %}
         {%- set function = tool.function if tool.function else tool %}
         {%- set extended.text = extended.text + '{"name": ' + (function.name | tojson) %}
-        {%- set extended.text = extended.text + ', "description": ' + ((function.description or '') | tojson) %}
+        {%- if function.description %}
+            {%- set extended.text = extended.text + ', "description": ' + (function.description | tojson) %}
+        {%- endif %}
         {%- set extended.text = extended.text + ', "parameters": ' + schema_of(function.parameters or {}) + '}\n' %}
     {%- endfor %}
     {%- set listing = extended.text + '</tools>' %}
