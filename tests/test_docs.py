@@ -16,9 +16,8 @@ from chunk_trl import cli
 from chunk_trl.launch.parser.command import CommandParser
 from chunk_trl.launch.parser.strict import StrictParser
 from tests import loopback_hub
-from tests.artifacts.conftest import confined, hub  # noqa: F401
+from tests.artifacts.conftest import confined, hub, tools  # noqa: F401
 from tests.artifacts.llama_runs import DONE, byte_fallback_tokenizer
-from tests.artifacts.test_export import tools  # noqa: F401
 from tests.tiny import tiny_model
 
 ROOT = Path(__file__).parents[1]

@@ -23,7 +23,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - uses: mamba-org/setup-micromamba@v2 # .ci/run installs llama.cpp with it
+      - uses: mamba-org/setup-micromamba@v2 # .ci/run installs llama.cpp and Ollama with it
         with:
           init-shell: none
       - run: .ci/run

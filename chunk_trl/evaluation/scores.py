@@ -19,6 +19,8 @@ SCORES = ("exact_match", "token_f1", "final_answer_match", *CALL_SCORES, "stoppe
 _BOXED = regex.compile(r"\\boxed\s*(?<group>\{(?:[^{}]++|(?&group))*+\})")
 _HASHES = re.compile(r"####([^\n]+)\s*\Z")
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+|/[1-9]\d*)?")
+# A number as a word of its own, with no more after it than the end of a sentence.
+_ENDS_IN_A_NUMBER = re.compile(r"\d(?:[%*$)]*\s+[^\W\d]+){0,5}[\s.!%*$)\u3002]*\Z")
 _SECONDS_FOR_SYMPY = 5
 Interval = tuple[float, float]
 _Z = NormalDist().inv_cdf(0.975)
@@ -37,7 +39,9 @@ def turn_scores(answer: Response, reference: Response) -> dict[str, bool | float
         return {"exact_match": right and same_text, "token_f1": float(right), **scores}
     f1 = answer_scores([answer.text], [[reference.text]])["f1"]
     text_scores = {"exact_match": same_text and not answer.calls, "token_f1": f1}
-    if (wanted := final_answer(reference.text)) is None:
+    # Most texts hold some number, and few of them are answers to a sum.
+    marked = (pattern.search(reference.text) for pattern in (_HASHES, _BOXED, _ENDS_IN_A_NUMBER))
+    if not any(marked) or (wanted := final_answer(reference.text)) is None:
         return text_scores
     found = final_answer(answer.text)
     return text_scores | {"final_answer_match": found is not None and same_answer(found, wanted)}

@@ -7,6 +7,7 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
+from benchmarks.harness.servers import client, find_ollama, ollama_serving
 from chunk_trl import check_model, cli
 from chunk_trl.artifacts.check.check_model import CheckResult
 from chunk_trl.artifacts.fingerprint.probe import TOOL_USE, TOOLS, agent_text
@@ -15,12 +16,12 @@ from chunk_trl.artifacts.gguf.modelfile import write_modelfile
 from chunk_trl.artifacts.gguf.reference import Reference
 from chunk_trl.artifacts.gguf.server import Server, serving
 from chunk_trl.artifacts.saved import find_model
+from chunk_trl.data.tokenize.options import with_defaults
 from chunk_trl.data.tokenize.templates import FEATURES, Templates
 from chunk_trl.data.tokenize.vocabulary import Vocabulary
 from chunk_trl.models.new_tokens import add_tokens
 from tests.artifacts.llama_runs import DONE, TEMPLATE, byte_fallback_tokenizer, convertible_run, save_with_tower
 from tests.artifacts.runs import finish
-from tests.artifacts.servers import client, ollama_serving
 from tests.data.small import call, chat, result, tool, with_template, write_jsonl
 from tests.data.test_every_part import AGENT, SYSTEM, USER
 from tests.tiny import tiny_model
@@ -42,7 +43,7 @@ def weather(city, opening):
 
 @pytest.fixture(scope="module")
 def ollama():
-    with ollama_serving() as running:
+    with ollama_serving(find_ollama() or pytest.skip("ollama is not on PATH, and OLLAMA_PREFIX is not set")) as running:
         yield running
 
 
@@ -196,7 +197,7 @@ def modelfile(folder, template, **defaults):
     """A Modelfile for the tiny model, with this template as training would save it."""
     tokenizer = byte_fallback_tokenizer(template)
     Templates(Vocabulary(tokenizer)).install(FEATURES)
-    tokenizer.chat_template = "".join(f"{{% set {k} = {v} %}}" for k, v in defaults.items()) + tokenizer.chat_template
+    tokenizer.chat_template = with_defaults(tokenizer.chat_template, defaults)
     reference = Reference(tokenizer, [DONE], [DONE], [], None, None, FEATURES, [], None)
     (folder / "Other").write_text(write_modelfile(reference, "m.gguf")[0], encoding="utf-8")
     return tokenizer, folder / "Other"

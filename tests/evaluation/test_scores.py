@@ -60,6 +60,8 @@ def test_calls_match_in_any_order_and_in_the_models_own_form():
         ("0.5", "1/2", True),
         ("0.5", "\\boxed{\\frac{1}{2}}", True),
         ("\\boxed{\\frac{1}{3}}", "\\boxed{\\frac{1}{2}}", False),
+        ("42", "So she has 42 apples in all.", True),
+        ("2", '{"event": "Vet", "time": "2pm"}', None),
         ("7", "No number here.", None),
     ],
 )

@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import openai
-import pytest
 
 from chunk_trl.artifacts.gguf.programs import running
 from chunk_trl.artifacts.gguf.server import Server, ServerFault
@@ -28,7 +27,7 @@ class Ollama:
     variables: dict
 
     def create(self, name, modelfile):
-        """Its threads wait for each other by spinning, which takes minutes where other tests hold a core."""
+        """Returns its capabilities. It gets one thread: several spin for minutes where another job holds a core."""
         (alone := modelfile.with_name("OneThread")).write_bytes(modelfile.read_bytes() + b"PARAMETER num_thread 1\n")
         command = [self.program, "create", name, "-f", str(alone)]
         done = subprocess.run(command, env=os.environ | self.variables, capture_output=True, text=True)
@@ -40,11 +39,14 @@ class Ollama:
         return self.server.ask("/api/chat", request | options)["_debug_info"]["rendered_template"]
 
 
+def find_ollama():
+    """With OLLAMA_PREFIX set, as in CI, what needs Ollama fails where it would otherwise be skipped."""
+    prefix = os.environ.get("OLLAMA_PREFIX")
+    return f"{prefix}/bin/ollama" if prefix else shutil.which("ollama")
+
+
 @contextmanager
-def ollama_serving():
-    prefix = os.environ.get("OLLAMA_PREFIX")  # as in CI, where these tests must run
-    if not (program := f"{prefix}/bin/ollama" if prefix else shutil.which("ollama")):
-        pytest.skip("ollama is not on PATH, and OLLAMA_PREFIX is not set")
+def ollama_serving(program):
     with socket.create_server(("127.0.0.1", 0)) as free:
         server = Server(free.getsockname()[1], "unused")
     with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile() as log:
