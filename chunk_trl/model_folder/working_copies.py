@@ -30,7 +30,7 @@ def working_copy(values: Tensor, folder: Path, limit: mapped_pages.PageLimit) ->
     """A copy in a file that has no name, so that its space is free again however the process ends."""
     if values.is_cpu and mapped_pages.is_shared(values):
         return values
-    lead = values.data_ptr() % _ALIGNMENT if values.is_cpu else 0
+    lead = _lead(values) if values.is_cpu else 0
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as file:
@@ -51,9 +51,14 @@ def working_copy(values: Tensor, folder: Path, limit: mapped_pages.PageLimit) ->
     return whole[lead:].view(values.dtype).view(values.shape)
 
 
+def _lead(values: Tensor) -> int:
+    """The bytes that give a copy the same alignment. In an old file, a tensor may start at any byte."""
+    return values.data_ptr() % _ALIGNMENT // values.itemsize * values.itemsize
+
+
 def in_memory(values: Tensor) -> Tensor:
     """A copy that no file is behind."""
-    lead = values.data_ptr() % _ALIGNMENT
+    lead = _lead(values)
     memory = torch.empty(lead + values.nbytes, dtype=torch.uint8)
     return memory[lead:].view(values.dtype).view(values.shape).copy_(values)
 

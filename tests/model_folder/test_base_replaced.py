@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallba
 
 from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer
 from chunk_trl.model_folder.working_copies import leave_files
+from tests.chunk_runs import make_trainer, weights_of
 from tests.tiny import save_tiny
 
 
@@ -72,3 +73,17 @@ def test_a_base_that_is_stored_quantized_leaves_its_file_with_its_scales(tmp_pat
     before = model(ids).logits
     (tmp_path / "0/model.safetensors").write_bytes((tmp_path / "1/model.safetensors").read_bytes())
     assert torch.equal(model(ids).logits, before)
+
+
+@pytest.mark.parametrize("place", ["device", "disk"])
+def test_a_file_whose_tensors_start_at_odd_bytes_trains_as_any_other(tmp_path, place):
+    """As distilgpt2's does, from before safetensors padded its header."""
+    file = Path(save_tiny(tmp_path / "odd"), "model.safetensors")
+    stored = file.read_bytes()
+    size = int.from_bytes(stored[:8], "little")
+    file.write_bytes((size + 1).to_bytes(8, "little") + stored[8 : 8 + size] + b" " + stored[8 + size :])
+    settings = dict(chunk_num=2, max_steps=2, chunk_weights=place, adam_epsilon=1e-4)
+    odd, even = (make_trainer(path, tmp_path, **settings) for path in (str(file.parent), save_tiny(tmp_path / "even")))
+    odd.train()
+    even.train()
+    torch.testing.assert_close(weights_of(odd.model), weights_of(even.model))
