@@ -1,10 +1,11 @@
 """Trains a live model one chunk at a time: fills the slots, routes gradients into them, and writes them back."""
 
 import time
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from itertools import groupby
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from chunk_trl.chunking.assist.choice import FULL
-from chunk_trl.chunking.assist.full_rank import FullRankAssist
+from chunk_trl.chunking.assist.full_rank import FullRankAssist, Step
 from chunk_trl.chunking.assist.low_rank import FOLD_STEPS, Assist, assisted_layers, head_rate
 from chunk_trl.chunking.backends.base import Backend
+from chunk_trl.chunking.gradients.lean_layers import LeanLayers
 from chunk_trl.chunking.gradients.routing import GradientRouter
 from chunk_trl.chunking.gradients.sites import Slice
 from chunk_trl.chunking.gradients.truncation import BackwardTruncation
@@ -32,8 +34,8 @@ class ChunkEngine:
     """Takes over a model's trainable weights until `close()`. The `steady` ones are in no chunk, and always train.
 
     Once it is built, only the slots require gradients: build the optimizer from `parameter_groups`, wrap the model,
-    and call `start`. A step is then `begin_step`, forward passes inside `backend.with_anchor`, backward passes,
-    `before_update`, the optimizer's step, and `end_step`.
+    and call `start`. A step is then `begin_step`, forward and backward passes inside `passing`, `before_update`, the
+    optimizer's step, and `end_step`.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class ChunkEngine:
         in_turn = {name: shape for name, shape in self.shapes.items() if name not in steady}
         always = {name: shape for name, shape in self.shapes.items() if name in steady}
         self.chunks = partition(in_turn, plan.chunk_num, plan.strategy)
+        self._in_turn, self._ends = list(in_turn), list(accumulate(shape.numel() for shape in in_turn.values()))
         self.steady = partition(always, 1)[0] if always else ()
         self._slot_of = {name: DECAYED if name in decayed else UNDECAYED for name in in_turn}
         self._slot_of |= {name: STEADY_DECAYED if name in decayed else STEADY_UNDECAYED for name in always}
@@ -57,6 +60,7 @@ class ChunkEngine:
         self.active: int | None = None
         self.started = False
         self.fold_steps = FOLD_STEPS
+        self._scheduled: list[tuple[dict[str, Any], Any]] = []  # groups whose rate is lowered, and what it was
 
         low_rank = 0 if plan.assist_rank == FULL else int(plan.assist_rank)
         self.assist = Assist(assisted_layers(model, in_turn, low_rank), under_head=bool(self.steady))
@@ -68,10 +72,16 @@ class ChunkEngine:
         self.router = GradientRouter(model, list(self.shapes), [layer.module for layer in self.assist.layers])
         self.full_assist = FullRankAssist(model, in_turn, decayed, self.router) if plan.assist_rank == FULL else None
         self._truncation = BackwardTruncation(model, order)
+        self._lean_layers = LeanLayers(model).in_place if self.full_assist else nullcontext
         model.add_module(MODULE_NAME, self.slots)
 
     @property
     def coverage(self) -> float:
+        """The share of the weights that have trained."""
+        if self.full_assist and self.step:
+            visits = range(0, min(self.step, self.plan.cycle_steps), self.plan.interval)
+            lowest = min(map(self._lowest_at, visits))
+            return 1 - (self._ends[lowest - 1] if lowest else 0) / self.plan.weights
         turns = [self.chunks[chunk] for chunk in self.plan.visited(self.step)] + [self.steady] * (self.step > 0)
         return sum(piece.size for chunk in turns for piece in chunk) / self.plan.weights
 
@@ -110,8 +120,8 @@ class ChunkEngine:
             delattr(self.model, MODULE_NAME)
             (setattr if listed else object.__setattr__)(self.model, MODULE_NAME, self.slots)
 
-    def begin_step(self, passes: int = 1) -> None:
-        """`passes` is the number of micro-batches that the step accumulates."""
+    def begin_step(self, passes: int = 1, loss_scale: float = 1.0) -> None:
+        """`passes` is the number of batches that the step accumulates, and `loss_scale` is fp16's."""
         self.backend.settle()
         if self.plan.begins_visit(self.step):
             began = time.perf_counter()
@@ -121,20 +131,43 @@ class ChunkEngine:
         self.backend.push()
         if self.full_assist:
             group = self.backend.optimizer.param_groups[0]  # the chunk's, with the schedule's rate for this step
-            self.full_assist.begin_step(float(group["lr"]), group["weight_decay"], passes, self._generator(1))
+            rate, generator = float(group["lr"]), self._generator(1)
+            self.full_assist.begin_step(Step(self.step, rate, group["weight_decay"], passes, loss_scale, generator))
         if self.backend.sharding:
             self.before_update()  # DeepSpeed updates inside its backward call
 
-    def anchored(self, loss: Tensor, anchor: Tensor) -> Tensor:
-        """The loss to run backward from. If it is not finite then no gradient is, so the full-rank assist rests."""
-        loss = loss + anchor
-        if self.full_assist:
-            zero_or_nan = loss.detach() * 0
-            loss.register_hook(lambda gradient: gradient + zero_or_nan)
-        return loss
+    @contextmanager
+    def passing(self, tokens: int | None = None) -> Iterator[Callable[[Tensor], Tensor]]:
+        """Encloses a forward and a backward pass. It gives a function that makes a loss the one to run backward from.
+
+        A pass of fewer `tokens` than the plan has room for recomputes fewer layers.
+        """
+        kept, is_anchored = self.plan.kept_layers, False
+        self._truncation.checkpoint_all_but(max(kept, kept * self.plan.batch_tokens // tokens) if tokens else kept)
+
+        def anchored(loss: Tensor) -> Tensor:
+            nonlocal is_anchored
+            loss, is_anchored = loss + take_anchor(), True
+            if self.full_assist:  # if the loss is not finite then no gradient is, so the assist rests
+                zero_or_nan = loss.detach() * 0
+                loss.register_hook(lambda gradient: gradient + zero_or_nan)
+            return loss
+
+        self.list_slots(False)  # GRPO sends the weights to vLLM in here
+        with self._lean_layers(), self.backend.anchoring() as take_anchor:
+            yield anchored
+            if not is_anchored:  # the caller has run backward by itself
+                take_anchor().backward()
+        self.list_slots(True)
 
     def before_update(self) -> None:
         self._transfers.join()
+        if self.full_assist and (size := self.full_assist.gradient_size()) < 1:
+            # Fresh moments would make a whole step of any gradient, however little is left to learn.
+            for group, slot in zip(self.backend.optimizer.param_groups, self.slots.values, strict=True):
+                if slot in (DECAYED, UNDECAYED):
+                    self._scheduled.append((group, group["lr"]))
+                    group["lr"] = group["lr"] * size
 
     def drop_non_finite(self) -> bool:
         """With the full-rank assist, empty the slots' gradients if they are not finite, and say whether they were."""
@@ -146,6 +179,8 @@ class ChunkEngine:
     def end_step(self, *, skipped: bool = False) -> None:
         """Write the masters back, so that the model is current. A `skipped` step does not count towards the visit."""
         self.router.sleep()
+        while self._scheduled:
+            group, group["lr"] = self._scheduled.pop()
         if skipped:
             return
         self.backend.settle()
@@ -176,18 +211,20 @@ class ChunkEngine:
         return nullcontext()
 
     def activate(self, chunk: int) -> None:
-        """Copy a chunk's weights into the slots, and send their gradients there."""
+        """Copy a chunk's weights into the slots, and send their gradients there, from the next step on."""
         self.router.clear()
         self.active = chunk
         used = self._sizes(self.chunks[chunk])
         for slot in self.slots.sizes.keys() & {DECAYED, UNDECAYED}:
             self.slots.masters[slot][used[slot] :] = 0
         self._chunk_slices = self._load(self.chunks[chunk])
+        lowest = self.chunks[chunk][0].name
         if self.full_assist:
-            self.full_assist.reach(self.chunks[chunk])
+            lowest = self._in_turn[min(self._in_turn.index(lowest), self._lowest_at(self.step))]
+            self.full_assist.reach(lowest)
         for part in (*self._chunk_slices, *self._steady_slices):
             self.router.add(part)
-        self._truncation.start_at(self.chunks[chunk][0].name)
+        self._truncation.start_at(lowest)
 
     def close(self) -> None:
         """Leave an ordinary model, with the `requires_grad` flags it came with.
@@ -213,6 +250,10 @@ class ChunkEngine:
         self.swapper.take(chunk, remainder=self._narrow)
         self.swapper.prefetch(self.plan.chunk_at(self.step + self.plan.interval))
         self._transfers.after_switch(chunk)
+
+    def _lowest_at(self, step: int) -> int:
+        """The place in forward order of the lowest weight that the full-rank assist trains in this step."""
+        return bisect_right(self._ends, self.plan.uncrossed_at(step) * self._ends[-1])
 
     def _load(self, chunk: Chunk) -> list[Slice]:
         used: Counter[str] = Counter()

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 from functools import lru_cache
 
-from chunk_trl.chunking.assist.choice import AssistRank, describe_assist
+from chunk_trl.chunking.assist.choice import FULL, LEAST_DEPTH, AssistRank, describe_assist
 
 ORDERS = ("ascending", "descending", "random")
 STRATEGIES = ("row", "column")
@@ -21,6 +21,9 @@ class ChunkPlan:
     seed: int
     steps: int
     weights: int
+    chunk_depth: float = LEAST_DEPTH  # the mean share of the weights that backward crosses
+    batch_tokens: int = 0  # the most in one pass through the model; 0 leaves the micro-batches as they are
+    kept_layers: int = 0  # at the top, which activation checkpointing leaves out
 
     @property
     def cycle_steps(self) -> int:
@@ -32,6 +35,18 @@ class ChunkPlan:
         if self.order == "random":
             return _shuffled(self.chunk_num, self.seed, cycle)[turn]
         return turn if self.order == "ascending" else self.chunk_num - 1 - turn
+
+    def uncrossed_at(self, step: int) -> float:
+        """The share of the weights, from the bottom, that lies below this step's backward pass.
+
+        It is a power of the chunk's height, whose mean is one less the depth. So a layer trains the more often the
+        higher it lies, and the embedding far more often than its own chunk would have it.
+        """
+        chunk = self.chunk_at(step)
+        depth = self.chunk_depth
+        if depth == 1 or (self.assist_rank == FULL and chunk == min(self.visited(self.steps), default=0)):
+            return 0.0
+        return min(chunk / self.chunk_num, ((chunk + 0.5) / self.chunk_num) ** (depth / (1 - depth)))
 
     def begins_visit(self, step: int) -> bool:
         return step == 0 or (self.chunk_num > 1 and step % self.interval == 0)
@@ -46,7 +61,8 @@ class ChunkPlan:
         return (
             f"{self.chunk_num} chunks of {self.weights // self.chunk_num:,} weights, "
             f"{self.interval} step{'s' * (self.interval > 1)} a visit in {self.order} order, "
-            f"{self.steps / self.cycle_steps:.3g} cycles, state {self.state}, {describe_assist(self.assist_rank)}"
+            f"{self.steps / self.cycle_steps:.3g} cycles, state {self.state}, "
+            f"{describe_assist(self.assist_rank, self.chunk_depth)}"
         )
 
 

@@ -9,11 +9,12 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
+from chunk_trl.chunking.assist.choice import FULL
 from chunk_trl.chunking.engine import ChunkEngine
 from chunk_trl.chunking.schedule import ChunkPlan
 from chunk_trl.errors import InputError
 
-FORMAT_VERSION = 2  # 1 is the same without the full-rank assist
+FORMAT_VERSION = 3  # 2 has other state for the full-rank assist, and 1 has no such assist
 FOLDER = "chunk_state"
 
 
@@ -29,6 +30,12 @@ class Snapshot:
     steady: list[str]
     assist_scales: list[float]
     sharding: str | None
+    format_version: int
+
+    @property
+    def has_earlier_assist(self) -> bool:
+        """Its full-rank assist is of a release whose running sizes are of no use to this one's."""
+        return self.plan.assist_rank == FULL and self.format_version < 3
 
     def restore(self, engine: ChunkEngine) -> None:
         """Bring a new engine, whose model holds this checkpoint's weights, to where the saved one was."""
@@ -40,8 +47,10 @@ class Snapshot:
             corrections = load_file(folder / "unfold.safetensors")
             for name, master in engine.slots.masters.items():
                 master.copy_(slots.get_tensor(name))
-            if engine.full_assist:
-                engine.full_assist.states.load(load_file(folder / "assist.safetensors"))
+            if engine.full_assist and not self.has_earlier_assist:
+                saved = load_file(folder / "assist.safetensors")
+                for name, tensor in engine.full_assist.whiteners.tensors.items():
+                    tensor.copy_(saved[name])
         engine.assist.unfold(self.assist_scales, corrections)
 
 
@@ -55,7 +64,7 @@ def save_snapshot(engine: ChunkEngine, checkpoint: Path, *, shared_parts: bool) 
     save_file(engine.slots.masters, folder / "slots.safetensors")
     save_file(engine.assist.corrections(), folder / "unfold.safetensors")
     if engine.full_assist:
-        save_file(engine.full_assist.states.tensors, folder / "assist.safetensors")
+        save_file(engine.full_assist.whiteners.tensors, folder / "assist.safetensors")
     record = {
         "format_version": FORMAT_VERSION,
         "plan": asdict(engine.plan),
@@ -77,7 +86,7 @@ def read_snapshot(checkpoint: Path) -> Snapshot | None:
         return None
     with _reading(checkpoint):
         record = json.loads((checkpoint / FOLDER / "engine.json").read_text())
-        version = record.pop("format_version")
+        version = record["format_version"]
         if version in range(1, FORMAT_VERSION + 1):
             return Snapshot(checkpoint, ChunkPlan(**record.pop("plan")), **record)
     raise InputError(

@@ -35,6 +35,6 @@ def _is_expected(device: torch.device) -> bool:
 
 
 def _run_a_kernel(device: torch.device) -> None:
-    from chunk_trl.chunking.assist.kernels import probe
+    from chunk_trl.chunking.kernels import probe
 
     probe(device)

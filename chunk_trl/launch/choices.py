@@ -23,6 +23,8 @@ class Choices:
     per_device_eval_batch_size: int | None = None
     chunk_num: int | None = None
     chunk_state: str | None = None
+    chunk_batch_tokens: int | None = None
+    kept_layers: int | None = None
     chunk_weights: str | None = None
     kept_weight_bytes: int | None = None
     activation_checkpointing_kwargs: dict[str, Any] | None = None
@@ -45,6 +47,7 @@ class Choices:
         if flags.training.chunk_tuning:
             # The interval is left to the trainer, which has the same rule and, after packing, the exact steps.
             chosen.update(chunk_num=choice.chunk_num, chunk_state=choice.state)
+            chosen.update(chunk_batch_tokens=choice.batch_tokens, kept_layers=choice.kept_layers)
         return cls(**chosen)
 
     @classmethod

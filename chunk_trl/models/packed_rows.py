@@ -40,6 +40,15 @@ def require_rows_apart(model: Any, collator: Any) -> None:
         )
 
 
+def keeps_rows_apart(model: Any, collator: Any) -> bool:
+    """Whether a row that is packed behind another gives what it gives alone. Some families ignore where it starts."""
+    model = unwrapped(model)
+    try:
+        return not _leaks(model, collator)
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        return False
+
+
 def _leaks(model: Any, collator: Any) -> bool:
     batch = collator([{"input_ids": _ROW * 2, "labels": _ROW * 2, "seq_lengths": [len(_ROW)] * 2}])
     inputs = {name: value.to(model.device) if torch.is_tensor(value) else value for name, value in batch.items()}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from peft import LoraConfig
 
+from chunk_trl.chunking.assist.choice import FULL
 from chunk_trl.chunking.streaming.units import CPU, DEVICE, DISK
 from chunk_trl.curlora import CURLoRAConfig
 from chunk_trl.errors import InputError
@@ -65,8 +66,10 @@ def _cheap_changes(job: Job, can_checkpoint: bool) -> Iterator[Change]:
         yield Change("--chunk_state disk", _FREE, replace(job, state="disk"))
     held_out = job.held_out and replace(job.held_out, rows=1)
     one_held_out = " --per_device_eval_batch_size 1" * (held_out != job.held_out)
-    if job.batch.rows > 1:
-        rows = job.batch.rows * job.accumulation
+    if job.pass_rows and job.batch_tokens:
+        yield Change("--chunk_batch_tokens auto", _FREE, replace(job, batch_tokens=None))
+    if job.batch.rows > 1 and not job.pass_rows:
+        rows = job.rows_per_step
         single = replace(job.one_row_at_a_time(rows), held_out=held_out)
         flags = f"--per_device_train_batch_size 1 --gradient_accumulation_steps {rows}{one_held_out}"
         yield Change(flags, _FREE, single)
@@ -76,7 +79,9 @@ def _cheap_changes(job: Job, can_checkpoint: bool) -> Iterator[Change]:
     if job.dtype == torch.float32 and (job.chunked or job.adapter is not None):
         yield Change("--dtype bfloat16", "learns nearly the same", replace(job, dtype=torch.bfloat16))
     if job.chunk_num:
-        yield Change("--chunk_num auto", "more chunks learn a little less a step", replace(job, chunk_num=None))
+        is_free = job.assist_rank_with(job.chunk_num, sharded=False) == FULL
+        cost = _FREE if is_free else "more chunks learn a little less a step"
+        yield Change("--chunk_num auto", cost, replace(job, chunk_num=None))
     if not job.chunked:
         chunked = replace(job, chunked=True, reference_model=False)
         yield Change("--chunk_tuning true", "chunks learn a little less a step", chunked)
@@ -117,7 +122,8 @@ def _shorter(job: Job) -> Iterator[Change]:
 
 def _fits(job: Job, machine: Machine) -> bool:
     """One trace tells, at the leanest settings that `auto` could take."""
-    most = None if job.adapter is not None else min(MOST_CHUNKS, job.steps)
+    needs_cycle = job.assist_rank_with(MOST_CHUNKS, machine.sharded) != FULL
+    most = None if job.adapter is not None else min(MOST_CHUNKS, job.steps) if needs_cycle else MOST_CHUNKS
     leanest = replace(job, chunk_num=job.chunk_num or most, checkpointing=job.checkpointing is not False)
     with suppress(TraceError, InputError):
         return choose(leanest, machine).fits

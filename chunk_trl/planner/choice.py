@@ -1,11 +1,17 @@
-"""What `auto` means: the fewest chunks that fit, checkpointing only where it pays, and the state store."""
+"""What `auto` means for the chunks, the tokens in a pass, activation checkpointing and the state store.
+
+A model that fits as one chunk trains densely. With the full-rank assist, few chunks learn no more than many, so the
+memory goes to tokens, and then to layers that need not be recomputed. Otherwise it goes to the fewest chunks.
+"""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from chunk_trl.chunking.assist.choice import AssistRank
+from chunk_trl.chunking.assist.choice import FULL, AssistRank, depth_with
+from chunk_trl.chunking.streaming.units import DEVICE
 from chunk_trl.errors import InputError
 from chunk_trl.planner import needs, visits
 from chunk_trl.planner.job import Job, Machine
@@ -19,6 +25,10 @@ SHARE_OF_HOST = 0.75  # what `auto` fills, as RAM is shared with other programs
 # Checkpointing makes a step about 1.4 times as slow, and so, by the square root of a weight's steps, do twice the
 # chunks.
 CHUNKS_WORTH_CHECKPOINTING = 2
+ASSISTED_CHUNKS = 256
+# In a pass. The first leaves the assist a small share of the time. From the second on, even a fast card computes for
+# longer than streamed weights travel.
+ENOUGH_TOKENS, HIDING_TOKENS = 2048, 8192
 _GUIDED_PROBES = 4
 
 
@@ -43,6 +53,18 @@ class Choice:
         return self.job.assist_rank_with(self.chunk_num, self.machine.sharded)
 
     @property
+    def depth(self) -> float:
+        return depth_with(self.assist_rank, self.job.depth)
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.job.pass_rows and (self.job.batch_tokens or self.job.pass_rows * self.job.row_tokens)
+
+    @property
+    def kept_layers(self) -> int:
+        return self.job.kept_layers if self.checkpointing else self.sizes.layers
+
+    @property
     def streaming(self) -> Streaming:
         return needs.streaming(self.job, self.machine, self.sizes)
 
@@ -65,8 +87,9 @@ class Choice:
 
     @property
     def has_enough_steps(self) -> bool:
-        """A user who sets both numbers may leave a cycle unfinished."""
-        return self.job.steps >= self.chunk_num or None not in (self.job.chunk_num, self.job.interval)
+        """A user who sets both numbers may leave a cycle unfinished, and the full-rank assist needs none."""
+        is_free = self.assist_rank == FULL or None not in (self.job.chunk_num, self.job.interval)
+        return is_free or self.job.steps >= self.chunk_num
 
     @property
     def fits(self) -> bool:
@@ -80,7 +103,15 @@ class Choice:
 
 def choose(job: Job, machine: Machine, sizes: needs.Sizes | None = None) -> Choice:
     """The best settings that fit; if none does, those that come nearest. Raises `TraceError`."""
-    return _Search(job, machine, sizes or needs.measure(job)).best()
+    return _Search(replace(job, pass_rows=0, kept_layers=0), machine, sizes or needs.measure(job)).best()
+
+
+def wanted_rows(job: Job, tokens: int = ENOUGH_TOKENS) -> int:
+    """How many of the longest rows a pass of the full-rank assist has if memory allows. 0 for the micro-batches."""
+    if job.batch_tokens is not None:
+        return job.batch_tokens and min(job.rows_per_step, max(1, job.batch_tokens // job.row_tokens))
+    tokens = tokens if job.weights == DEVICE else HIDING_TOKENS
+    return min(job.rows_per_step, max(job.batch.rows, tokens // job.row_tokens))
 
 
 def require_chunks(optimizer: str, weights: int, chunk_num: int | None) -> None:
@@ -98,7 +129,7 @@ class _Search:
         self.given = 1 if not job.chunked else job.chunk_num or (self.least if job.adapter is not None else None)
         require_chunks(job.optimizer, self.sizes.trainable, self.given if job.chunked else None)
         self.most = max(1, min(MOST_CHUNKS, self.sizes.trainable))
-        self.settle = cache(self._settle)
+        self._settled = cache(self._settle)
 
     def best(self) -> Choice:
         choice = self._within(SHARE_OF_HOST)
@@ -107,6 +138,37 @@ class _Search:
         return choice
 
     def _within(self, share: float) -> Choice:
+        if self.job.assist_rank_with(self.given or ASSISTED_CHUNKS, self.machine.sharded) != FULL:
+            return self._in_fewest_chunks(share)
+        if not self.given and self._lower_bound(share) == 1:
+            for checkpointing in self._checkpointings():
+                if spare_bytes(dense := self.settle(1, checkpointing), share) >= 0:
+                    return dense
+        choice = self._assisted(self.given or min(self.most, max(self.least, ASSISTED_CHUNKS)), share)
+        if self.given or spare_bytes(choice, share) >= 0:
+            return choice
+        leanest = self.settle(self.most, choice.checkpointing, choice.job.pass_rows)
+        return self._assisted(self.most, share) if spare_bytes(leanest, share) >= 0 else leanest
+
+    def _checkpointings(self) -> list[bool]:
+        """The faster first."""
+        if self.job.checkpointing is None and self.sizes.can_checkpoint:
+            return [False, True]
+        return [bool(self.job.checkpointing) and self.sizes.can_checkpoint]
+
+    def _assisted(self, chunk_num: int, share: float) -> Choice:
+        job, rows, ways = self.job, wanted_rows(self.job), self._checkpointings()
+        if spare_bytes(self.settle(chunk_num, ways[0], rows), share) >= 0:
+            most = wanted_rows(job, HIDING_TOKENS) if self.machine.on_gpu else rows
+            return _most_that_fit(lambda rows: self.settle(chunk_num, ways[0], rows), rows, most, share)
+        least = 1 if job.batch_tokens is None else rows
+        choice = _most_that_fit(lambda rows: self.settle(chunk_num, ways[-1], rows), least, rows, share)
+        if len(ways) == 1 or choice.job.pass_rows < rows:
+            return choice
+        layers = self.sizes.layers
+        return _most_that_fit(lambda kept: self.settle(chunk_num, kept < layers, rows, kept % layers), 0, layers, share)
+
+    def _in_fewest_chunks(self, share: float) -> Choice:
         if self.job.checkpointing is not None or not self.sizes.can_checkpoint:
             return self._fewest(bool(self.job.checkpointing) and self.sizes.can_checkpoint, share)
         least = self.given or self._lower_bound(share)
@@ -145,9 +207,24 @@ class _Search:
     def _count_within(self, room: float) -> int:
         return max(self.least, min(self.most, math.ceil(self._chunk_bytes(1) / max(room, 1))))
 
-    def _settle(self, chunk_num: int, checkpointing: bool) -> Choice:
-        peak = trace(self.job, chunk_num, checkpointing, self.machine.on_gpu, self.machine.sharded)
-        return _settled(self.job, self.machine, self.sizes, peak, chunk_num, checkpointing)
+    def settle(self, chunk_num: int, checkpointing: bool, pass_rows: int = 0, kept_layers: int = 0) -> Choice:
+        return self._settled(chunk_num, checkpointing, pass_rows, kept_layers)
+
+    def _settle(self, chunk_num: int, checkpointing: bool, pass_rows: int, kept_layers: int) -> Choice:
+        job = replace(self.job, pass_rows=pass_rows, kept_layers=kept_layers)
+        peak = trace(job, chunk_num, checkpointing, self.machine.on_gpu, self.machine.sharded)
+        return _settled(job, self.machine, self.sizes, peak, chunk_num, checkpointing)
+
+
+def _most_that_fit(settle: Callable[[int], Choice], least: int, most: int, share: float) -> Choice:
+    """With `least` if none does. Memory grows nearly in a line with the count, so few traces find it."""
+    if spare_bytes(settle(most), share) >= 0:
+        return settle(most)
+    while most - least > 1 and (spare := spare_bytes(settle(least), share)) >= 0:
+        each = (spare - spare_bytes(settle(most), share)) / (most - least)
+        probe = max(least + 1, least + int(spare / each))
+        least, most = (probe, most) if spare_bytes(settle(probe), share) >= 0 else (least, probe)
+    return settle(least)
 
 
 def spare_bytes(choice: Choice, share: float) -> float:

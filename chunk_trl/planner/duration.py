@@ -34,7 +34,7 @@ def estimate(choice: Choice) -> Duration:
     """Raises `TraceError`."""
     job, machine = choice.job, choice.machine
     effort = trace_effort(job, choice.chunk_num, choice.interval, choice.checkpointing, machine.on_gpu, machine.sharded)
-    batch = job.usual or job.batch
+    batch = job.usual_pass
     width = getattr(job.config.get_text_config(), "hidden_size", _USUAL_WIDTH)
     widens = machine.device == "cpu" and job.dtype == torch.bfloat16 and not cpu_has_bf16()
     tokens = batch.rows * job.objective.sequences * batch.length
@@ -58,17 +58,18 @@ def _duration(choice: Choice, effort: Effort, speed: Speed, *, overlaps: bool) -
     resting = needs.resting_bytes(job, choice.sizes) * choice.sizes.trainable
     switch = visits.switch_seconds(choice.chunk_num, choice.state, resting, choice.machine.on_gpu)
     step = sum(share * seconds(work) for share, work in effort.step) + switch / choice.interval
-    step += job.accumulation * _TRAINER_CALLS * launch
+    step += job.passes * _TRAINER_CALLS * launch
     forward, waiting = seconds(effort.scoring), 0.0
     if job.weights != DEVICE:
         reads, writes = _rates(choice, speed)
         fetching = choice.streaming.forward / reads
-        returning = max(job.accumulation * choice.streaming.backward / reads, choice.written_bytes / writes)
-        waiting = job.accumulation * max(0, fetching - forward) + max(0, returning - step + job.accumulation * forward)
+        returning = max(job.passes * choice.streaming.crossed(choice.depth) / reads, choice.written_bytes / writes)
+        waiting = job.passes * max(0, fetching - forward) + max(0, returning - step + job.passes * forward)
         forward = max(forward, fetching)
     if choice.machine.on_gpu and choice.checkpointing and (offloaded := offloaded_activations(job)[0]):
-        step += 2 * job.accumulation * offloaded / speed.link_rate()
-    step, scoring = step + waiting, job.scored_batches * (forward + _TRAINER_CALLS * launch)
+        step += 2 * job.passes * offloaded / speed.link_rate()
+    scored_passes = job.scored_batches * job.passes / job.accumulation
+    step, scoring = step + waiting, scored_passes * (forward + _TRAINER_CALLS * launch)
     return Duration(step, scoring, job.steps * step + scoring, speed.basis, waiting)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from chunk_trl.chunking.assist.choice import AssistRank, assist_rank
+from chunk_trl.chunking.assist.choice import AUTO_DEPTH, AssistRank, assist_rank
 from chunk_trl.chunking.streaming.units import DEVICE
 from chunk_trl.models.own_class import AutoLanguageModel
 from chunk_trl.planner.objective import SFT, Objective
@@ -60,6 +60,10 @@ class Job:
     strategy: str = "row"
     assist_rank: AssistRank = 0  # as it was asked for
     suits_full_assist: bool = False
+    depth: float = AUTO_DEPTH  # with the full-rank assist
+    batch_tokens: int | None = 0  # with that assist, the most in one pass; 0 leaves the micro-batches as they are
+    pass_rows: int = 0  # the planner's answer to that: so many of the longest rows make a pass
+    kept_layers: int = 0  # the planner's: the top layers that activation checkpointing leaves out
     checkpointing: bool | None = None
     checkpointing_options: dict[str, Any] = field(default_factory=dict)
     weights: str = DEVICE  # where they rest
@@ -74,6 +78,35 @@ class Job:
     @property
     def can_stream(self) -> bool:
         return not (self.bits or self.reference_model) and (self.chunked or self.adapter is not None)
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.batch.rows * self.accumulation
+
+    @property
+    def row_tokens(self) -> int:
+        """In the longest row."""
+        return self.batch.length * self.objective.sequences
+
+    @property
+    def largest_pass(self) -> Batch:
+        return replace(self.batch, rows=self.pass_rows or self.batch.rows)
+
+    @property
+    def passes(self) -> int:
+        """Through the model, in an average step."""
+        if not self.pass_rows:
+            return self.accumulation
+        return min(self.rows_per_step, math.ceil(self.tokens_per_step / (self.pass_rows * self.row_tokens)))
+
+    @property
+    def usual_pass(self) -> Batch:
+        usual = self.usual or self.batch
+        if not self.pass_rows:
+            return usual
+        rows = math.ceil(self.rows_per_step / self.passes)
+        length = min(usual.length, self._mean_length()) * self.rows_per_step // (rows * self.passes)
+        return replace(usual, rows=rows, length=max(2, length))
 
     def one_row_at_a_time(self, rows_per_step: int) -> "Job":
         return replace(
@@ -92,7 +125,7 @@ class Job:
         return single if rows == 1 else larger
 
     def _mean_length(self) -> int:
-        return max(2, self.tokens_per_step // (self.batch.rows * self.accumulation * self.objective.sequences))
+        return max(2, self.tokens_per_step // (self.rows_per_step * self.objective.sequences))
 
     def assist_rank_with(self, chunk_num: int, sharded: bool) -> AssistRank:
         adapter = self.adapter is not None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from chunk_trl.chunking.streaming.stream import stream_of
 from chunk_trl.chunking.streaming.units import CPU, DISK, find_units
@@ -34,6 +35,7 @@ class Sizes:
     narrow: bool
     can_checkpoint: bool
     units: UnitSizes = ()
+    layers: int = 1  # that activation checkpointing recomputes one at a time
 
 
 def measure(job: Job) -> Sizes:
@@ -56,6 +58,7 @@ def sizes_of(model: Any) -> Sizes:
         narrow=any(weight.itemsize < 4 for weight in trainable),
         can_checkpoint=bool(getattr(model, "supports_gradient_checkpointing", False)),
         units=tuple((unit.size, unit.table) for unit in find_units(model)),
+        layers=max(1, sum(isinstance(module, GradientCheckpointingLayer) for module in model.modules())),
     )
 
 

@@ -17,6 +17,7 @@ class Objective:
     has_reference: bool = False  # the loss compares with the starting model
     extra_passes: int = 0  # of the model over a batch, without gradients
     full_rank_assist: bool = False  # what `chunk_assist_rank auto` favours
+    regroups: bool = False  # its rows can be put into other batches with no change to the loss
     rate_factor: float = 1.0  # the default learning rate, as a multiple of supervised fine-tuning's
 
     @property
@@ -31,9 +32,9 @@ class Objective:
 
 _TOKENS = Objective("", peft_task="CAUSAL_LM", fused_head=True)
 _ANSWER_PAIRS = (("prompt_ids", "chosen_ids"), ("prompt_ids", "rejected_ids"))
-SFT = replace(_TOKENS, name="sft", full_rank_assist=True)
+SFT = replace(_TOKENS, name="sft", full_rank_assist=True, regroups=True)
 PRETRAIN = replace(SFT, name="pretrain")
-DPO = replace(_TOKENS, name="dpo", columns=_ANSWER_PAIRS, has_reference=True, rate_factor=0.1)
+DPO = replace(_TOKENS, name="dpo", columns=_ANSWER_PAIRS, has_reference=True, regroups=True, rate_factor=0.1)
 KTO = replace(_TOKENS, name="kto", columns=(("prompt_ids", "completion_ids"),), has_reference=True, extra_passes=1)
 REWARD = Objective("reward", (("chosen_ids",), ("rejected_ids",)), peft_task="SEQ_CLS", labelled=False)
 OTHER = Objective("other")  # the task recipes, and any trainer that is not known: the model's own loss

@@ -3,13 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from chunk_trl.chunking.assist.choice import FULL
 from chunk_trl.chunking.streaming.units import CPU, DEVICE, DISK
 from chunk_trl.planner import needs
-from chunk_trl.planner.choice import MOST_CHUNKS, SHARE_OF_HOST, Choice, choose, spare_bytes
+from chunk_trl.planner.choice import (
+    ASSISTED_CHUNKS,
+    HIDING_TOKENS,
+    MOST_CHUNKS,
+    SHARE_OF_HOST,
+    Choice,
+    choose,
+    spare_bytes,
+    wanted_rows,
+)
 from chunk_trl.planner.job import Job, Machine
 from chunk_trl.planner.simulation.optimizers import fewest_chunks
 
-HIDING_TOKENS = 8192  # in a batch: from here on even a fast card computes for longer than its weights travel
 MOST_CHUNKS_FOR_SPEED = 64  # a larger batch is not worth more
 CHUNKS_BESIDE_KEPT_LAYERS = 32  # memory that would buy fewer goes to layers that stay
 OFFLOADED = {"offload": True}  # transformers' option
@@ -33,9 +42,10 @@ def choose_streamed(job: Job, machine: Machine, *, splits_batch: bool, splits_he
     job = replace(job, weights=CPU if machine.on_gpu else DISK) if is_auto else job
     for batched in _batchings(job, splits_batch, splits_held_out):
         trial = choose(_in_chunks(batched, MOST_CHUNKS_FOR_SPEED), machine)
-        if machine.on_gpu and job.checkpointing is None and trial.checkpointing and not _has_room(trial):
+        is_cut = 0 < trial.job.pass_rows < wanted_rows(batched)
+        if machine.on_gpu and job.checkpointing is None and trial.checkpointing and (is_cut or not _has_room(trial)):
             batched = replace(batched, checkpointing=True, checkpointing_options=dict(OFFLOADED))
-            trial = trial.changed(checkpointing_options=batched.checkpointing_options)
+            trial = choose(_in_chunks(batched, MOST_CHUNKS_FOR_SPEED), machine)
         if _has_room(trial):
             break
     if not is_auto:
@@ -53,7 +63,11 @@ def _has_room(choice: Choice) -> bool:
 
 def _in_chunks(job: Job, count: int) -> Job:
     """With nothing left to search for, so that one trace settles it."""
-    count = max(min(count, job.steps), fewest_chunks(job.optimizer, needs.measure(job).trainable))
+    is_assisted = job.assist_rank_with(count, sharded=False) == FULL
+    count = max(
+        ASSISTED_CHUNKS if is_assisted else min(count, job.steps),
+        fewest_chunks(job.optimizer, needs.measure(job).trainable),
+    )
     chunk_num = job.chunk_num or (count if job.adapter is None else None)
     return replace(job, chunk_num=chunk_num, checkpointing=job.checkpointing is not False)
 

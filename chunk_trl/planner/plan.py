@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from chunk_trl.chunking.assist.choice import FULL, LOW_RANK, AssistRank, describe_assist
+from chunk_trl.chunking.assist.choice import FULL, LEAST_DEPTH, LOW_RANK, AssistRank, describe_assist
 from chunk_trl.chunking.streaming.units import DEVICE, DISK
 from chunk_trl.planner.advice import Alternative, alternatives, changes_that_fit
 from chunk_trl.planner.choice import Choice
@@ -53,6 +53,8 @@ class Plan:
     step_seconds_estimate: float | None = None
     change_costs: list[str] = field(default_factory=list)  # what each of `changes` costs in quality
     chunk_weights: str = DEVICE
+    chunk_depth: float = LEAST_DEPTH
+    chunk_batch_tokens: int = 0
     streamed_bytes: int = 0
     disk_written_bytes: int = 0  # of streamed weights, in the whole run
 
@@ -68,6 +70,8 @@ class Plan:
             chunk_update_interval=choice.interval,
             chunk_state=choice.state,
             chunk_assist_rank=choice.assist_rank,
+            chunk_depth=choice.depth,
+            chunk_batch_tokens=choice.batch_tokens,
             chunk_weights=choice.job.weights,
             streamed_bytes=choice.streaming.resting,
             disk_written_bytes=choice.job.steps * choice.written_bytes * (choice.job.weights == DISK),
@@ -142,17 +146,19 @@ def _table(choice: Choice, duration: Duration | None) -> str:
     job, machine = choice.job, choice.machine
     dtype = str(job.dtype).removeprefix("torch.")
     unit = job.objective.row
-    largest = f"{_count(job.batch.rows, unit)} of {job.batch.length:,} tokens"
-    rows = job.batch.rows * job.accumulation * machine.devices
+    largest = f"{_count(job.largest_pass.rows, unit)} of {job.batch.length:,} tokens"
+    rows = job.rows_per_step * machine.devices
     turns = "all at every step"
     if choice.chunk_num > 1:
         visit = f"{_count(choice.interval, 'step')} a visit, {_count(_visits(choice), 'visit')} per weight"
-        turns = f"in {choice.chunk_num} chunks; {visit}; state {choice.state}; {describe_assist(choice.assist_rank)}"
+        assist = describe_assist(choice.assist_rank, choice.depth)
+        turns = f"in {choice.chunk_num} chunks; {visit}; state {choice.state}; {assist}"
     where = "in RAM" if machine.gpu_bytes is None else f"of {gib(machine.gpu_bytes - GPU_RESERVE)} usable on the GPU"
     offloads = choice.checkpointing and bool(job.checkpointing_options.get("offload"))
+    but = f" but for the top {_count(job.kept_layers, 'layer')}" * bool(choice.checkpointing and job.kept_layers)
     lines = {
         "plan": f"{job.method}, {dtype}{', quantized base' * bool(job.bits)}, "
-        f"activation checkpointing {'on' if choice.checkpointing else 'off'}{', offloaded' * offloads}",
+        f"activation checkpointing {'on' if choice.checkpointing else 'off'}{but}{', offloaded' * offloads}",
         "trains": f"{choice.sizes.trainable:,} weights, {turns}",
         "steps": f"{job.steps:,} of {_count(rows, unit)}; the largest batch is {largest}",
         "tensors": f"{gib(choice.device_bytes)} {where}, at the peak: {choice.peak.moment}",

@@ -19,7 +19,7 @@ class Streaming:
     resting: int = 0
     window: int = 0  # of those, the most that are on the device
     forward: int = 0  # fetched for one batch
-    backward: int = 0  # on average over the chunks
+    heights: tuple[tuple[int, float], ...] = ()  # each unit, with the share of the weights up to its top
 
     @classmethod
     def of(cls, job: Job, units: UnitSizes, on_gpu: bool) -> "Streaming":
@@ -32,16 +32,19 @@ class Streaming:
         resting = sum(sizes[:count])
         if job.weights == DISK and not on_gpu:
             window = min(resting, MOST_SHARED_BYTES if job.adapter is None else MOST_BYTES)
-        # Backward crosses a unit whenever the chunk lies in it or below it.
-        crossed = sum(size * below / sum(sizes) for size, below in zip(sizes[:count], accumulate(sizes), strict=False))
         forward = sum(layers) + head
-        return cls(resting, window, forward, int(crossed) if job.adapter is None else forward)
+        heights = tuple(zip(sizes[:count], (below / sum(sizes) for below in accumulate(sizes)), strict=False))
+        return cls(resting, window, forward, heights if job.adapter is None else ((forward, 1.0),))
+
+    def crossed(self, depth: float) -> int:
+        """By an average backward pass. This inverts `ChunkPlan.uncrossed_at`."""
+        return int(sum(size * height ** (1 / depth - 1) for size, height in self.heights))
 
     def written(self, job: Job, chunk_num: int, assist_rank: AssistRank) -> int:
         """In an average step."""
         if job.adapter is not None:
             return 0
-        by_assist = job.accumulation * self.backward if assist_rank == FULL else 0
+        by_assist = job.passes * self.crossed(job.depth) if assist_rank == FULL else 0
         return self.resting // chunk_num + (by_assist or bool(assist_rank) * self.forward // FOLD_STEPS)
 
 
@@ -50,7 +53,7 @@ def offloaded_activations(job: Job) -> tuple[int, int]:
     options, config = job.checkpointing_options, job.config.get_text_config()
     if not options.get("offload"):
         return 0, 0
-    tokens = job.batch.rows * job.objective.sequences * job.batch.length
+    tokens = job.largest_pass.rows * job.row_tokens
     each = tokens * getattr(config, "hidden_size", 0) * job.dtype.itemsize
     layers = getattr(config, "num_hidden_layers", 0) // options.get("every_n_layers", 1)
     return max(0, layers - 2) * each, layers << (each - 1).bit_length()

@@ -98,7 +98,7 @@ def _peak(training: FakeTraining, chunk_num: int) -> Peak:
     for chunk in _worst_chunks(training.engine) if training.engine else [0]:
         memory.moment = f"a step on chunk {chunk + 1}" if chunk_num > 1 else "a step"
         training.visit(chunk)
-        training.passes(job.batch)
+        training.passes(job.largest_pass)
         training.update()
         if chunk == 0:  # these are the same on every chunk
             training.fold()
@@ -126,12 +126,12 @@ def _worst_chunks(engine: ChunkEngine) -> list[int]:
 def _effort(training: FakeTraining, chunk_num: int, interval: int) -> Effort:
     """The lower a chunk lies, the further backward goes, so a few chunks from all heights are averaged."""
     job, work_of = training.job, training.memory.work_of
-    batch, count = job.usual or job.batch, min(chunk_num, _TIMED_CHUNKS)
+    batch, count = job.usual_pass, min(chunk_num, _TIMED_CHUNKS)
     visits = (chunk_num > 1) / interval
     step = []
     for number in range(count):
         step.append((visits / count, work_of(partial(training.visit, (2 * number + 1) * chunk_num // (2 * count)))))
-        step.append((job.accumulation / count, work_of(partial(training.passes, batch))))
+        step.append((job.passes / count, work_of(partial(training.passes, batch))))
         step.append((1 / count, work_of(training.update)))
     step += [(1 / FOLD_STEPS, work_of(training.fold)), (visits, work_of(training.end_visit))]
     scores = job.scored_batches or job.weights != DEVICE  # a forward pass's time hides its transfers

@@ -1,12 +1,13 @@
 """The chunk fields, to mix into any `TrainingArguments`."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 
-from chunk_trl.chunking.assist.choice import AUTO, FULL
+from chunk_trl.chunking.assist.choice import AUTO, FULL, LEAST_DEPTH
 from chunk_trl.chunking.offload.stores import STORES
 from chunk_trl.chunking.schedule import ORDERS, STRATEGIES
 from chunk_trl.chunking.streaming.units import PLACES
@@ -21,7 +22,12 @@ _CHOICES = {
     "chunk_state": (AUTO, *STORES),
     "chunk_weights": (AUTO, *PLACES),
 }
-_COUNTS = {"chunk_num": (1, [AUTO]), "chunk_update_interval": (1, [AUTO]), "chunk_assist_rank": (0, [AUTO, FULL])}
+_COUNTS = {
+    "chunk_num": (1, [AUTO]),
+    "chunk_update_interval": (1, [AUTO]),
+    "chunk_assist_rank": (0, [AUTO, FULL]),
+    "chunk_batch_tokens": (0, [AUTO]),
+}
 
 
 def flag(default: Any, text: str, **metadata: Any) -> Any:
@@ -53,7 +59,15 @@ class ChunkArguments:
     resume_anyway: bool = flag(False, "Resume although the data or a setting differs from the checkpoint's.")
     chunk_weights: str = flag(AUTO, "Where weights wait while their layer is not running: `device`, `cpu` or `disk`.")
     early_stopping_patience: int | None = flag(None, "Stop after N held-out checks with no gain, and keep the best.")
+    chunk_depth: float | str | None = flag(
+        AUTO, "The mean share of the weights that backward crosses and trains in a step, from 0.5 to 1."
+    )
+    chunk_batch_tokens: int | str | None = flag(
+        AUTO, "The most tokens in one pass through the model. `auto` fits the memory; 0 keeps the micro-batches."
+    )
 
+    checkpointing_is_unset = False  # then only as many layers are recomputed as a card's memory demands
+    kept_layers = None  # what a plan has found room for: the top layers that are not recomputed
     kept_weight_bytes = 0  # of streamed weights, what a plan has found room for on the device
     learning_rate_is_derived = False  # true while the rate is unset, or is one that `use_derived_rate` has set
 
@@ -75,6 +89,9 @@ class ChunkArguments:
         for name in ("chunk_tuning", "enable_chunk_prefetch", "resume_anyway"):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} is {getattr(self, name)!r}; use true or false.")
+        self.chunk_depth = _depth(self.chunk_depth, self.chunk_assist_rank)
+        switches = (getattr(self, f"{kind}_checkpointing", None) for kind in ("activation", "gradient"))
+        self.checkpointing_is_unset = all(switch is None for switch in switches)
         require_deepspeed(self)
         if self.learning_rate is not None:
             self.learning_rate = _rate(self.learning_rate)
@@ -101,6 +118,20 @@ def _count(name: str, value: Any, least: int, *words: str) -> int | str:
     if str(value).isdecimal() and int(value) >= least:
         return int(value)
     raise InputError(f"{name} is {value!r}; use a whole number from {least} up, or {' or '.join(words)}.")
+
+
+def _depth(value: Any, assist_rank: int | str | None) -> float | str:
+    if value in (None, AUTO):
+        return AUTO
+    depth = math.nan
+    with suppress(TypeError, ValueError):
+        depth = float(value)
+    if not LEAST_DEPTH <= depth <= 1:
+        raise InputError(f"chunk_depth is {value!r}; use a number from {LEAST_DEPTH} to 1, or {AUTO}.")
+    if depth > LEAST_DEPTH and assist_rank not in (AUTO, FULL):
+        problem = f"chunk_depth={value} needs the full-rank assist, and chunk_assist_rank is {assist_rank}"
+        raise InputError(f"{problem}. Drop one of the two.")
+    return depth
 
 
 def _rate(value: Any) -> float:

@@ -7,7 +7,7 @@ from transformers import enable_full_determinism, set_seed
 from chunk_trl.model_folder.working_copies import leave_files
 
 _Trainer: Any = object  # stands for the trainer that follows
-_WORDS_OR_NUMBERS = ("chunk_num", "chunk_update_interval", "chunk_assist_rank")
+_WORDS_OR_NUMBERS = ("chunk_num", "chunk_update_interval", "chunk_assist_rank", "chunk_depth", "chunk_batch_tokens")
 
 
 class FreshModels(_Trainer):

@@ -1,12 +1,11 @@
 """`ChunkUpdateMixin`: connects the chunk engine to any transformers `Trainer`, whose own loop runs unchanged."""
 
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from chunk_trl.chunking.backends import optimizer_state
 from chunk_trl.chunking.engine import ChunkEngine
@@ -32,6 +31,7 @@ from chunk_trl.trainers.distributed import deepspeed_config, parallel
 from chunk_trl.trainers.fingerprinting import Fingerprinting
 from chunk_trl.trainers.fresh_models import FreshModels
 from chunk_trl.trainers.model_setup import ModelSetup
+from chunk_trl.trainers.passes import Passes, wrapping
 from chunk_trl.trainers.rates import choose_learning_rate, is_ours
 from chunk_trl.trainers.row_recording import RowRecording
 from chunk_trl.trainers.stock_hooks import StockHooks, freeze_unsaved
@@ -40,7 +40,9 @@ from chunk_trl.trainers.weight_streaming import WeightStreaming
 _Trainer: Any = object  # stands for the trainer that follows the mixin
 
 
-class ChunkUpdateMixin(FreshModels, Fingerprinting, RowRecording, ModelSetup, WeightStreaming, StockHooks, _Trainer):
+class ChunkUpdateMixin(
+    FreshModels, Fingerprinting, RowRecording, ModelSetup, Passes, WeightStreaming, StockHooks, _Trainer
+):
     """Gives a `Trainer` chunk updates. List it first, and pass arguments that extend `ChunkArguments`.
 
     ```python
@@ -51,13 +53,12 @@ class ChunkUpdateMixin(FreshModels, Fingerprinting, RowRecording, ModelSetup, We
     ```
 
     Once training has begun, `chunk_plan` holds what the `auto` fields came to, `chunk_coverage` the share of the
-    trainable weights that have had a turn, and `chunk_wait_seconds` the time spent on switches.
+    trainable weights that have trained, and `chunk_wait_seconds` the time spent on switches.
     """
 
     chunk_plan: ChunkPlan | None = None
     optimizer: Any
     model_wrapped: Any
-    _engine: ChunkEngine | None = None
     _snapshot: Snapshot | None = None
     _own_optimizer: Any = None
     _coverage = _wait_seconds = 0.0
@@ -100,41 +101,19 @@ class ChunkUpdateMixin(FreshModels, Fingerprinting, RowRecording, ModelSetup, We
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return super().train(*args, **kwargs)
+            with wrapping(self, "create_optimizer", self._create_on_slots):
+                return super().train(*args, **kwargs)
         finally:
             self._close_engine()
-
-    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        self._list_slots(False)  # GRPO sends the weights to vLLM in here
-        with fp32_products(self.model):
-            loss = super().training_step(*args, **kwargs)
-        self._list_slots(True)
-        self.loss_watch.observe(loss)
-        return loss
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         with fp32_products(self.model):
             return super().prediction_step(*args, **kwargs)
 
-    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        compute = partial(super().compute_loss, model, inputs, *args, **kwargs)
-        if not (self._engine and torch.is_grad_enabled()):
-            return compute()
-        result, anchor = self._engine.backend.with_anchor(compute)
-        if isinstance(result, tuple):
-            return self._engine.anchored(result[0], anchor), *result[1:]
-        return self._engine.anchored(result, anchor)
-
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        if self.optimizer is not None:
-            return self.optimizer
-        optimizer = self._own_optimizer = super().create_optimizer(*args, **kwargs)
-        if self._engine:
-            optimizer.param_groups.clear()
-            for group in self._engine.parameter_groups(self.args.weight_decay, optimizer.defaults):
-                optimizer.add_param_group(group)
-            deepspeed_config.schedule_each_group(self)
-        return optimizer
+        if self.optimizer is None:
+            self._own_optimizer = super().create_optimizer(*args, **kwargs)
+        return self.optimizer
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         with self._signals, self._engine.folded() if self._engine else nullcontext():
@@ -147,9 +126,19 @@ class ChunkUpdateMixin(FreshModels, Fingerprinting, RowRecording, ModelSetup, We
         if self.args.chunk_tuning or triton_is_broken(self.args.device):
             use_sliced_head(self.model)
 
-    def _list_slots(self, listed: bool) -> None:
-        if self._engine:
-            self._engine.list_slots(listed)
+    def _create_on_slots(self, create_optimizer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Keep the optimizer's kind and settings, which may be a subclass's, and give it the engine's groups."""
+        if self.optimizer is not None or not self._engine:
+            return create_optimizer(*args, **kwargs)
+        made = create_optimizer(*args, **kwargs)
+        optimizer = self.optimizer = self._own_optimizer = self.optimizer or made
+        _require_supported(type(optimizer), type(optimizer).__name__)
+        settings = optimizer_state.common_settings(optimizer)
+        optimizer.param_groups.clear()
+        for group in self._engine.parameter_groups(settings["weight_decay"], settings):
+            optimizer.add_param_group(settings | group)
+        deepspeed_config.schedule_each_group(self)
+        return optimizer
 
     def _steady_weights(self) -> list[str]:
         """Names of the parameters that train at every step instead of in a chunk."""
@@ -163,7 +152,7 @@ class ChunkUpdateMixin(FreshModels, Fingerprinting, RowRecording, ModelSetup, We
         self._snapshot = snapshot = read_snapshot(checkpoint) if checkpoint else None
         plan = None
         if self.args.chunk_tuning and snapshot:
-            plan = planning.resumed_plan(self.args, self.model, steps, snapshot)
+            plan = planning.resumed_plan(self, steps, snapshot)
         elif self.args.chunk_tuning:
             plan = planning.plan_chunks(self, steps)
         self.chunk_plan = plan
@@ -196,6 +185,7 @@ class ChunkUpdateMixin(FreshModels, Fingerprinting, RowRecording, ModelSetup, We
             order, steady = self._snapshot.order, self._snapshot.steady
         else:
             order, steady = parallel.from_first_process(self, partial(forward_order, self.model)), self._steady(plan)
+        self._settle_layout(plan.batch_tokens)
         self._engine = ChunkEngine(self.model, plan, order, set(self.get_decay_parameter_names(self.model)), steady)
 
     def _steady(self, plan: ChunkPlan) -> list[str]:
@@ -224,7 +214,7 @@ class ChunkUpdateMixin(FreshModels, Fingerprinting, RowRecording, ModelSetup, We
         if engine and engine.backend.sharding:
             engine.fold()
         self._close_engine()
-        if engine and len(engine.plan.visited(engine.step)) < len(engine.plan.visited(engine.plan.steps)):
+        if engine and self._coverage < 1 and engine.plan.visited(engine.step) != engine.plan.visited(engine.plan.steps):
             warnings.warn(
                 f"{1 - self._coverage:.1%} of the weights were left untrained: the run made {engine.step} updates, "
                 f"and a cycle takes {engine.plan.cycle_steps}.",
@@ -249,13 +239,17 @@ class ChunkUpdateMixin(FreshModels, Fingerprinting, RowRecording, ModelSetup, We
             kind = (given or self.get_optimizer_cls_and_kwargs(self.args, self.model))[0]
         except (ImportError, ValueError) as error:
             raise InputError(f"{name} cannot be used: {error}") from error
-        if not optimizer_state.is_supported(kind):
-            raise InputError(
-                f"{name} does not work with chunk updates, which need an optimizer that treats each weight on its own. "
-                "Use AdamW, SGD, RMSprop, Adagrad or Lion (8-bit and paged forms too), or set chunk_tuning=false."
-            )
+        _require_supported(kind, name)
 
     def _derive_learning_rate(self) -> None:
         if self.args.learning_rate_is_derived:
             self.args.use_derived_rate(choose_learning_rate(self))
         deepspeed_config.fill_learning_rate(self)
+
+
+def _require_supported(optimizer: type, name: str) -> None:
+    if not optimizer_state.is_supported(optimizer):
+        raise InputError(
+            f"{name} does not work with chunk updates, which need an optimizer that treats each weight on its own. "
+            "Use AdamW, SGD, RMSprop, Adagrad or Lion (8-bit and paged forms too), or set chunk_tuning=false."
+        )

@@ -7,16 +7,24 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from chunk_trl.chunking.assist.choice import FULL, AssistRank, assist_rank
+from chunk_trl.chunking.assist.choice import FULL, LEAST_DEPTH, AssistRank, assist_rank
 from chunk_trl.chunking.needed import is_adapter
 from chunk_trl.chunking.schedule import ChunkPlan
 from chunk_trl.chunking.snapshot import Snapshot
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.models.split_weights import full_shape
 from chunk_trl.planner import needs, visits
-from chunk_trl.planner.choice import AUTO_STATE, MOST_CHUNKS, Choice, choose, require_chunks
+from chunk_trl.planner.choice import (
+    ASSISTED_CHUNKS,
+    AUTO_STATE,
+    MOST_CHUNKS,
+    Choice,
+    choose,
+    require_chunks,
+    wanted_rows,
+)
 from chunk_trl.planner.job import SHARDING_ENGINES, Job, Machine
 from chunk_trl.planner.plan import Plan
 from chunk_trl.planner.simulation.optimizers import fewest_chunks
@@ -28,11 +36,11 @@ from chunk_trl.trainers.workload import (
     describe_machine,
     optimizer_name,
     suits_full_assist,
-    total_steps,
 )
 
 NEGLIGIBLE_SHARE = 0.12  # of the spare memory: cutting up less than this saves too little to be worth a trace
 UNTRACED_SHARE = 0.3  # of the spare memory, for the chunk of a model whose activations cannot be traced
+HELD_PER_WIDTH = 48  # at most so many hidden states does a layer hold for backward, for each token
 _FIELDS = {
     "chunk_num": "chunk_num",
     "chunk_update_interval": "interval",
@@ -59,6 +67,8 @@ def count_chunks(trainer: Any) -> int:
         return least
     if choice := _traced_choice(trainer):
         return choice.chunk_num
+    if choose_assist(trainer, ASSISTED_CHUNKS) == FULL and _state_share(trainer) > UNTRACED_SHARE:
+        least = max(least, min(weights, ASSISTED_CHUNKS))
     return max(least, min(MOST_CHUNKS, math.ceil(_state_share(trainer) / UNTRACED_SHARE)))
 
 
@@ -67,8 +77,7 @@ def choose_assist(trainer: Any, chunk_num: int) -> AssistRank:
 
 
 def _suits_full_assist(trainer: Any) -> bool:
-    args, rows = trainer.args, trainer.train_dataset
-    return suits_full_assist(args, rows, total_steps(trainer), args.world_size, trainer.optimizer_cls_and_kwargs)
+    return suits_full_assist(trainer.args, trainer.optimizer_cls_and_kwargs)
 
 
 def plan_chunks(trainer: Any, steps: int) -> ChunkPlan:
@@ -79,7 +88,8 @@ def plan_chunks(trainer: Any, steps: int) -> ChunkPlan:
     choice = _traced_choice(trainer) if args.chunk_num == AUTO and chunk_num > 1 else None
     if choice and not (choice.fits_device and choice.fits_host):
         raise RunError(f"{Plan.of(choice).verdict()}\nTo train all the same, set chunk_num to a number.")
-    if steps < chunk_num and AUTO in (args.chunk_num, interval):
+    rank = choose_assist(trainer, chunk_num)
+    if steps < chunk_num and rank != FULL and AUTO in (args.chunk_num, interval):
         source = "fit this memory" if args.chunk_num == AUTO else "were asked for"
         raise InputError(
             f"{chunk_num} chunks {source}, and each needs a step, but the run has only {steps}. Train for at least "
@@ -90,14 +100,13 @@ def plan_chunks(trainer: Any, steps: int) -> ChunkPlan:
         job = _job(trainer)
         resting, on_gpu = needs.resting_bytes(job, sizes), args.device.type == "cuda"
         paying = visits.paying_visit(chunk_num, state, resting, job.tokens_per_step, on_gpu)
-    rank = choose_assist(trainer, chunk_num)
-    if args.chunk_assist_rank == FULL and rank not in (FULL, 0):
+    if (args.chunk_assist_rank == FULL or args.chunk_depth not in (AUTO, LEAST_DEPTH)) and rank not in (FULL, 0):
         warnings.warn(
-            f"chunk_assist_rank=full does not work under {asked_engine(args, args.world_size)}, which keeps its own "
-            f"copy of the weights, so the assist has rank {rank}. DDP can run the full-rank one.",
+            f"The full-rank assist does not work under {asked_engine(args, args.world_size)}, which keeps its own "
+            f"copy of the weights, so the assist has rank {rank} and chunk_depth is {LEAST_DEPTH}. DDP can run it.",
             stacklevel=2,
         )
-    return ChunkPlan(
+    plan = ChunkPlan(
         chunk_num=chunk_num,
         interval=visits.visit_length(steps, chunk_num, paying) if interval == AUTO else interval,
         strategy=args.chunk_strategy,
@@ -107,7 +116,33 @@ def plan_chunks(trainer: Any, steps: int) -> ChunkPlan:
         seed=args.seed,
         steps=steps,
         weights=weights,
+        chunk_depth=1.0 if chunk_num == 1 else LEAST_DEPTH,
     )
+    return _with_passes(trainer, plan)
+
+
+def _with_passes(trainer: Any, plan: ChunkPlan) -> ChunkPlan:
+    """The full-rank assist's depth, the most tokens in a pass, and the layers that are not recomputed."""
+    if plan.assist_rank != FULL:
+        return plan
+    args, job, sizes = trainer.args, _job(trainer), needs.sizes_of(trainer.model)
+    plan = replace(plan, chunk_depth=job.depth)
+    if args.kept_layers is not None:  # a recipe has planned
+        return replace(plan, batch_tokens=job.batch_tokens or 0, kept_layers=args.kept_layers)
+    tokens = job.batch_tokens or wanted_rows(job) * job.row_tokens
+    width = getattr(job.config.get_text_config(), "hidden_size", 0) if isinstance(job.config, PreTrainedConfig) else 0
+    held = 4 * HELD_PER_WIDTH * width * sizes.layers * (tokens or job.batch.rows * job.row_tokens)
+    if width and held <= NEGLIGIBLE_SHARE * needs.room_beside_weights(_machine(trainer), sizes):
+        return replace(plan, batch_tokens=tokens, kept_layers=sizes.layers * _may_keep_layers(args))
+    is_settled = tokens <= job.row_tokens and not _may_keep_layers(args)
+    if not is_settled and (choice := _traced_choice(trainer)):
+        return replace(plan, batch_tokens=choice.batch_tokens, kept_layers=choice.kept_layers)
+    return replace(plan, batch_tokens=job.batch_tokens or min(tokens, job.batch.rows * job.row_tokens))
+
+
+def _may_keep_layers(args: Any) -> bool:
+    """TRL's default is to recompute every layer. A card's memory has no other use, where a host's has."""
+    return args.checkpointing_is_unset and args.device.type == "cuda"
 
 
 def _state_share(trainer: Any) -> float:
@@ -143,6 +178,8 @@ def _traced_choice(trainer: Any) -> Choice | None:
         reference_model=getattr(trainer, "ref_model", None) is not None,
         weights=trainer.chunk_weights,
     )
+    if job.checkpointing and _may_keep_layers(trainer.args):
+        job = replace(job, checkpointing=None)
     asked: tuple[Job, Machine] = job, _machine(trainer)
     if getattr(trainer, "_traced", (None,))[0] != asked:
         trainer._traced = asked, None
@@ -151,8 +188,9 @@ def _traced_choice(trainer: Any) -> Choice | None:
     return trainer._traced[1]
 
 
-def resumed_plan(args: Any, model: nn.Module, steps: int, snapshot: Snapshot) -> ChunkPlan:
+def resumed_plan(trainer: Any, steps: int, snapshot: Snapshot) -> ChunkPlan:
     """The checkpoint's own plan, whatever `auto` would mean on this machine."""
+    args, model, plan = trainer.args, trainer.model, replace(snapshot.plan, steps=steps)
     shapes = {name: list(full_shape(weight)) for name, weight in trainable(model).items()}
     if shapes != snapshot.shapes or set(snapshot.order) != dict(model.named_parameters()).keys():
         raise InputError(
@@ -168,7 +206,19 @@ def resumed_plan(args: Any, model: nn.Module, steps: int, snapshot: Snapshot) ->
                 f"{snapshot.checkpoint} was trained with {flag}={saved}, not {asked}. Resume with {flag}={saved}, or "
                 "start a new run with the checkpoint as its model."
             )
-    return replace(snapshot.plan, steps=steps)
+    if snapshot.has_earlier_assist:
+        warnings.warn(
+            f"{snapshot.checkpoint} is of an earlier release. It goes on with its weights, its optimizer's state and "
+            "its place in the run, and with this release's full-rank assist, whose running sizes start afresh.",
+            stacklevel=2,
+        )
+        return _with_passes(trainer, plan)
+    if plan.assist_rank != FULL:
+        return plan
+    # Nothing that is stored depends on these, so a run may go on with others, on a smaller card for one.
+    asked = {"chunk_depth": args.chunk_depth, "batch_tokens": args.chunk_batch_tokens}
+    changes = {name: value for name, value in asked.items() if value != AUTO}
+    return replace(plan, **changes, kept_layers=plan.kept_layers * args.checkpointing_is_unset)
 
 
 def _assist_rank(args: Any, model: nn.Module, chunk_num: int, suits_full: bool) -> AssistRank:
@@ -179,7 +229,7 @@ def _assist_rank(args: Any, model: nn.Module, chunk_num: int, suits_full: bool) 
 
 
 def warn_of_unfinished_cycle(plan: ChunkPlan) -> None:
-    if unvisited := plan.chunk_num - len(plan.visited(plan.steps)):
+    if plan.assist_rank != FULL and (unvisited := plan.chunk_num - len(plan.visited(plan.steps))):
         warnings.warn(
             f"{unvisited / plan.chunk_num:.1%} of the weights will be left untrained: a cycle of {plan.chunk_num} "
             f"chunks at chunk_update_interval={plan.interval} takes {plan.cycle_steps} steps, and the run has "

@@ -19,15 +19,12 @@ from chunk_trl.trainers import planning
 from chunk_trl.trainers.arguments import ChunkArguments
 from chunk_trl.trainers.data_sample import DataSample
 from chunk_trl.trainers.distributed.parallel import engine_name, from_first_process
-from chunk_trl.trainers.workload import total_steps
 
 ADAPTER_RATE = 2e-4
 SHARE_OF_SCALE = 5e-4
-LONG_SHARE_TIMES_WIDTH = 1.6
+NEW_TEXT_SHARE = 0.3  # over the root of the model's width times its layers
 UNTRAINED_SHARE_TIMES_ROOT_WIDTH = 0.75
 FULL_RATE_TOKENS = 200  # in a step
-SHORT_RUN_TOKENS, LONG_RUN_TOKENS = 12_000, 100_000
-FAMILIAR_SURPRISE, NEW_SURPRISE, FAMILIAR_AMBITION = 0.6, 0.9, 0.25
 TASK_FACTOR_TIMES_LAYERS, MOST_TASK_FACTOR = 15, 2.5
 
 
@@ -38,7 +35,6 @@ class Work:
     objective: Objective = SFT
     chunk_num: int = 1
     assist: AssistRank = 0
-    steps: int | None = None
     supervised_tokens: float | None = None  # in one step
     surprise: Callable[[], float | None] = lambda: None  # runs the model, so it is called only if it matters
 
@@ -57,7 +53,7 @@ def choose_learning_rate(trainer: Any) -> float:
         return vars(_rate_owner(args))["learning_rate"]
     objective = objective_of(args)
     chunk_num = planning.count_chunks(trainer) if args.chunk_tuning else 1
-    work = Work(objective, chunk_num, planning.choose_assist(trainer, chunk_num), total_steps(trainer))
+    work = Work(objective, chunk_num, planning.choose_assist(trainer, chunk_num))
     if objective.full_rank_assist and not active_config(trainer.model):
         sample = DataSample(trainer)
         work = replace(work, supervised_tokens=sample.supervised_tokens())
@@ -81,10 +77,7 @@ def default_learning_rate(model: nn.Module, work: Work = _PLAIN) -> float:
     if untrained:
         share = UNTRAINED_SHARE_TIMES_ROOT_WIDTH / math.sqrt(width)
     else:
-        # A narrow model bears a high rate, and much to learn repays it.
-        hidden = getattr(getattr(model, "config", None), "get_text_config", lambda: None)()
-        most = LONG_SHARE_TIMES_WIDTH / getattr(hidden, "hidden_size", width) / SHARE_OF_SCALE
-        share = SHARE_OF_SCALE * (most ** _ambition(work) if most > 1 else 1)
+        share = max(SHARE_OF_SCALE, _share_for_new_text(model, work))
     # A weight gets one step in `chunk_num`, and independent steps add up as a square root. The low-rank assist makes
     # up for that in a fine-tune, but its steps are far too small to do so from scratch.
     if not work.assist or (untrained and work.assist != FULL):
@@ -93,17 +86,13 @@ def default_learning_rate(model: nn.Module, work: Work = _PLAIN) -> float:
     return _rounded(_rounded(scale * share) * factor)
 
 
-def _ambition(work: Work) -> float:
-    """From 0 for a short fine-tune to 1 for a long run on new text. Only if all weights move at every step."""
-    if not (work.steps and work.supervised_tokens) or (work.chunk_num > 1 and work.assist != FULL):
+def _share_for_new_text(model: Any, work: Work) -> float:
+    """A small model bears a high rate, and much to learn repays it. Only if all weights move at every step."""
+    config = getattr(getattr(model, "config", None), "get_text_config", lambda: None)()
+    size = getattr(config, "hidden_size", 0) * getattr(config, "num_hidden_layers", 0)
+    if not size or (work.chunk_num > 1 and work.assist != FULL):
         return 0.0
-    length = _ramp(math.log(work.steps * work.supervised_tokens), *map(math.log, (SHORT_RUN_TOKENS, LONG_RUN_TOKENS)))
-    surprise = work.surprise() if length else None
-    return length * max(FAMILIAR_AMBITION, _ramp(surprise or 0.0, FAMILIAR_SURPRISE, NEW_SURPRISE))
-
-
-def _ramp(value: float, low: float, high: float) -> float:
-    return min(1.0, max(0.0, (value - low) / (high - low)))
+    return NEW_TEXT_SHARE / math.sqrt(size) * min(1.0, work.surprise() or 0.0)
 
 
 def _small_batch_factor(tokens: float | None) -> float:

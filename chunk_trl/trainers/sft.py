@@ -5,10 +5,20 @@ from typing import Any
 
 from transformers import TrainingArguments
 from trl import SFTConfig, SFTTrainer
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
+from chunk_trl.models.packed_rows import keeps_rows_apart
+from chunk_trl.planner.objective import SFT
 from chunk_trl.trainers.arguments import ChunkArguments, shared_settings
+from chunk_trl.trainers.batches import read_lengths
 from chunk_trl.trainers.mixin import ChunkUpdateMixin
 from chunk_trl.trainers.streams import EndlessStream
+from chunk_trl.trainers.token_batches import Batch, Layout, Sequences
+
+_PLAIN_INPUTS = {
+    *("input_ids", "labels", "attention_mask", "position_ids"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),  # of packed rows
+}
 
 
 @dataclass
@@ -33,3 +43,16 @@ class ChunkSFTTrainer(ChunkUpdateMixin, EndlessStream, SFTTrainer):
         elif not (isinstance(args, ChunkArguments) and isinstance(args, SFTConfig)):
             args = ChunkSFTConfig(**shared_settings(args, ChunkSFTConfig))
         super().__init__(model, args, *others, **kwargs)
+
+    def _token_layout(self) -> Layout | None:
+        collator = self.data_collator
+        if type(collator) is not DataCollatorForLanguageModeling or not self._keeps_methods_of(SFTTrainer):
+            return None
+        lengths = read_lengths(self.args, SFT, self.train_dataset).tokens
+        packs = lengths.min() < lengths.max() and keeps_rows_apart(self.model, collator)
+        width = self.model.config.get_text_config().hidden_size
+        return Sequences(collator, packed_length=int(lengths.max()) * (packs or collator.padding_free), width=width)
+
+    def _may_regroup(self, batches: list[Batch], items: Any) -> bool:
+        """Without the step's count of `items`, the loss is a mean of the micro-batches' means."""
+        return items is not None and all(batch.keys() <= _PLAIN_INPUTS for batch in batches)

@@ -2,12 +2,13 @@
 
 import math
 import os
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from chunk_trl.chunking.assist.choice import FULL, LEAST_DEPTH, depth_with
 from chunk_trl.chunking.streaming.tensor import Streamed
 from chunk_trl.chunking.streaming.units import DEVICE
 from chunk_trl.errors import InputError
@@ -18,8 +19,6 @@ from chunk_trl.planner.objective import DPO, objective_of
 from chunk_trl.trainers.arguments import AUTO
 from chunk_trl.trainers.batches import Lengths, column_names, largest_batch, read_lengths, usual_batch
 from chunk_trl.trainers.callbacks.held_out import held_out_interval
-
-LOW_RANK_RUN_TOKENS, TINY_BATCH_TOKENS = 32_000, 200
 
 
 def describe_machine(args: Any, *loaded: Any) -> Machine:
@@ -92,7 +91,13 @@ def describe_job(
         state=None if args.chunk_state == AUTO else args.chunk_state,
         strategy=args.chunk_strategy,
         assist_rank=args.chunk_assist_rank,
-        suits_full_assist=suits_full_assist(args, train, steps, devices),
+        suits_full_assist=suits_full_assist(args),
+        depth=depth_with(FULL, args.chunk_depth),
+        batch_tokens=0
+        if not objective.regroups
+        else None
+        if args.chunk_batch_tokens == AUTO
+        else args.chunk_batch_tokens,
         checkpointing=bool(args.activation_checkpointing),
         checkpointing_options=args.activation_checkpointing_kwargs or {},
         weights=DEVICE if args.chunk_weights == AUTO else args.chunk_weights,
@@ -105,27 +110,11 @@ def optimizer_name(args: Any) -> str:
     return getattr(args.optim, "value", args.optim)
 
 
-def suits_full_assist(
-    args: Any, train: Any, steps: int | None, devices: int, optimizer_cls_and_kwargs: Any = None
-) -> bool:
-    """The full-rank assist takes steps of the size that Adam's have at the same rate.
-
-    A short run needs few directions, and the low-rank assist's long steps find them sooner, unless a batch is tiny.
-    """
+def suits_full_assist(args: Any, optimizer_cls_and_kwargs: Any = None) -> bool:
+    """The full-rank assist takes steps of the size that Adam's have at the same rate."""
     optimizer = optimizer_cls_and_kwargs[0].__name__ if optimizer_cls_and_kwargs else optimizer_name(args)
-    objective = objective_of(args)
-    if not (objective.full_rank_assist and "adam" in optimizer.lower()):
-        return False
-    rows = args.per_device_train_batch_size * args.gradient_accumulation_steps * devices
-    tokens = rows * float(read_lengths(args, objective, train).tokens.mean())
-    return steps is None or steps * tokens > LOW_RANK_RUN_TOKENS or tokens < TINY_BATCH_TOKENS
-
-
-def total_steps(trainer: Any) -> int | None:
-    """The optimizer steps that `train()` will take. None for a stream without `max_steps`."""
-    args, data = trainer.args, trainer.train_dataset
-    rows = len(data) if isinstance(data, Sized) else None
-    return None if rows is None and args.max_steps <= 0 else _steps(args, rows, args.world_size)
+    is_asked = args.chunk_depth not in (AUTO, LEAST_DEPTH)
+    return is_asked or (objective_of(args).full_rank_assist and "adam" in optimizer.lower())
 
 
 def _scored_batches(args: Any, job: Job, train: Lengths, held_out: Lengths | None, devices: int) -> float:

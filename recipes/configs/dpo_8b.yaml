@@ -5,9 +5,6 @@
 model_name_or_path: outputs/sft-8b
 output_dir: outputs/dpo-8b
 
-chunk_num: auto # as few as fit beside the one copy of the weights
 beta: 0.1 # higher keeps the model nearer to the SFT run's
-max_length: 1024
 num_train_epochs: 1
-per_device_train_batch_size: 1 # one pair
-gradient_accumulation_steps: 16
+per_device_train_batch_size: 16 # the pairs of a step; they go through the model in as few passes as fit

@@ -4,7 +4,8 @@ import psutil
 import pytest
 import torch
 
-from chunk_trl.chunking.assist import factored
+from chunk_trl.chunking import rounding
+from chunk_trl.chunking.assist.whitening import Whiteners
 from chunk_trl.chunking.offload import pinned
 from chunk_trl.chunking.offload.settings import OffloadSettings
 from chunk_trl.chunking.offload.transfers import Transfers
@@ -36,7 +37,7 @@ def test_half_precision_learns_as_fp32_does(tmp_path, dtype, flag):
 @pytest.mark.parametrize("shape", [(300, 700), (77, 1), (1, 513)])
 @pytest.mark.parametrize("turned", [False, True])
 def test_the_kernel_rounds_as_the_plain_operations_do(shape, turned):
-    from chunk_trl.chunking.assist import kernels
+    from chunk_trl.chunking import kernels
 
     weights, update = torch.randn(2, *shape, device=DEVICE).bfloat16()
     weights, update = (weights.T, update.T) if turned else (weights, update)
@@ -44,7 +45,7 @@ def test_the_kernel_rounds_as_the_plain_operations_do(shape, turned):
     update[0, 0] = torch.nan
     noise = torch.randint(2**16, (sum(shape),), device=DEVICE, dtype=torch.int32)
     wanted = weights.clone()
-    factored.add_rounded(wanted, update, scales, 0.5, noise)
+    rounding.add_rounded(wanted, update, scales, 0.5, noise)
     kernels.add_rounded(weights, update, scales, 0.5, noise)
     assert torch.equal(weights, wanted)
 
@@ -52,16 +53,21 @@ def test_the_kernel_rounds_as_the_plain_operations_do(shape, turned):
 @needs_card
 def test_the_step_never_waits_for_the_device():
     weights, gradient = torch.randn(2, 128, 256, device=DEVICE).bfloat16()
-    states, generator = factored.FactoredStates([(128, 256)], DEVICE, 0), torch.Generator(DEVICE)
-    factored.take_step(weights, gradient.clone(), states.each[0], 0.1, 0.0, generator)  # compiles the kernel
+    whiteners, generator = Whiteners([(128, 256)], DEVICE, 0), torch.Generator(DEVICE)
+
+    def step(gradient):
+        scales, _ = whiteners.each[0].whiten(gradient, whiteners.probes(256, 0), 1, 1.0)
+        rounding.add_update(weights, gradient, scales * 0.1, 1.0, generator)
+        whiteners.orthonormalize()
+
+    step(gradient.clone())  # compiles the kernel
     before = weights.clone()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        factored.take_step(weights, gradient, states.each[0], 0.1, 0.0, generator)
-        states.refresh_bases()
+        step(gradient)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert (weights - before).float().square().mean().sqrt().item() == pytest.approx(0.1, rel=0.05)
+    assert (weights - before).float().square().mean().sqrt().item() == pytest.approx(0.1, rel=0.15)
 
 
 @needs_card

@@ -54,7 +54,7 @@ def test_auto_streams_only_what_does_not_fit_and_a_named_place_streams_all():
 def test_a_host_without_room_leaves_them_on_disk_and_the_plan_says_what_is_written():
     found = plan_run(MODEL, gpu_memory="3GiB", host_memory="4.5GiB", **ONE_ROW)
     assert (found.fits, found.chunk_weights) == (True, "disk") and "wears an SSD" in str(found)
-    assert found.disk_written_bytes == pytest.approx(200 * found.streamed_bytes / 2, rel=0.2)
+    assert found.disk_written_bytes == pytest.approx(200 * found.streamed_bytes * 2 / 3, rel=0.2)
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import torch
 from chunk_trl import ChunkDPOConfig, ChunkSFTConfig
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.planner import needs
+from chunk_trl.planner.choice import ASSISTED_CHUNKS
 from chunk_trl.planner.trace import TraceError
 from chunk_trl.trainers import planning, workload
 from tests.chunk_runs import make_trainer
@@ -99,13 +100,20 @@ def test_a_sharding_engine_keeps_the_low_rank_assist_and_says_so(tmp_path, monke
 
 def test_the_steps_are_known_before_training(tmp_path):
     trainer = make_trainer(tiny_model(), tmp_path, max_steps=-1, num_train_epochs=0.6, gradient_accumulation_steps=3)
-    assert workload.total_steps(trainer) == trainer.train().global_step
+    assert planning._job(trainer).steps == trainer.train().global_step
 
 
-@pytest.mark.parametrize(("rows_per_step", "steps", "wanted"), [(10, 160, 16), (10, 161, "full"), (9, 20, "full")])
-def test_auto_gives_the_low_rank_assist_only_to_a_short_run_of_ordinary_batches(tmp_path, rows_per_step, steps, wanted):
-    rows = [{"input_ids": [5] * 20}] * 40
-    settings = dict(per_device_train_batch_size=rows_per_step, max_steps=steps, chunk_num=2, chunk_assist_rank="auto")
-    trainer = make_trainer(tiny_model(), tmp_path, rows=rows, **settings)
-    assert planning.plan_chunks(trainer, steps).assist_rank == wanted
-    assert planning._job(trainer).suits_full_assist == (wanted == "full")
+def test_the_full_rank_assist_gets_many_chunks_and_as_many_tokens_a_pass_as_fit(trainer_with):
+    rows = [{"input_ids": [5] * 256}] * 8
+    settings = dict(rows=rows, per_device_train_batch_size=8, chunk_assist_rank="auto")
+    roomy, tight = (planning.plan_chunks(trainer_with(room, chunk_num=4, **settings), 100) for room in (999, 40))
+    assert roomy.batch_tokens == 2048 > tight.batch_tokens >= 256
+    assert planning.plan_chunks(trainer_with(20, **settings), 3).chunk_num == ASSISTED_CHUNKS
+
+
+@pytest.mark.parametrize(
+    "settings", [{"chunk_depth": 0.4}, {"chunk_depth": "deep"}, {"chunk_depth": 1, "chunk_assist_rank": 0}]
+)
+def test_a_depth_that_cannot_be_had_is_refused(tmp_path, settings):
+    with pytest.raises(InputError, match="chunk_depth"):
+        ChunkSFTConfig(tmp_path, **settings)

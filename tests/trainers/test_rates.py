@@ -11,6 +11,8 @@ from chunk_trl.trainers.rates import Work, default_learning_rate
 from tests.chunk_runs import TOKENIZER, make_rows, make_trainer
 from tests.tiny import tiny_model
 
+RESTING = {"learning_rate": None, "chunk_num": 2, "chunk_assist_rank": 4}
+
 
 def as_if_trained(scale, **config):
     model = tiny_model(initializer_range=scale, **config)
@@ -33,7 +35,7 @@ def test_a_given_rate_is_used_as_given_and_a_derived_one_is_not_handed_on(tmp_pa
     trainer = make_trainer(tiny_model(), tmp_path, learning_rate=3e-4, chunk_num=2, max_steps=2, logging_steps=1)
     trainer.train()
     assert trainer.state.log_history[0]["learning_rate"] == 3e-4
-    args = make_trainer(as_if_trained(0.02), tmp_path, learning_rate=None, per_device_train_batch_size=32).args
+    args = make_trainer(as_if_trained(0.02), tmp_path, **RESTING, per_device_train_batch_size=32).args
     assert args.learning_rate == pytest.approx(1e-5, rel=0.05)
     ChunkSFTTrainer(as_if_trained(0.2), args, train_dataset=Dataset.from_list(make_rows()), processing_class=TOKENIZER)
     assert args.learning_rate == pytest.approx(1e-4, rel=0.05)
@@ -43,35 +45,29 @@ def test_a_given_rate_is_used_as_given_and_a_derived_one_is_not_handed_on(tmp_pa
 def test_steps_with_few_supervised_tokens_get_a_lower_rate(tmp_path, rows_per_step, rate):
     rows = [{"input_ids": [5] * 40, "labels": [-100] * 30 + [5] * 10}] * 8
     batch = dict(per_device_train_batch_size=rows_per_step // 5, gradient_accumulation_steps=5)
-    trainer = make_trainer(as_if_trained(0.2), tmp_path, rows=rows, learning_rate=None, **batch)
+    trainer = make_trainer(as_if_trained(0.2), tmp_path, rows=rows, **RESTING, **batch)
     assert trainer.args.learning_rate == pytest.approx(rate, rel=0.05)
 
 
-def share(width, surprise=1.0, **work):
+def share(width, layers, surprise, **work):
     """The default rate over the weights' size, at 500 tokens a step."""
     model = as_if_trained(0.1)
-    model.config.hidden_size = width
-    work = {"chunk_num": 24, "assist": "full", "supervised_tokens": 500, "surprise": lambda: surprise} | work
+    model.config.hidden_size, model.config.num_hidden_layers = width, layers
+    work = {"chunk_num": 24, "assist": "full", "supervised_tokens": 500, "surprise": surprise} | work
     return default_learning_rate(model, Work(**work)) / 0.1
 
 
 @pytest.mark.parametrize("method", [{}, {"chunk_num": 1, "assist": 0}])
-@pytest.mark.parametrize(("steps", "wanted"), [(24, 5e-4), (70, 1e-3), (200, 2e-3), (40_000, 2e-3)])
-def test_on_new_text_the_rate_grows_with_the_runs_tokens(method, steps, wanted):
-    assert share(800, steps=steps, **method) == pytest.approx(wanted, rel=0.07)
+@pytest.mark.parametrize(
+    ("width", "layers", "surprise", "wanted"),
+    [(900, 25, 3.0, 2e-3), (900, 25, 0.5, 1e-3), (100, 25, 0.5, 3e-3), (900, 25, None, 5e-4), (4096, 32, 0.3, 5e-4)],
+)
+def test_the_rate_grows_with_what_is_left_to_learn_and_falls_with_size(method, width, layers, surprise, wanted):
+    assert share(width, layers, lambda: surprise, **method) == pytest.approx(wanted, rel=0.07)
 
 
-@pytest.mark.parametrize(("surprise", "wanted"), [(None, 7e-4), (0.3, 7e-4), (0.75, 1e-3), (0.9, 2e-3)])
-def test_a_long_run_on_familiar_text_gets_little_more_than_a_short_one(surprise, wanted):
-    assert share(800, surprise, steps=40_000) == pytest.approx(wanted, rel=0.07)
-
-
-@pytest.mark.parametrize(("width", "work"), [(4096, {}), (800, {"assist": 16}), (800, {"steps": 24})])
-def test_wide_models_resting_weights_and_short_runs_keep_the_low_rate_and_run_no_model(width, work):
-    model = as_if_trained(0.1)
-    model.config.hidden_size = width
-    work = {"chunk_num": 24, "assist": "full", "steps": 40_000, "supervised_tokens": 500} | work
-    assert default_learning_rate(model, Work(surprise=lambda: 1 / 0, **work)) == pytest.approx(5e-5, rel=0.07)
+def test_resting_weights_keep_the_low_rate_and_run_no_model():
+    assert share(900, 25, lambda: 1 / 0, assist=16) == pytest.approx(5e-4, rel=0.07)
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -91,6 +87,6 @@ def test_a_trainer_gives_text_that_its_model_knows_a_lower_rate_than_new_text(tm
     known, new = (Dataset.from_dict({"input_ids": [list(range(start, start + 20))] * 8}) for start in (3, 30))
     model = as_if_trained(0.1)
     make_trainer(model, tmp_path, rows=known, learning_rate=2e-2, max_steps=60, chunk_num=1).train()
-    long_run = {"learning_rate": None, "max_steps": 100_000, "chunk_num": 2, "chunk_assist_rank": "full"}
-    rates = [make_trainer(model, tmp_path, rows=rows, **long_run).args.learning_rate for rows in (known, new)]
+    settings = {"learning_rate": None, "chunk_num": 2, "chunk_assist_rank": "full"}
+    rates = [make_trainer(model, tmp_path, rows=rows, **settings).args.learning_rate for rows in (known, new)]
     assert rates[1] > 10 * rates[0]

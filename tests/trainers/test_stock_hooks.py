@@ -59,6 +59,7 @@ def test_the_private_trl_methods_that_we_extend_are_as_we_expect():
         parameters(SFTTrainer._prepare_dataset) == "dataset processing_class args packing formatting_func dataset_name"
     )
     assert parameters(DPOTrainer._prepare_dataset) == "dataset processing_class args dataset_name"
+    assert parameters(DPOTrainer._prepare_inputs) == "inputs"
     assert parameters(DPOTrainer._precompute_ref_logps) == "dataset name batch_size"
 
 

@@ -29,7 +29,14 @@ _SETTINGS = (
     "beta",
     "seed",
 )
-_CHUNK_SETTINGS = ("chunk_num", "chunk_update_interval", "chunk_order", "chunk_state", "chunk_assist_rank")
+_CHUNK_SETTINGS = (
+    "chunk_num",
+    "chunk_update_interval",
+    "chunk_order",
+    "chunk_state",
+    "chunk_assist_rank",
+    "chunk_depth",
+)
 _ADAPTER_SETTINGS = ("r", "alpha", "lora_alpha", "use_dora", "use_rslora")
 _DATA_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", ".gz", ".arrow")
 # By the name of the training arguments' class or of a parent, the most specific first.

@@ -1,6 +1,7 @@
 """How the slots meet the optimizer: directly in one process and under DDP, or through a sharding engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -31,11 +32,17 @@ class Backend:
         """The optimizer state that this process has for a slot."""
         return self.optimizer.state.get(self.slots.values[slot], {})
 
-    def with_anchor(self, compute: Callable[[], Any]) -> tuple[Any, Tensor]:
-        """Run a training forward pass, and return its result with the slots' anchor."""
+    @contextmanager
+    def anchoring(self) -> Iterator[Callable[[], Tensor]]:
+        """Encloses training passes. It gives a function that returns the slots' anchor for the next backward pass."""
         self._wake()
-        anchor = self.slots()
-        return compute(), anchor
+        anchors = [self.slots()]
+
+        def take() -> Tensor:
+            anchors.append(self.slots())  # an anchor must be older than its forward pass
+            return anchors.pop(0)
+
+        yield take
 
     def settle(self) -> None:
         """Put the model's weights into the form in which they are kept between passes."""
@@ -61,7 +68,8 @@ class ShardedBackend(Backend):
         super().start(model, slots, wake)
         self.model = model
 
-    def with_anchor(self, compute: Callable[[], Any]) -> tuple[Any, Tensor]:
+    @contextmanager
+    def anchoring(self) -> Iterator[Callable[[], Tensor]]:
         anchors: list[Tensor] = []
 
         def enter(*_: Any) -> None:
@@ -69,8 +77,10 @@ class ShardedBackend(Backend):
                 self._wake()
                 anchors.append(self.slots())
 
+        def take() -> Tensor:
+            if not anchors:
+                raise RunError(f"compute_loss never called the model itself, which {self.sharding} needs. Use DDP.")
+            return anchors.pop()
+
         with self.model.register_forward_pre_hook(enter):
-            result = compute()
-        if not anchors:
-            raise RunError(f"compute_loss never called the model itself, which {self.sharding} needs. Use DDP.")
-        return result, anchors[0]
+            yield take

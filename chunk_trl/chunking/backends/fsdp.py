@@ -1,8 +1,7 @@
 """The slots under FSDP2, where they and their optimizer state are DTensors."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
@@ -19,12 +18,13 @@ class FSDPBackend(ShardedBackend):
         self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
         super().start(model, slots, wake)
 
-    def with_anchor(self, compute: Callable[[], Any]) -> tuple[Any, Tensor]:
+    @contextmanager
+    def anchoring(self) -> Iterator[Callable[[], Tensor]]:
         with ExitStack() as hooks:
             for unit in self._units:
                 if unit is not self.model:  # each gathers its weights into tensors of their own
                     hooks.enter_context(unit.register_forward_pre_hook(lambda *_: self._wake()))
-            return super().with_anchor(compute)
+            yield hooks.enter_context(super().anchoring())
 
     def settle(self) -> None:
         for unit in self._units:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from chunk_trl.errors import InputError
 from chunk_trl.models.split_weights import local_part
 
 State = dict[str, Any]
@@ -18,6 +19,19 @@ def is_supported(optimizer: type) -> bool:
     if optimizer.__module__.startswith("bitsandbytes."):
         return optimizer.__name__.removeprefix("Paged").startswith(_BITSANDBYTES)
     return optimizer in _TORCH
+
+
+def common_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """What its groups share, with the weight decay of those that have one."""
+    first, *others = ({name: group[name] for name in optimizer.defaults} for group in optimizer.param_groups)
+    decays = {group["weight_decay"] for group in (first, *others)} - {0}
+    differing = {name for group in others for name in first if name != "weight_decay" and group[name] != first[name]}
+    if differing or len(decays) > 1:
+        raise InputError(
+            f"create_optimizer gives groups of weights their own {min(differing, default='weight_decay')}, and a chunk "
+            "mixes weights of all groups. Use one value, or set chunk_tuning=false."
+        )
+    return first | {"weight_decay": max(decays, default=0.0)}
 
 
 def _changing(state: State) -> list[str]:

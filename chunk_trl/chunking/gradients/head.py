@@ -13,10 +13,21 @@ from torch import Tensor
 
 from chunk_trl.chunking.gradients.sites import Site, add_product, compute_dtype
 
-TILE_LOGITS = 2**24  # 64 MiB in fp32
-KEPT_LOGITS = 2**26  # if every row trains, up to so many are kept for the backward pass instead of recomputed
-CPU_BLOCK_LOGITS = 2**18  # the softmax makes several passes, which are cheap while the block stays in the cache
 _ALL = slice(None)
+_ALIGNED = 8  # a card multiplies 16-bit matrices slowly unless their sizes and offsets are multiples of this
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How many logits exist at one time."""
+
+    product: int  # the head's weight is read twice for each tile of this size
+    softmax: int  # it makes several passes, which are cheap while a block stays in the cache
+    kept: int  # if every row trains, up to so many are kept for the backward pass instead of recomputed
+
+
+CPU_TILING = Tiling(product=2**24, softmax=2**18, kept=2**26)
+CARD_TILING = Tiling(product=2**26, softmax=2**23, kept=2**29)
 
 
 @dataclass(frozen=True)
@@ -36,7 +47,7 @@ class LogitTransform:
 
 
 def _spans(whole: range, size: int) -> Iterator[slice]:
-    size = max(1, size)
+    size = size // _ALIGNED * _ALIGNED or max(1, size)
     return (slice(start, min(start + size, whole.stop)) for start in range(whole.start, whole.stop, size))
 
 
@@ -71,12 +82,11 @@ class ScoreTokens(torch.autograd.Function):
         log_probs, entropy, log_z, log_squares, mean = (h.new_empty(len(h), dtype=torch.float32) for _ in range(5))
         is_top = h.new_empty(len(h), dtype=torch.bool)
         jacobian = torch.empty_like(h) if ctx.needs_input_grad[0] else None
-        block_logits = CPU_BLOCK_LOGITS if h.device.type == "cpu" else TILE_LOGITS
-        stepped = bool(site and site.step) and jacobian is not None
-        kept: list[tuple[slice, Tensor]] | None = [] if stepped and len(h) * len(weight) <= KEPT_LOGITS else None
-        for tile in _spans(range(len(h)), TILE_LOGITS // len(weight)):
+        tiling = CPU_TILING if h.device.type == "cpu" else CARD_TILING
+        keeps = bool(site and site.step) and jacobian is not None and 0 < len(h) * len(weight) <= tiling.kept
+        for tile in [slice(0, len(h))] if keeps else _spans(range(len(h)), tiling.product // len(weight)):
             raw = _project(h[tile], matrix, bias)
-            for local in _spans(range(len(raw)), block_logits // len(weight)):
+            for local in _spans(range(len(raw)), tiling.softmax // len(weight)):
                 block = slice(tile.start + local.start, tile.start + local.stop)
                 target = targets[block, None]
                 logits, slope = transform(raw[local])
@@ -96,11 +106,9 @@ class ScoreTokens(torch.autograd.Function):
                     torch.mul(odds, slope, out=raw[local])
             if jacobian is not None:
                 torch.mm(raw, matrix, out=jacobian[tile])
-            if kept is not None:
-                kept.append((tile, raw))
         ctx.save_for_backward(h, targets, log_z, entropy, jacobian)
-        ctx.weight, ctx.bias, ctx.transform, ctx.site, ctx.kept = weight, bias, transform, site, kept
-        ctx.tokens = tokens
+        ctx.weight, ctx.bias, ctx.transform, ctx.site = weight, bias, transform, site
+        ctx.tokens, ctx.tiling, ctx.kept = tokens, tiling, raw if keeps else None
         others = (is_top, log_squares, mean) if statistics else (is_top,)
         ctx.mark_non_differentiable(*others)
         return log_probs, entropy, *others
@@ -113,7 +121,7 @@ class ScoreTokens(torch.autograd.Function):
         g = torch.zeros_like(log_z) if g is None else g
 
         def logit_gradients(tokens: range, through_log_probs: Tensor) -> Iterator[tuple[slice, Tensor]]:
-            for span in _spans(tokens, TILE_LOGITS // 4 // max(1, len(h))):
+            for span in _spans(tokens, ctx.tiling.product // 4 // max(1, len(h))):
                 logits, slope = transform(_project(h, weight[span], None if bias is None else bias[span]))
                 log_p = logits.sub_(log_z[:, None])
                 pull = through_log_probs[:, None]
@@ -126,16 +134,20 @@ class ScoreTokens(torch.autograd.Function):
                 yield span, gradient.mul_(slope).to(h.dtype)
 
         def add_rows(rows: range, total: Tensor, columns: slice = _ALL) -> None:
-            if kept is not None and entropy_g is None:
-                for tile, slopes in kept:
-                    add_product(total, slopes[:, rows.start : rows.stop].T, (h[tile] * g[tile, None]).to(h.dtype))
-                return
             for span, gradient in logit_gradients(rows, g):
                 add_product(total[span.start - rows.start : span.stop - rows.start], gradient.T, h[:, columns])
 
+        def gradient_of(rows: range) -> Tensor:
+            if kept is not None and entropy_g is None:
+                return kept[:, rows.start : rows.stop].T @ (h * g[:, None]).to(h.dtype)
+            total = h.new_empty(len(rows), h.shape[1])
+            for span, gradient in logit_gradients(rows, g):
+                torch.mm(gradient.T, h, out=total[span.start - rows.start : span.stop - rows.start])
+            return total
+
         weight_gradient = None
         if site and site.step:
-            site.terms.append(add_rows)
+            site.terms.append(gradient_of)
         elif site:
             for part in site.slices:
                 add_rows(part.piece.rows, part.gradient, part.piece.index[1])

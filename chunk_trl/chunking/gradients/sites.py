@@ -32,8 +32,8 @@ class Factors:
     scale: float
 
 
-# One use's share of a weight's gradient, not yet computed: it adds these rows of it to an fp32 matrix.
-GradientTerm = Callable[[range, Tensor], None]
+# One use's share of a weight's gradient, not yet computed: it returns these rows of it, in a tensor of their own.
+GradientTerm = Callable[[range], Tensor]
 
 
 @dataclass
@@ -59,11 +59,9 @@ class Site:
                 "This model uses a weight outside the FSDP unit that holds it, so its gradient would be incomplete. "
                 "Use DDP or DeepSpeed, or set chunk_tuning=false."
             )
-        if weight.grad is None or self.terms:
-            return
-        if self.step:
+        if self.step and (self.terms or weight.grad is not None):
             self.step()
-        else:
+        elif weight.grad is not None:
             whole = weight.grad.reshape(matrix_shape(weight.grad.shape))
             for part in self.slices:
                 part.gradient.add_(whole[part.piece.index])

@@ -88,8 +88,12 @@ class _Embedding(torch.autograd.Function):
             else:
                 total.index_put_((where,), values, accumulate=True)
 
+        def gradient_of(rows: range) -> Tensor:
+            add_rows(rows, total := g.new_zeros(len(rows), g.shape[1], dtype=torch.float32))
+            return total
+
         if ctx.site.step:
-            ctx.site.terms.append(add_rows)
+            ctx.site.terms.append(gradient_of)
         else:
             for part in ctx.site.slices:
                 add_rows(part.piece.rows, part.gradient, part.piece.index[1])

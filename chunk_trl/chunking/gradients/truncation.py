@@ -28,10 +28,12 @@ class BackwardTruncation:
             _set_function(module, partial(run, use_reentrant=False))
 
     def start_at(self, name: str) -> None:
-        """Layers that end before this weight are not checkpointed, so not even their inputs are saved."""
         self._lowest = self._positions[name]
-        for layer, end in self._layer_ends.items():
-            layer.gradient_checkpointing = end >= self._lowest
+
+    def checkpoint_all_but(self, kept: int) -> None:
+        """The top `kept` layers hold their activations. Those below the backward pass do not even save their inputs."""
+        for above, layer in enumerate(sorted(self._layer_ends, key=self._layer_ends.__getitem__, reverse=True)):
+            layer.gradient_checkpointing = above >= kept and self._layer_ends[layer] >= self._lowest
 
     def remove(self) -> None:
         for hook in self._hooks:

@@ -1,7 +1,7 @@
 """A job's training on fake tensors, piece by piece, with the real engine, TRL's loss and the optimizer."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from trl.trainer.utils import add_fused_lm_head, disable_dropout_in_model
 
-from chunk_trl.chunking.assist import factored
+from chunk_trl.chunking import rounding
+from chunk_trl.chunking.assist import full_rank
+from chunk_trl.chunking.assist.choice import depth_with
 from chunk_trl.chunking.assist.low_rank import FOLD_STEPS
 from chunk_trl.chunking.backends.base import Backend
 from chunk_trl.chunking.engine import ChunkEngine
@@ -38,9 +40,13 @@ _orders: dict[Any, list[str]] = {}
 def fake_training(job: Job, on_gpu: bool) -> Iterator["FakeTraining"]:
     model = build_on_meta(job, on_gpu)
     reference = build_on_meta(job, on_gpu) if job.reference_model else None
-    # Fake tensors are on the CPU, where the head would work in smaller blocks than on a card.
-    blocks = _setting(head, "CPU_BLOCK_LOGITS", head.TILE_LOGITS) if on_gpu else nullcontext()
-    with blocks, FakeTensors() as memory, _setting(factored, "tiles", partial(_few_tiles, factored.tiles, memory)):
+    with ExitStack() as stack:
+        memory = stack.enter_context(FakeTensors())
+        stack.enter_context(_setting(rounding, "tiles", partial(_few_tiles, rounding.tiles, memory)))
+        if on_gpu:  # fake tensors are on the CPU, which has smaller blocks than a card, and no fused kernel
+            stack.enter_context(_setting(full_rank, "SLOW_IN_BF16", ()))
+            stack.enter_context(_setting(head, "CPU_TILING", head.CARD_TILING))
+            stack.enter_context(_setting(rounding, "add_rounded", lambda weights, update, *_: weights.add_(update)))
         yield FakeTraining(job, model, reference, memory, on_gpu)
 
 
@@ -113,7 +119,7 @@ class FakeTraining:
                     weight.register_post_accumulate_grad_hook(lambda done: self.memory.recharge(done.grad, CHUNK))
                     weight.grad = torch.empty_like(weight)
             self.optimizer.step()
-            if job.accumulation == 1:
+            if job.passes == 1:
                 model.zero_grad()
         for each in () if every_layer else filter(None, (model, self.reference)):
             self._repeats.append(RepeatedLayers(each, self.memory, None if self.engine else CHUNK))
@@ -127,10 +133,10 @@ class FakeTraining:
     def passes(self, batch: Batch) -> None:
         """Forward and backward."""
         self.model.train()
-        compute = partial(self._loss, batch)
-        with self._products(), self.memory.charging(HEAD):
-            loss, anchor = self.engine.backend.with_anchor(compute) if self.engine else (compute(), 0)
-            (loss + anchor).backward()
+        tokens = batch.rows * batch.length * self.job.objective.sequences
+        passing = self.engine.passing(tokens) if self.engine else nullcontext(lambda loss: loss)
+        with self._products(), self.memory.charging(HEAD), passing as anchored:
+            anchored(self._loss(batch)).backward()
         self.memory.times = 1
 
     def update(self) -> None:
@@ -164,16 +170,20 @@ class FakeTraining:
 
     def _build_engine(self, chunk_num: int, sharded: bool) -> ChunkEngine:
         job, named = self.job, dict(self.model.named_parameters())
+        rank = job.assist_rank_with(chunk_num, sharded)
         plan = ChunkPlan(
             chunk_num=chunk_num,
             interval=_VISIT,
             strategy=job.strategy,
             order="ascending",
             state="reset",
-            assist_rank=job.assist_rank_with(chunk_num, sharded),
+            assist_rank=rank,
             seed=0,
             steps=_VISIT * chunk_num,
             weights=sum(weight.numel() for weight in named.values() if weight.requires_grad),
+            chunk_depth=depth_with(rank, job.depth),
+            batch_tokens=job.pass_rows * job.row_tokens,
+            kept_layers=job.kept_layers,
         )
         # It takes a pass through every layer, and a search asks for the same model again and again.
         if (key := (type(self.model), str(self.inner.config), *named)) not in _orders:

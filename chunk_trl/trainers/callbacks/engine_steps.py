@@ -34,11 +34,11 @@ class EngineSteps(TrainerCallback):
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         if engine := self.trainer._engine:
-            engine.begin_step(self.trainer.current_gradient_accumulation_steps)
+            self._scale = self._loss_scale()
+            engine.begin_step(self.trainer._passes_in_step, self._scale)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if engine := self.trainer._engine:
-            self._scale = self._loss_scale()
             engine.before_update()
             if self.trainer.accelerator.scaler is None:  # a scaler must see an overflow, and skips the step itself
                 self._dropped = self._dropped + 1 if engine.drop_non_finite() else 0

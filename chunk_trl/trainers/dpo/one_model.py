@@ -123,19 +123,26 @@ class _TableDPOTrainer(DPOTrainer):
         return super().prediction_step(model, inputs, *args, **kwargs)
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._pass:
-            try:
-                known = self._pass.table.log_probs(pairs_in(inputs), self.ld_alpha).to(inputs["input_ids"].device)
-            except KeyError:
-                raise InputError(
-                    "A batch holds a pair that the reference pass did not meet, so the data, the sampler or the "
-                    f"collator does not repeat itself. Seed it. {_HOW_TO_SCORE_ALL}"
-                ) from None
-            inputs = {**inputs, "ref_chosen_logps": known[:, 0], "ref_rejected_logps": known[:, 1]}
-            # Noise that is drawn for a row would be drawn once for both prompts.
-            if self.args.disable_dropout and not self.args.neftune_noise_alpha:
-                model = self._sharing(model, self.model)
-        return super().compute_loss(model, inputs, *args, **kwargs)
+        # Noise that is drawn for a row would be drawn once for both prompts.
+        if self._pass and self.args.disable_dropout and not self.args.neftune_noise_alpha:
+            model = self._sharing(model, self.model)
+        return super().compute_loss(model, self._with_reference(inputs), *args, **kwargs)
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        """A subclass's own loss finds the reference's scores in its batch, as with TRL's precomputed ones."""
+        return super()._prepare_inputs(self._with_reference(inputs))
+
+    def _with_reference(self, inputs: Any) -> Any:
+        if self._pass is None or "ref_chosen_logps" in inputs:
+            return inputs
+        try:
+            known = self._pass.table.log_probs(pairs_in(inputs), self.ld_alpha).to(inputs["input_ids"].device)
+        except KeyError:
+            raise InputError(
+                "A batch holds a pair that the reference pass did not meet, so the data, the sampler or the "
+                f"collator does not repeat itself. Seed it. {_HOW_TO_SCORE_ALL}"
+            ) from None
+        return {**inputs, "ref_chosen_logps": known[:, 0], "ref_rejected_logps": known[:, 1]}
 
     def _save_reference(self, checkpoint: Path) -> None:
         if self._pass and self.args.should_save:

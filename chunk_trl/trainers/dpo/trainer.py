@@ -6,16 +6,19 @@ from typing import Any
 
 from transformers import TrainingArguments
 from trl import DPOConfig
+from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from chunk_trl.errors import InputError
 from chunk_trl.trainers.arguments import ChunkArguments, shared_settings
 from chunk_trl.trainers.dpo.one_model import OneModelDPOTrainer
 from chunk_trl.trainers.mixin import ChunkUpdateMixin
+from chunk_trl.trainers.token_batches import Layout, Pairs
 
 LOSS_TYPES = (
     *("sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot", "aot_unpaired"),
     *("apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "udpo"),
 )
+_BATCH_LOSSES = {"aot", "aot_unpaired", "sft"}  # no mean over pairs: a pair's loss depends on the others in its batch
 
 
 @dataclass
@@ -66,6 +69,10 @@ class ChunkDPOTrainer(ChunkUpdateMixin, OneModelDPOTrainer):
         elif not (isinstance(args, ChunkArguments) and isinstance(args, DPOConfig)):
             args = ChunkDPOConfig(**shared_settings(args, ChunkDPOConfig))
         super().__init__(model, ref_model, args, *others, **kwargs)
+
+    def _token_layout(self) -> Layout | None:
+        is_stock = type(self.data_collator) is DataCollatorForPreference and self._keeps_methods_of(OneModelDPOTrainer)
+        return Pairs(self.data_collator) if is_stock and _BATCH_LOSSES.isdisjoint(self.args.loss_type) else None
 
     def _while_saving(self, checkpoint: Path) -> None:
         self._save_reference(checkpoint)

@@ -1,5 +1,7 @@
 import copy
 import math
+from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -8,7 +10,9 @@ from transformers import Trainer, TrainerCallback
 from trl import SFTTrainer
 
 from chunk_trl import ChunkSFTConfig, ChunkUpdateMixin
-from chunk_trl.chunking.assist import factored, full_rank
+from chunk_trl.chunking import rounding
+from chunk_trl.chunking.assist import full_rank
+from chunk_trl.chunking.assist.whitening import TRACKED_SIZE, Whiteners
 from chunk_trl.chunking.gradients import head
 from chunk_trl.chunking.order import forward_order
 from chunk_trl.chunking.partition import matrix_shape
@@ -16,25 +20,55 @@ from tests.chunk_runs import AfterStep, assert_same_bits, chunk_masks, make_rows
 from tests.tiny import FAMILIES, tiny_model
 
 FULL = dict(chunk_assist_rank="full", chunk_num=5, max_steps=7, learning_rate=1e-3, adam_epsilon=1e-4)
+WIDE = dict(hidden_size=48, intermediate_size=64, num_hidden_layers=2)  # wider than the probes are many
 
 
-def reference_update(gradient, state):
-    """The step as docs/chunks.md states it, in float64, on whole matrices."""
-    g = gradient.double() / gradient.double().norm()
-    state["columns"] = 0.99 * state.get("columns", 0) + 0.01 * g.square().sum(0)
-    g = g / (state["columns"] + 1e-30).sqrt()
-    state["rows"] = 0.99 * state.get("rows", 0) + 0.01 * g.square().sum(1) / g.square().sum()
-    g = g / (state["rows"][:, None] + 1e-30).sqrt()
-    g = g / g.norm()
-    if count := len(state["sketch"]):
-        rows = state["sketch"] / state["sketch"].norm(dim=1, keepdim=True)
-        basis = torch.linalg.cholesky(rows @ rows.T + 1e-4 * torch.eye(count)).inverse() @ rows
-        state["sketch"] = 0.8 * state["sketch"] + 0.2 * basis @ g.T @ g
-        shares = (g @ basis.T).square().sum(0)
-        rest = (1 - shares.sum()).clamp(min=1e-4)
-        left = (rest / (g.shape[1] - count) / shares).clamp(max=1)
-        g = (g - g @ basis.T @ torch.diag(1 - left.sqrt()) @ basis) / (rest + shares @ left).sqrt()
-    return g * g.numel() ** 0.5
+class StatedStep:
+    """The step as docs/chunks.md states it, in float64, with whole projection matrices."""
+
+    def __init__(self, whitener):
+        self.bases = [side.basis.double() for side in (whitener.inputs, whitener.outputs)]  # a random start
+        self.means, self.seen = defaultdict(float), 0
+
+    def __call__(self, g, probes, passes):
+        """The direction, and the gradient's share of a usual step's square."""
+        self.seen, self.passes, g, v = self.seen + 1, passes, g.double(), self.bases[0]
+        measure = torch.cat([v, probes.double() @ (torch.eye(g.shape[1]) - v.T @ v)]).T
+        square = (g @ measure).square().sum()
+        clipped = min(square, 4 * self.means["gradient"]) if self.seen > 1 else square
+        share = clipped / self._mean("gradient", clipped * passes, 0.2)
+        g = g * (share / square).sqrt()
+        rows = self._mean("rows", (g @ measure).square().sum(1), 0.02)
+        g = g / (rows / rows.mean() + 1e-3).sqrt()[:, None]
+        summary = g @ measure
+        if count := len(v):
+            factors = self._follow(0, g.T @ g, summary[:, :count].square().sum(0), summary[:, count:].square().sum())
+            g, summary[:, :count] = g - g @ v.T @ torch.diag(1 - factors) @ v, summary[:, :count] * factors
+            along = ((u := self.bases[1]) @ summary).square().sum(1)
+            factors = self._follow(1, summary @ summary.T, along, summary.square().sum() - along.sum())
+            shrink = torch.eye(len(g)) - u.T @ torch.diag(1 - factors) @ u
+            g, summary = shrink @ g, shrink @ summary
+        square = summary.square().sum()
+        return g * (g.numel() / max(square, self._mean("step", square * passes, 0.2))).sqrt(), share
+
+    def end_pass(self):
+        for side in [0, 0, 1, 1]:
+            rows = self.bases[side] / self.bases[side].norm(dim=1, keepdim=True)
+            self.bases[side] = torch.linalg.cholesky(rows @ rows.T + 1e-4 * torch.eye(len(rows))).inverse() @ rows
+
+    def _weight(self, memory):
+        return max(1 / self.seen, memory / self.passes)
+
+    def _mean(self, name, value, memory):
+        self.means[name] = self.means[name] + self._weight(memory) * (value - self.means[name])
+        return self.means[name]
+
+    def _follow(self, side, gram, along, rest):
+        basis = self.bases[side]
+        usual, others = self._mean((side, 0), along, 0.1), self._mean((side, 1), rest.clamp(min=0), 0.1)
+        self.bases[side] = basis + self._weight(0.1) * (basis @ gram - along[:, None] * basis) / usual[:, None]
+        wanted = TRACKED_SIZE * others / (basis.shape[1] - len(basis))
+        return (wanted / torch.maximum(usual, along / self.passes)).clamp(max=1).sqrt()
 
 
 class Reference(TrainerCallback):
@@ -48,7 +82,10 @@ class Reference(TrainerCallback):
         plain.load_state_dict(model.state_dict())
         named, order = dict(plain.named_parameters()), forward_order(plain)
         masks = chunk_masks(plain, plan.chunk_num, plan.strategy)[plan.chunk_at(step)]
-        reached = order[order.index(next(iter(masks))) :]
+        height = (plan.chunk_at(step) + 0.5) / plan.chunk_num
+        uncrossed = min(plan.chunk_at(step) / plan.chunk_num, {0.5: 1, 2 / 3: height**2, 1: 0}[plan.chunk_depth])
+        ends = torch.tensor([named[name].numel() for name in order]).cumsum(0)
+        reached = order[min(order.index(next(iter(masks))), int((ends <= uncrossed * ends[-1]).sum())) :]
         output = next(name for name in order if named[name] is plain.get_output_embeddings().weight)
         rate, passes = args.learning_rate * (1 - step / plan.steps), args.gradient_accumulation_steps
         rows = make_rows()[2 * passes * step : 2 * passes * (step + 1)]
@@ -56,7 +93,9 @@ class Reference(TrainerCallback):
         for part in active.values():
             part.grad = torch.zeros_like(part)
         count = lambda rows: sum(len(row["labels"]) - 3 for row in rows)  # noqa: E731
-        for batch in (rows[first : first + 2] for first in range(0, len(rows), 2)):
+        batches, square = [rows] if plan.batch_tokens else [rows[at : at + 2] for at in range(0, len(rows), 2)], 0
+        for number, batch in enumerate(batches):
+            self.draw, self.passes, self.shares = step * len(batches) + number, len(batches), []
             plain.zero_grad()
             embedding = plain.get_input_embeddings()
             cut = embedding.weight is named[output] and output not in reached
@@ -64,12 +103,15 @@ class Reference(TrainerCallback):
                 (plain_loss(plain, batch) * count(batch) / count(rows)).backward()
             for name, part in active.items():
                 part.grad += named[name].grad[masks[name]]
-            for name in {*reached, output} - {name for name, mask in masks.items() if mask.all()}:
+            for name in {*reached, output}:
                 gain = full_rank.HEAD_GAIN if name == output else 1
-                self._step(name, named[name], gain * rate / math.sqrt(passes), rate * self._decay(args, name) / passes)
+                self._step(name, named[name], gain * rate, rate * self._decay(args, name) / self.passes)
+            for stated in self.states.values():
+                stated.end_pass()
+            square += sum(self.shares) / len(self.shares)
         torch.nn.utils.clip_grad_norm_(active.values(), args.max_grad_norm)
         groups = [{"params": [part], "weight_decay": self._decay(args, name)} for name, part in active.items()]
-        torch.optim.AdamW(groups, lr=rate, eps=args.adam_epsilon).step()
+        torch.optim.AdamW(groups, lr=rate * min(1, float(square) ** 0.5), eps=args.adam_epsilon).step()
         for name, part in active.items():
             named[name].data[masks[name]] = part.data
 
@@ -79,14 +121,16 @@ class Reference(TrainerCallback):
     def _step(self, name, weight, rate, decay):
         self.stepped.add(name)
         turned = type(self.plain.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D" and weight.ndim == 2
-        for number, block in enumerate(self.trainer._engine.full_assist._blocks[name]):
+        assist = self.trainer._engine.full_assist
+        for number, block in enumerate(assist._blocks[name]):
             rows = slice(block.rows.start, block.rows.stop)
             values, gradient = (each.view(matrix_shape(weight.shape))[rows] for each in (weight.data, weight.grad))
             values, gradient = (values.T, gradient.T) if turned else (values, gradient)
-            state = self.states.setdefault((name, number), {"sketch": block.state.sketch.double()})  # a random start
-            values.mul_(1 - decay)
-            if gradient.any():
-                values.sub_(rate * reference_update(gradient, state))
+            stated = self.states.setdefault((name, number), StatedStep(block.whitener))
+            probes = assist.whiteners.probes(gradient.shape[1], self.draw)
+            direction, share = stated(gradient, probes, self.passes) if gradient.any() else (0, 0)
+            values.mul_(1 - decay).sub_(rate * direction)
+            self.shares.append(share)
 
     def on_step_end(self, args, state, control, model, **_):
         # A key's bias has no gradient in theory, and the step blows its rounding noise up, as Adam would.
@@ -110,20 +154,46 @@ def test_each_step_equals_plain_autograd_and_the_stated_formula(tmp_path, family
 
 @pytest.mark.parametrize("family", ["llama_tied", "gemma2", "gpt2"])
 def test_so_it_does_in_blocks_with_recomputed_logits_accumulation_and_decay(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(full_rank, "BLOCK", 1000)
-    monkeypatch.setattr(head, "KEPT_LOGITS", 0)
-    settings = dict(gradient_accumulation_steps=2, weight_decay=0.5, chunk_strategy="column")
+    monkeypatch.setattr(full_rank, "BLOCK", 1400)
+    monkeypatch.setattr(head, "CPU_TILING", replace(head.CPU_TILING, kept=0))
+    settings = dict(gradient_accumulation_steps=2, chunk_batch_tokens=0, weight_decay=0.5, chunk_strategy="column")
     assert_follows_reference(tiny_model(family, max_position_embeddings=32), tmp_path, **settings)
+
+
+@pytest.mark.parametrize("depth", [0.5, 1])
+def test_so_it_does_at_other_depths_with_probes_and_joined_micro_batches(tmp_path, depth):
+    assert_follows_reference(tiny_model(**WIDE), tmp_path, chunk_depth=depth, gradient_accumulation_steps=3)
+
+
+@pytest.mark.parametrize("rows_at_once", [1, 4])
+def test_rows_that_are_learned_move_the_weights_far_less_than_new_ones(tmp_path, rows_at_once):
+    model, (known, new) = tiny_model(**WIDE), (make_rows(4, seed) for seed in (1, 2))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    while (loss := plain_loss(model, known)) > 0.01:
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    steps, rows = AfterStep(), [*make_rows(20, seed=3), *known, *new]
+    shape = dict(per_device_train_batch_size=rows_at_once, gradient_accumulation_steps=4 // rows_at_once)
+    settings = (
+        FULL | shape | dict(chunk_batch_tokens=0, chunk_depth=1, learning_rate=1e-5, lr_scheduler_type="constant")
+    )
+    make_trainer(model, tmp_path, rows=rows, parts={"callbacks": [steps]}, **settings | dict(adam_epsilon=1e-8)).train()
+    by_known, by_new = (
+        sum((after[name] - before[name]).square().sum() for name in after).sqrt()
+        for before, after in (steps.seen[4:6], steps.seen[5:7])
+    )
+    assert by_known < by_new / 20
 
 
 def test_only_one_gradient_is_alive_at_a_time_and_backward_stops_at_the_chunk(tmp_path, monkeypatch):
     model, alive, deepest = tiny_model("llama_tied"), [], []
-    weights, take_step = list(model.parameters()), full_rank.take_step
+    weights, add = list(model.parameters()), full_rank.add_update
     monkeypatch.setattr(
-        full_rank, "take_step", lambda *args: alive.append(sum(w.grad is not None for w in weights)) or take_step(*args)
+        full_rank, "add_update", lambda *args: alive.append(sum(w.grad is not None for w in weights)) or add(*args)
     )
     model.model.layers[0].register_forward_pre_hook(lambda _, inputs: deepest.append(inputs[0].requires_grad))
-    make_trainer(model, tmp_path, **FULL | dict(chunk_order="descending", max_steps=5)).train()
+    make_trainer(model, tmp_path, **FULL | dict(chunk_order="descending", chunk_depth=0.5, max_steps=5)).train()
     assert alive and not any(alive)
     assert deepest[-5:] == [False, False, True, True, True]
 
@@ -156,22 +226,42 @@ def test_a_resume_is_bit_exact(tmp_path, dtype, state):
     assert_same_bits(weights_of(resumed), weights_of(unbroken))
 
 
+def directions(gradients, loss_scales=None, passes=1):
+    whiteners, found = Whiteners([gradients[0].shape], torch.device("cpu"), 0), []
+    for draw, (gradient, scale) in enumerate(zip(gradients, loss_scales or [1] * len(gradients), strict=True)):
+        gradient, probes = gradient * scale, whiteners.probes(gradient.shape[1], draw)
+        found.append((whiteners.each[0].whiten(gradient, probes, passes, scale)[0] * gradient).nan_to_num())
+        whiteners.orthonormalize()
+    return torch.stack(found)
+
+
 def test_the_step_does_not_depend_on_the_loss_scale():
-    torch.manual_seed(0)
-    gradients, results = torch.randn(3, 24, 16), []
-    for scale in (2.0**-20, 2.0**16):
-        weights, states = torch.zeros(24, 16), factored.FactoredStates([(24, 16)], torch.device("cpu"), 0)
-        for gradient in gradients:
-            factored.take_step(weights, gradient * scale, states.each[0], 0.1, 0.0, torch.Generator())
-            states.refresh_bases()
-        results.append(weights)
-    torch.testing.assert_close(*results)
+    gradients = torch.randn(3, 24, 16, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(directions(gradients, [2.0**16, 2.0**-20, 8]), directions(gradients))
+
+
+@pytest.mark.parametrize("passes", [1, 8])
+def test_a_spike_moves_no_further_than_a_usual_step_and_the_next_steps_keep_their_size(passes):
+    gradients = torch.randn(40 * passes, 64, 96, generator=torch.Generator().manual_seed(0))
+    gradients[-2 * passes] *= 1e6
+    sizes = directions(gradients, passes=passes).square().mean((1, 2)).sqrt()
+    assert sizes[-3 * passes : -2 * passes].square().sum().item() == pytest.approx(1, abs=0.2)
+    assert sizes.max() < 1.1
+    assert sizes[-passes:].square().sum() > 0.5
+
+
+@pytest.mark.parametrize("value", [0, math.inf, math.nan])
+def test_a_gradient_that_is_empty_or_not_finite_leaves_the_later_steps_as_they_were(value):
+    gradients = list(torch.randn(6, 24, 16, generator=torch.Generator().manual_seed(0)))
+    found = directions([*gradients[:3], torch.full((24, 16), float(value)), *gradients[3:]])
+    assert not found[3].any()
+    torch.testing.assert_close(found[4:], directions(gradients)[3:], atol=1e-3, rtol=0)
 
 
 def test_rounding_to_bf16_picks_a_neighbour_and_keeps_a_small_update_on_average():
     weights, generator = torch.ones(2000, 500, dtype=torch.bfloat16), torch.Generator().manual_seed(0)
     noise = torch.randint(2**16, (2500,), generator=generator, dtype=torch.int32)
-    factored.add_rounded(weights, torch.ones(2000, 500), torch.full((2000, 1), 2**-7 / 10), 1.0, noise)
+    rounding.add_rounded(weights, torch.ones(2000, 500), torch.full((2000, 1), 2**-7 / 10), 1.0, noise)
     assert weights.unique().tolist() == [1, 1 + 2**-7]
     assert weights.double().mean() - 1 == pytest.approx(2**-7 / 10, rel=0.01)
 

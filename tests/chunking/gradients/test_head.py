@@ -15,8 +15,7 @@ from tests.tiny import tiny_model
 @pytest.mark.parametrize("softcap", [None, 2.0])
 @pytest.mark.parametrize("entropy_weight", [0.0, 0.3])
 def test_scores_and_all_their_gradients_equal_autograd(monkeypatch, softcap, entropy_weight):
-    monkeypatch.setattr(head, "TILE_LOGITS", 200)
-    monkeypatch.setattr(head, "CPU_BLOCK_LOGITS", 80)
+    monkeypatch.setattr(head, "CPU_TILING", head.Tiling(product=200, softmax=80, kept=0))
     torch.manual_seed(0)
     hidden, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((13, 6), (37, 6), (37,)))
     targets, weights = torch.randint(37, (13,)), torch.randn(13)

@@ -1,4 +1,4 @@
-"""The last part of the full-rank step as one Triton kernel. Import it only where Triton is installed."""
+"""An update and its stochastic rounding as one Triton kernel. Import it only where Triton is installed."""
 
 import torch
 import triton
@@ -26,7 +26,7 @@ def _add_rounded(  # type: ignore[no-untyped-def]
 
 
 def add_rounded(weights: Tensor, update: Tensor, row_scales: Tensor, keep: float, noise: Tensor) -> None:
-    """What `factored.add_rounded` does, in one pass over the memory."""
+    """What `rounding.add_rounded` does, in one pass over the memory."""
     height, width = weights.shape
     grid = triton.cdiv(height, _ROWS), triton.cdiv(width, _COLUMNS)
     sizes = height, width, *weights.stride(), *update.stride()

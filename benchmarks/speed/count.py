@@ -1,0 +1,76 @@
+"""Llama-3-8B's step on a 24 GB card, counted and not timed: chunk updates with default flags, beside LoRA.
+
+    python -m benchmarks.speed.count    # needs no GPU and no download; exits 1 on a miss
+
+The planner settles each run, and the real engine takes its steps on tensors that have shapes and no data. Each call is
+priced at a 4090's peak rates, by its arithmetic or by its bytes, whichever takes longer; attention gets half the rate.
+The host launches calls while the card computes. No real kernel reaches that roofline, for either method.
+"""
+
+import torch
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM
+
+from benchmarks.harness.jobs import JOBS
+from chunk_trl.chunking.assist.choice import AUTO
+from chunk_trl.planner.choice import Choice, choose
+from chunk_trl.planner.job import GIB, Batch, Job, Machine
+from chunk_trl.planner.simulation.work import Call, Work
+from chunk_trl.planner.trace import trace_effort
+
+TARGETS = {(1, 2048): 3000, (8, 512): 3000, (8, 128): 2600}  # rows and their tokens -> tokens a second
+MOST_BYTES = 22 * GIB
+HALF_FLOPS, FLOAT_FLOPS, BYTES_A_SECOND, SHORTEST_KERNEL, LAUNCH = 165e12, 83e12, 1008e9, 1.5e-6, 7e-6
+CARD = Machine(host_bytes=64 * GIB, gpu_bytes=JOBS["llama3-8b"].card_bytes)
+
+
+def seconds(work: Work) -> float:
+    calls = {call: count for call, count in work.items() if call != Call()}  # a view launches nothing
+
+    def kernel(call: Call) -> float:
+        rate = FLOAT_FLOPS if call.dtype == torch.float32 else HALF_FLOPS
+        return max(call.flops / rate, call.moved / BYTES_A_SECOND, SHORTEST_KERNEL)
+
+    return max(sum(count * kernel(call) for call, count in calls.items()), LAUNCH * sum(calls.values()))
+
+
+def settle(rows: int, length: int, adapter: LoraConfig | None) -> Choice:
+    job = Job(
+        config=JOBS["llama3-8b"].config,
+        batch=Batch(rows, length),
+        steps=1000,
+        tokens_per_step=rows * length,
+        build=AutoModelForCausalLM.from_config,
+        dtype=torch.bfloat16,
+        autocast=torch.bfloat16,
+        adapter=adapter,
+        assist_rank=AUTO,
+        suits_full_assist=True,
+        batch_tokens=None,
+    )
+    return choose(job, CARD)
+
+
+def tokens_a_second(choice: Choice) -> float:
+    effort = trace_effort(choice.job, choice.chunk_num, choice.interval, choice.checkpointing, True, False)
+    return choice.job.tokens_per_step / sum(times * seconds(work) for times, work in effort.step)
+
+
+def main() -> int:
+    print("| Rows x tokens | Chunks | Tokens a pass | Layers kept | GiB | Tokens a second | LoRA's | Ratio |")
+    print("|---" * 8 + "|")
+    missed = []
+    for (rows, length), target in TARGETS.items():
+        ours = settle(rows, length, None)
+        lora = settle(rows, length, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+        speed, peer = tokens_a_second(ours), tokens_a_second(lora)
+        plan = f"{ours.chunk_num} | {ours.batch_tokens:,} | {ours.kept_layers} | {ours.device_bytes / GIB:.1f}"
+        print(f"| {rows} x {length:,} | {plan} | {speed:,.0f} | {peer:,.0f} | {speed / peer:.2f} |", flush=True)
+        if speed < target or ours.device_bytes > MOST_BYTES:
+            missed.append(f"MISSED: {target:,} tokens a second at {rows} x {length:,}, within {MOST_BYTES // GIB} GiB")
+    print("\n".join(missed))
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
