@@ -26,7 +26,11 @@ def test_an_8b_fits_22_gib_and_32_of_host_memory(objective, length, chunk_num, a
         JOB, config=LLAMA_3_8B, objective=objective, batch=Batch(1, length), assist_rank=assist, checkpointing=True
     )
     choice = choose(replace(job, chunk_num=chunk_num), card(24))
-    assert choice.fits and (16 if assist == "full" else 21) * GIB < choice.device_bytes <= 22 * GIB and choice.host_bytes < 32 * GIB
+    assert (
+        choice.fits
+        and (16 if assist == "full" else 21) * GIB < choice.device_bytes <= 22 * GIB
+        and choice.host_bytes < 32 * GIB
+    )
     assert choice.parts["weights"] == pytest.approx(2 * 8_030_261_248, rel=1e-6)
 
 

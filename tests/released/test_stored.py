@@ -91,6 +91,8 @@ def test_a_stored_full_rank_checkpoint_goes_on_with_its_weights_its_adam_state_a
         assert (after[slot]["exp_avg_sq"] >= 0.998 * state["exp_avg_sq"]).all()  # it decays by beta2 at most
     resumed = read(f"{run}/report.json")
     assert resumed["eval_loss_after"] < resumed["eval_loss_before"] == report["eval_loss_before"]
+    assert any("of an earlier release" in note for note in resumed["warnings"])
+    assert resumed["chunks"]["chunk_depth"] == pytest.approx(2 / 3)
     assert files(checkpoint) == stored
 
 

@@ -35,7 +35,10 @@ ELSEWHERE = {
     "float_base.py": (SFTTrainer, {"_metrics"}),
     "seq2seq.py": (Seq2SeqTrainer, {"_gen_kwargs"}),
     "pretrain.py": (SFTTrainer, {"_prepare_dataset", "_tokenizer"}),
-    "dpo/one_model.py": (DPOTrainer, {"_prepare_dataset", "_precompute_ref_logps", "_tokenizer", "_metrics"}),
+    "dpo/one_model.py": (
+        DPOTrainer,
+        {"_prepare_dataset", "_precompute_ref_logps", "_tokenizer", "_metrics", "_prepare_inputs"},
+    ),
 }
 
 

@@ -71,6 +71,7 @@ def _mlp(layer: Any, states: Tensor) -> Tensor:
 
 class LeanLayers:
     def __init__(self, model: nn.Module) -> None:
+        self._model = model
         self._forwards: dict[nn.Module, Callable[..., Tensor]] = {}
         for layer in model.modules():
             if _is_copy(layer, LlamaRMSNorm) and layer.weight.ndim == 1:
@@ -81,6 +82,7 @@ class LeanLayers:
     @contextmanager
     def in_place(self) -> Iterator[None]:
         """For a forward pass and its backward pass, which may recompute it."""
+        self._model.train()  # now, since a change of mode has the `kernels` library set each layer's forward anew
         free = [layer for layer in self._forwards if "forward" not in vars(layer)]
         for layer in free:
             layer.forward = self._forwards[layer]
@@ -88,7 +90,7 @@ class LeanLayers:
             yield
         finally:
             for layer in free:
-                del layer.forward
+                vars(layer).pop("forward", None)
 
 
 def _is_copy(layer: nn.Module, original: type[nn.Module]) -> bool:

@@ -2,9 +2,10 @@ import copy
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from chunk_trl.chunking.gradients.lean_layers import LeanLayers
-from tests.tiny import FAMILIES, tiny_model
+from tests.tiny import FAMILIES, save_tiny, tiny_model
 
 IDS = torch.randint(3, 200, (2, 24), generator=torch.Generator().manual_seed(0))
 COPIES = {"llama": 10, "llama_tied": 10, "qwen2": 10, "qwen3": 16, "mistral": 10, "mixtral": 7}
@@ -50,3 +51,9 @@ def test_a_layer_that_another_library_has_taken_over_is_left_to_it():
     with LeanLayers(model).in_place():
         assert model.model.norm.forward is theirs
     assert model.model.norm.forward is theirs
+
+
+def test_the_first_pass_after_an_evaluation_has_them_too(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path)).eval()
+    with LeanLayers(model).in_place():
+        assert replaced(model.train()) == COPIES["llama"]
