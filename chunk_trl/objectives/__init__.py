@@ -26,7 +26,9 @@ DEFAULT = "sft"
 
 @dataclass(frozen=True)
 class Objective:
-    """All that differs from one recipe to another. The shape of its batch and its rate are its config's `loss`.
+    """All that differs from one recipe to another.
+
+    The shape of its batch and its rate are its config's `objective_shape`, which the planner and the mixin read.
 
     Args:
         config: the trainer's arguments, whose fields are the command's flags.

@@ -10,7 +10,7 @@ import torch
 from chunk_trl.chunking.assist.choice import AUTO_DEPTH, AssistRank, assist_rank
 from chunk_trl.chunking.streaming.units import DEVICE
 from chunk_trl.models.own_class import AutoLanguageModel
-from chunk_trl.planner.objective import SFT, Objective
+from chunk_trl.planner.objective import SFT, ObjectiveShape
 
 GIB = 2**30
 SHARDING_ENGINES = ("zero1", "zero2", "zero3", "fsdp2")
@@ -39,7 +39,7 @@ class Job:
     held_out: Batch | None = None
     usual: Batch | None = None  # the average batch, if it is not the largest
     scored_batches: float = 0  # usual batches' worth of evaluations and of a reference pass, in the whole run
-    objective: Objective = SFT
+    objective: ObjectiveShape = SFT
     build: Callable[..., Any] = AutoLanguageModel.from_config
     dtype: torch.dtype = torch.float32
     autocast: torch.dtype | None = None

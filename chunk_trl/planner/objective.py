@@ -1,4 +1,7 @@
-"""What differs between one training objective and another, as a value. To add an objective, add one here."""
+"""The part of an objective that the planner and the mixin need: the shape of its batch, its passes and its rate.
+
+A config names its own as `objective_shape`. Those here are of TRL's stock configs, which anyone may mix ours into.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -6,7 +9,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Objective:
+class ObjectiveShape:
     """`columns` names, for each sequence of a tokenized row, the columns that are joined to make it."""
 
     name: str
@@ -18,6 +21,8 @@ class Objective:
     extra_passes: int = 0  # of the model over a batch, without gradients
     full_rank_assist: bool = False  # what `chunk_assist_rank auto` favours
     regroups: bool = False  # its rows can be put into other batches with no change to the loss
+    shares_prompts: bool = False  # a row's sequences begin alike, and its trainer computes that part once
+    title: str | None = None  # on a model card
     rate_factor: float = 1.0  # the default learning rate, as a multiple of supervised fine-tuning's
 
     @property
@@ -30,28 +35,32 @@ class Objective:
         return "pair" if self.sequences == 2 else "row"
 
 
-_TOKENS = Objective("", peft_task="CAUSAL_LM", fused_head=True)
+_TOKENS = ObjectiveShape("", peft_task="CAUSAL_LM", fused_head=True)
 _ANSWER_PAIRS = (("prompt_ids", "chosen_ids"), ("prompt_ids", "rejected_ids"))
-SFT = replace(_TOKENS, name="sft", full_rank_assist=True, regroups=True)
-PRETRAIN = replace(SFT, name="pretrain")
-DPO = replace(_TOKENS, name="dpo", columns=_ANSWER_PAIRS, has_reference=True, regroups=True, rate_factor=0.1)
+SFT = replace(_TOKENS, name="sft", title="supervised fine-tuning", full_rank_assist=True, regroups=True)
+DPO = replace(
+    _TOKENS,
+    name="dpo",
+    title="DPO",
+    shares_prompts=True,
+    columns=_ANSWER_PAIRS,
+    has_reference=True,
+    regroups=True,
+    rate_factor=0.1,
+)
 KTO = replace(_TOKENS, name="kto", columns=(("prompt_ids", "completion_ids"),), has_reference=True, extra_passes=1)
-REWARD = Objective("reward", (("chosen_ids",), ("rejected_ids",)), peft_task="SEQ_CLS", labelled=False)
-OTHER = Objective("other")  # the task recipes, and any trainer that is not known: the model's own loss
+REWARD = ObjectiveShape("reward", (("chosen_ids",), ("rejected_ids",)), peft_task="SEQ_CLS", labelled=False)
+OTHER = ObjectiveShape("other")  # the task recipes, and any trainer that is not known: the model's own loss
 
 # By the name of the arguments' class, so that no trainer has to be imported to be recognised.
-_BY_ARGUMENTS = {
-    "ChunkPretrainConfig": PRETRAIN,
-    "SFTConfig": SFT,
-    "DPOConfig": DPO,
-    "KTOConfig": KTO,
-    "RewardConfig": REWARD,
-}
+_BY_ARGUMENTS = {"SFTConfig": SFT, "DPOConfig": DPO, "KTOConfig": KTO, "RewardConfig": REWARD}
 _PAIRS_AS_WHOLE_TEXTS = (("chosen_input_ids",), ("rejected_input_ids",))  # as ORPO and CPO have them
 
 
-def objective_of(args: Any, columns: Collection[str] = ()) -> Objective:
+def objective_of(args: Any, columns: Collection[str] = ()) -> ObjectiveShape:
     """The objective of a trainer with these arguments. An unknown one is described by its data's `columns`."""
+    if own := getattr(args, "objective_shape", None):
+        return own
     for kind in type(args).__mro__:
         if kind.__name__ in _BY_ARGUMENTS:
             return _BY_ARGUMENTS[kind.__name__]

@@ -2,16 +2,18 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
+from transformers import TrainingArguments
 
 from chunk_trl.chunking.assist.choice import AUTO, FULL, LEAST_DEPTH
 from chunk_trl.chunking.offload.stores import STORES
 from chunk_trl.chunking.schedule import ORDERS, STRATEGIES
 from chunk_trl.chunking.streaming.units import PLACES
 from chunk_trl.errors import InputError
+from chunk_trl.flag import flag
 from chunk_trl.models.precision import card_has_bf16
 from chunk_trl.trainers.callbacks.held_out import any_schedule_for_best
 from chunk_trl.trainers.distributed.deepspeed_config import join_processes, require_deepspeed
@@ -30,10 +32,6 @@ _COUNTS = {
 }
 
 
-def flag(default: Any, text: str, **metadata: Any) -> Any:
-    return field(default=default, metadata={"help": text, **metadata})
-
-
 @dataclass
 class ChunkArguments:
     """Settings for chunk updates. List it before the arguments class that it extends.
@@ -44,26 +42,26 @@ class ChunkArguments:
     ```
     """
 
-    learning_rate: float | None = flag(None, "Peak learning rate. Unset, it is derived from the model and the job.")
-    chunk_tuning: bool = flag(True, "Train one chunk of the weights at a time. False gives the stock trainer.")
+    learning_rate: float | None = flag("Peak learning rate. Unset, it is derived from the model and the job.")
+    chunk_tuning: bool = flag("Train one chunk of the weights at a time. False gives the stock trainer.", True)
     # With None in the union, transformers' parser hands over the text, so a flag can be `auto` or a number.
-    chunk_num: int | str | None = flag(AUTO, "Number of chunks. `auto` fits the memory, and is 1 for an adapter.")
-    chunk_update_interval: int | str | None = flag(AUTO, "Optimizer steps per visit. `auto` completes a cycle.")
-    chunk_strategy: str = flag("row", "Which way a tensor is cut: `row` or `column`.")
-    chunk_order: str = flag("random", "Order of visits in a cycle: `ascending`, `descending` or `random`.")
-    chunk_state: str = flag(AUTO, "A resting chunk's optimizer state: `reset` drops it, `cpu` and `disk` keep it.")
+    chunk_num: int | str | None = flag("Number of chunks. `auto` fits the memory, and is 1 for an adapter.", AUTO)
+    chunk_update_interval: int | str | None = flag("Optimizer steps per visit. `auto` completes a cycle.", AUTO)
+    chunk_strategy: str = flag("Which way a tensor is cut: `row` or `column`.", "row")
+    chunk_order: str = flag("Order of visits in a cycle: `ascending`, `descending` or `random`.", "random")
+    chunk_state: str = flag("A resting chunk's optimizer state: `reset` drops it, `cpu` and `disk` keep it.", AUTO)
     chunk_assist_rank: int | str | None = flag(
-        AUTO, "How resting weights train: `full` rank, rank N, or not at all (0). `auto` suits the job."
+        "How resting weights train: `full` rank, rank N, or not at all (0). `auto` suits the job.", AUTO
     )
-    enable_chunk_prefetch: bool = flag(True, "Move a kept state while the device computes, not while it waits.")
-    resume_anyway: bool = flag(False, "Resume although the data or a setting differs from the checkpoint's.")
-    chunk_weights: str = flag(AUTO, "Where weights wait while their layer is not running: `device`, `cpu` or `disk`.")
-    early_stopping_patience: int | None = flag(None, "Stop after N held-out checks with no gain, and keep the best.")
+    enable_chunk_prefetch: bool = flag("Move a kept state while the device computes, not while it waits.", True)
+    resume_anyway: bool = flag("Resume although the data or a setting differs from the checkpoint's.", False)
+    chunk_weights: str = flag("Where weights wait while their layer is not running: `device`, `cpu` or `disk`.", AUTO)
+    early_stopping_patience: int | None = flag("Stop after N held-out checks with no gain, and keep the best.")
     chunk_depth: float | str | None = flag(
-        AUTO, "The mean share of the weights that backward crosses and trains in a step, from 0.5 to 1."
+        "The mean share of the weights that backward crosses and trains in a step, from 0.5 to 1.", AUTO
     )
     chunk_batch_tokens: int | str | None = flag(
-        AUTO, "The most tokens in one pass through the model. `auto` fits the memory; 0 keeps the micro-batches."
+        "The most tokens in one pass through the model. `auto` fits the memory; 0 keeps the micro-batches.", AUTO
     )
 
     checkpointing_is_unset = False  # then only as many layers are recomputed as a card's memory demands
@@ -103,8 +101,15 @@ class ChunkArguments:
         join_processes(self)
 
 
-def shared_settings(args: Any, kind: Any) -> dict[str, Any]:
-    """The values of `args` that the dataclass `kind` takes too, for turning a stock config into one of ours."""
+def as_config(args: TrainingArguments | None, kind: Any, model: Any, suffix: str, **changes: Any) -> Any:
+    """A config of our `kind` with the values of a stock one. Without any, its folder is named as TRL would name it."""
+    if args is None:
+        name = model if isinstance(model, str) else getattr(model, "config", model).name_or_path
+        return kind(f"{name.split('/')[-1] or 'model'}-{suffix}")
+    return kind(**shared_settings(args, kind) | changes)
+
+
+def shared_settings(args: TrainingArguments, kind: Any) -> dict[str, Any]:
     return {each.name: getattr(args, each.name) for each in fields(kind) if each.init and hasattr(args, each.name)}
 
 

@@ -12,7 +12,7 @@ import torch
 from datasets import Dataset
 
 from chunk_trl.planner.job import Batch
-from chunk_trl.planner.objective import Objective
+from chunk_trl.planner.objective import ObjectiveShape
 
 _USUAL_LENGTH = 1024  # of a stream's rows, when no max_length bounds them
 _ROWS_SAMPLED = 256
@@ -28,7 +28,7 @@ class Lengths:
     joined: np.ndarray | None = None  # in a pair that has its prompt once
 
 
-def read_lengths(args: Any, objective: Objective, data: Any) -> Lengths:
+def read_lengths(args: Any, objective: ObjectiveShape, data: Any) -> Lengths:
     limit = getattr(args, "max_length", None)
     count = len(data) if isinstance(data, Sized) else None
     found = [[_column(data, name) for name in names] for names in objective.columns]

@@ -24,7 +24,7 @@ from chunk_trl.models.split_weights import full_shape
 from chunk_trl.models.widening import fp32_products
 from chunk_trl.trainers import planning
 from chunk_trl.trainers.arguments import ChunkArguments
-from chunk_trl.trainers.callbacks.engine_steps import EngineSteps
+from chunk_trl.trainers.callbacks.engine_steps import EngineSteps, samples_answers
 from chunk_trl.trainers.callbacks.loss_watch import LossWatch
 from chunk_trl.trainers.callbacks.weight_watch import WeightWatch
 from chunk_trl.trainers.distributed import deepspeed_config, parallel
@@ -73,7 +73,8 @@ class ChunkUpdateMixin(
                 f"{type(self).__name__} got {type(self.args).__name__}, which has no chunk fields. Pass a dataclass "
                 f"that extends both: `class MyArguments(ChunkArguments, {type(self.args).__name__})`."
             )
-        self.loss_watch, self._weight_watch = LossWatch(zero_is_fault=is_ours(self)), WeightWatch()
+        zero_is_fault = is_ours(self) and not samples_answers(self.args)
+        self.loss_watch, self._weight_watch = LossWatch(zero_is_fault=zero_is_fault), WeightWatch()
         # Behind the stock flow callback, whose wish to save a watch may veto, and before all others: they must see
         # current weights, and must not save a model that a watch would stop.
         self.callback_handler.callbacks[1:1] = [EngineSteps(self), self.loss_watch, self._weight_watch]

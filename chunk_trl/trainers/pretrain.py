@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,8 +15,10 @@ from chunk_trl.data.store import features, store
 from chunk_trl.data.tokenize.blocks import DocumentEncoder, as_rows, pack
 from chunk_trl.data.tokenize.documents import DOCUMENT_UNITS, Passage, split_documents
 from chunk_trl.errors import InputError
+from chunk_trl.flag import flag
 from chunk_trl.models.random_init import model_for_trainer, require_context
-from chunk_trl.trainers.arguments import flag, shared_settings
+from chunk_trl.planner.objective import SFT
+from chunk_trl.trainers.arguments import as_config
 from chunk_trl.trainers.sft import ChunkSFTConfig, ChunkSFTTrainer
 
 _PACKING: dict[str, Any] = {"packing": True, "packing_strategy": "wrapped"}
@@ -28,12 +30,13 @@ class ChunkPretrainConfig(ChunkSFTConfig):
     """`ChunkSFTConfig` for raw text that is packed into blocks of `max_length`."""
 
     document_unit: str = flag(
-        "file", "What an EOS token ends: a whole file or row, each line, or each paragraph.", choices=DOCUMENT_UNITS
+        "What an EOS token ends: a whole file or row, each line, or each paragraph.", "file", choices=DOCUMENT_UNITS
     )
-    from_scratch: bool = flag(False, "Take only the model's config, and start from random weights.")
-    tokenizer_name_or_path: str | None = flag(None, "With from_scratch: a tokenizer other than the model's own.")
-    packing: bool = flag(True, "Always true in pretraining.")
-    packing_strategy: str = flag("wrapped", "Always `wrapped` in pretraining: a document goes on in the next block.")
+    from_scratch: bool = flag("Take only the model's config, and start from random weights.", False)
+    tokenizer_name_or_path: str | None = flag("With from_scratch: a tokenizer other than the model's own.")
+    packing: bool = flag("Always true in pretraining.", True)
+    packing_strategy: str = flag("Always `wrapped` in pretraining: a document goes on in the next block.", "wrapped")
+    objective_shape = replace(SFT, name="pretrain", title="pretraining")
 
     def __post_init__(self) -> None:
         if self.document_unit not in DOCUMENT_UNITS:
@@ -63,11 +66,8 @@ class ChunkPretrainTrainer(ChunkSFTTrainer):
     """
 
     def __init__(self, model: Any, args: TrainingArguments | None = None, *others: Any, **kwargs: Any) -> None:
-        if args is None:
-            name = model if isinstance(model, str) else getattr(model, "config", model).name_or_path
-            args = ChunkPretrainConfig(f"{name.split('/')[-1] or 'model'}-pretrained")
-        elif not isinstance(args, ChunkPretrainConfig):
-            args = ChunkPretrainConfig(**shared_settings(args, ChunkPretrainConfig) | _PACKING)
+        if not isinstance(args, ChunkPretrainConfig):
+            args = as_config(args, ChunkPretrainConfig, model, "pretrained", **_PACKING)
         if isinstance(model, PreTrainedConfig) or (isinstance(model, str) and args.from_scratch):
             model = model_for_trainer(model, args, others, kwargs)
         self._loss_and_tokens = torch.zeros(2, dtype=torch.float64)

@@ -14,7 +14,7 @@ from chunk_trl.models.split_weights import full_shape, local_part
 from chunk_trl.models.task_head import task_head
 from chunk_trl.models.towers import tower_weights
 from chunk_trl.models.weight_scale import root_mean_square
-from chunk_trl.planner.objective import OTHER, SFT, Objective, objective_of
+from chunk_trl.planner.objective import OTHER, SFT, ObjectiveShape, objective_of
 from chunk_trl.trainers import planning
 from chunk_trl.trainers.arguments import ChunkArguments
 from chunk_trl.trainers.data_sample import DataSample
@@ -32,7 +32,7 @@ TASK_FACTOR_TIMES_LAYERS, MOST_TASK_FACTOR = 15, 2.5
 class Work:
     """What the rate depends on, beside the model. None stands for what the data does not tell."""
 
-    objective: Objective = SFT
+    objective: ObjectiveShape = SFT
     chunk_num: int = 1
     assist: AssistRank = 0
     supervised_tokens: float | None = None  # in one step
@@ -44,7 +44,8 @@ _PLAIN = Work()
 
 def is_ours(trainer: Any) -> bool:
     """Whether our defaults and guards were made for this trainer. Any other keeps its own."""
-    return trainer._is_task or _rate_owner(trainer.args).__name__ in ("SFTConfig", "DPOConfig")
+    has_own_shape = hasattr(trainer.args, "objective_shape")
+    return trainer._is_task or has_own_shape or _rate_owner(trainer.args).__name__ in ("SFTConfig", "DPOConfig")
 
 
 def choose_learning_rate(trainer: Any) -> float:

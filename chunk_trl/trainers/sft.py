@@ -9,7 +9,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from chunk_trl.models.packed_rows import keeps_rows_apart
 from chunk_trl.planner.objective import SFT
-from chunk_trl.trainers.arguments import ChunkArguments, shared_settings
+from chunk_trl.trainers.arguments import ChunkArguments, as_config
 from chunk_trl.trainers.batches import read_lengths
 from chunk_trl.trainers.mixin import ChunkUpdateMixin
 from chunk_trl.trainers.streams import EndlessStream
@@ -37,11 +37,8 @@ class ChunkSFTTrainer(ChunkUpdateMixin, EndlessStream, SFTTrainer):
     """
 
     def __init__(self, model: Any, args: TrainingArguments | None = None, *others: Any, **kwargs: Any) -> None:
-        if args is None:
-            name = model if isinstance(model, str) else model.config.name_or_path
-            args = ChunkSFTConfig(f"{name.split('/')[-1]}-SFT")
-        elif not (isinstance(args, ChunkArguments) and isinstance(args, SFTConfig)):
-            args = ChunkSFTConfig(**shared_settings(args, ChunkSFTConfig))
+        if not (isinstance(args, ChunkArguments) and isinstance(args, SFTConfig)):
+            args = as_config(args, ChunkSFTConfig, model, "SFT")
         super().__init__(model, args, *others, **kwargs)
 
     def _token_layout(self) -> Layout | None:

@@ -15,7 +15,7 @@ from chunk_trl.errors import InputError
 from chunk_trl.models.precision import autocast_dtype
 from chunk_trl.planner.host import card_memory, host_memory
 from chunk_trl.planner.job import Job, Machine
-from chunk_trl.planner.objective import DPO, objective_of
+from chunk_trl.planner.objective import objective_of
 from chunk_trl.trainers.arguments import AUTO
 from chunk_trl.trainers.batches import Lengths, column_names, largest_batch, read_lengths, usual_batch
 from chunk_trl.trainers.callbacks.held_out import held_out_interval
@@ -68,7 +68,7 @@ def describe_job(
     held_out = next(iter(held_out.values()), None) if isinstance(held_out, Mapping) else held_out
     held_lengths = read_lengths(args, objective, held_out) if held_out is not None or train is None else None
     batch = largest_batch(args, lengths, args.per_device_train_batch_size, attention)
-    shares_prompts = objective == DPO and _shares_prompts(args, config, attention)
+    shares_prompts = objective.shares_prompts and _shares_prompts(args, config, attention)
     job = Job(
         config=config,
         batch=batch,

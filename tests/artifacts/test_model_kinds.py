@@ -13,6 +13,7 @@ from trl import DPOConfig
 from chunk_trl import CURLoRAConfig, check_model, merge_adapter, publish
 from chunk_trl.artifacts.mergeable import require_mergeable
 from chunk_trl.errors import InputError
+from chunk_trl.planner.objective import objective_of
 from tests.artifacts.runs import IDS, adapter_run, chat_tokenizer, contents, edit_json, finish, load_whole, save_base
 from tests.tiny import tiny_model, tiny_tokenizer
 
@@ -145,7 +146,14 @@ def test_dpo_after_a_local_sft_run_keeps_the_first_base_and_its_licence(tmp_path
     hub.add_repo("maker/base", {**contents(save_base(tmp_path / "base")), "README.md": b"---\nlicense: mit\n---\n"})
     finish(load_whole("maker/base"), chat_tokenizer(), tmp_path / "sft", 0.01)
     args = DPOConfig(str(tmp_path / "dpo"), use_cpu=True, bf16=False)
-    finish(load_whole(tmp_path / "sft"), chat_tokenizer(), tmp_path / "dpo", 0.01, args=args)
+    finish(
+        load_whole(tmp_path / "sft"),
+        chat_tokenizer(),
+        tmp_path / "dpo",
+        0.01,
+        args=args,
+        objective=objective_of(args).title,
+    )
     card = pushed_card(hub, tmp_path / "dpo")
     assert (card.data.base_model, card.data.license) == ("maker/base", "mit")
     assert "by way of an earlier run" in card.text and "| objective | DPO |" in card.text

@@ -6,7 +6,7 @@ from transformers import AutoModelForSequenceClassification, TrainingArguments
 from trl import KTOConfig, RewardConfig
 
 from chunk_trl import ChunkArguments, ChunkDPOConfig, ChunkPretrainConfig, ChunkSFTConfig
-from chunk_trl.planner.objective import DPO, KTO, OTHER, PRETRAIN, REWARD, SFT, objective_of
+from chunk_trl.planner.objective import DPO, KTO, OTHER, REWARD, SFT, objective_of
 from chunk_trl.planner.trace import trace
 from chunk_trl.trainers.workload import describe_job
 from tests.tiny import tiny_model
@@ -23,7 +23,8 @@ def job_for(stock, **lengths):
 
 def test_the_most_specific_class_of_the_arguments_names_the_objective():
     kinds = [ChunkSFTConfig, ChunkPretrainConfig, ChunkDPOConfig, *map(chunked, (KTOConfig, RewardConfig))]
-    assert [objective_of(kind()) for kind in kinds] == [SFT, PRETRAIN, DPO, KTO, REWARD]
+    pretrain = replace(SFT, name="pretrain", title="pretraining")
+    assert [objective_of(kind()) for kind in kinds] == [SFT, pretrain, DPO, KTO, REWARD]
     assert objective_of(chunked(TrainingArguments)()) == OTHER
 
 

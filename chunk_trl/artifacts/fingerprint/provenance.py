@@ -39,8 +39,6 @@ _CHUNK_SETTINGS = (
 )
 _ADAPTER_SETTINGS = ("r", "alpha", "lora_alpha", "use_dora", "use_rslora")
 _DATA_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", ".gz", ".arrow")
-# By the name of the training arguments' class or of a parent, the most specific first.
-_OBJECTIVES = {"ChunkPretrainConfig": "pretraining", "DPOConfig": "DPO", "SFTConfig": "supervised fine-tuning"}
 _METHODS = {"CURLORA": "CURLoRA", "LORA": "LoRA"}
 _PRIVATE_KEYS = re.compile(r"_?name_or_path|token|use_auth_token|hub_token|hf_token|cache_dir")
 _PATH_KEYS = re.compile(r".*_(file|path|dir|folder)")
@@ -75,11 +73,12 @@ def public_datasets(names: Iterable[Any]) -> list[str]:
     return list(dict.fromkeys(n for n in names if is_hub_id(n) and not n.lower().endswith(_DATA_SUFFIXES)))
 
 
-def describe_run(adapter_config: Any, args: Any, datasets: Iterable[str | None]) -> dict[str, Any]:
+def describe_run(
+    adapter_config: Any, args: Any, objective: str | None, datasets: Iterable[str | None]
+) -> dict[str, Any]:
     chunked = adapter_config is None and getattr(args, "chunk_tuning", False)
     settings = {} if adapter_config is None else adapter_settings(vars(adapter_config))
-    classes = {cls.__name__ for cls in type(args).__mro__}
-    if objective := next((words for name, words in _OBJECTIVES.items() if name in classes), None):
+    if objective:
         settings = {"objective": objective, **settings}
     for name in _SETTINGS + (_CHUNK_SETTINGS if chunked else ()):
         value = getattr(args, name, None)

@@ -226,6 +226,7 @@ def record_fingerprint(
     baseline: Baseline | None,
     *,
     args: Any = None,
+    objective: str | None = None,
     stop_token_ids: Iterable[int] = (),
     datasets: Iterable[str | None] = (),
     revision: str | None = None,
@@ -274,7 +275,7 @@ def record_fingerprint(
         "tf32": inner.device.type == "cuda" and _uses_tf32(),
         "quantization": quantization,
         "base": {**provenance.describe_base(inner.name_or_path, baseline.revision), "marks": baseline.marks},
-        "run": provenance.describe_run(adapter_config, args, datasets),
+        "run": provenance.describe_run(adapter_config, args, objective, datasets),
         "config": {name: config[name] for name in _CONFIG_FIELDS if config.get(name) is not None},
         "tied": _tied_by_identity(inner) if in_shards else embeddings_are_equal(inner),
         "tokenizer": {

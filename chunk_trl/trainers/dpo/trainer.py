@@ -9,7 +9,7 @@ from trl import DPOConfig
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from chunk_trl.errors import InputError
-from chunk_trl.trainers.arguments import ChunkArguments, shared_settings
+from chunk_trl.trainers.arguments import ChunkArguments, as_config
 from chunk_trl.trainers.dpo.one_model import OneModelDPOTrainer
 from chunk_trl.trainers.mixin import ChunkUpdateMixin
 from chunk_trl.trainers.token_batches import Layout, Pairs
@@ -63,11 +63,8 @@ class ChunkDPOTrainer(ChunkUpdateMixin, OneModelDPOTrainer):
     ) -> None:
         if isinstance(ref_model, TrainingArguments):
             raise InputError("The second parameter is ref_model, as in TRL's DPOTrainer. Pass the config as args=.")
-        if args is None:
-            name = model if isinstance(model, str) else model.config.name_or_path
-            args = ChunkDPOConfig(f"{name.split('/')[-1]}-DPO")
-        elif not (isinstance(args, ChunkArguments) and isinstance(args, DPOConfig)):
-            args = ChunkDPOConfig(**shared_settings(args, ChunkDPOConfig))
+        if not (isinstance(args, ChunkArguments) and isinstance(args, DPOConfig)):
+            args = as_config(args, ChunkDPOConfig, model, "DPO")
         super().__init__(model, ref_model, args, *others, **kwargs)
 
     def _token_layout(self) -> Layout | None:
