@@ -5,12 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer, TrainerCallback
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from chunk_trl import objectives
 from chunk_trl.artifacts.check.check_model import MAX_NEW_TOKENS, Sampling
-from chunk_trl.artifacts.fingerprint.record import Baseline, record_fingerprint, take_baseline
-from chunk_trl.artifacts.fingerprint.taught_stop import taught_stop
 from chunk_trl.artifacts.merge.merge_adapter import parse_dtype
 from chunk_trl.artifacts.mergeable import require_mergeable
 from chunk_trl.artifacts.saving import mend_generation_config, require_base_survives
@@ -25,6 +23,7 @@ from chunk_trl.models.carry_over import cache_restored, carry_over
 from chunk_trl.reporting.verdict import judge
 from chunk_trl.trainers.callbacks.engine_steps import samples_answers
 from chunk_trl.trainers.checkpoints.digests import digest_rows
+from chunk_trl.trainers.fingerprinting import Fingerprinter
 
 _LEAST_STEPS_JUDGED = 12  # without held-out data, fewer cannot show that a run learns nothing
 
@@ -57,10 +56,10 @@ class MergeAndPushCallback(TrainerCallback):
         self._repo_id, self._private, self._revision, self._token = repo_id, private, revision, token
         self._dtype, self._old_exports, self._force = parse_dtype(dtype), old_exports, force
         self._sampling = Sampling(prompts, system, max_new_tokens)
-        self._baseline: Baseline | None = None
+        self._fingerprinter = Fingerprinter(required=True)
         self.result: PublishResult | None = None
 
-    def _destination(self, args: Any) -> dict[str, Any]:
+    def _destination(self, args: TrainingArguments) -> dict[str, Any]:
         return {
             "repo_id": validate_id(self._repo_id or args.hub_model_id),
             "token": self._token or args.hub_token,
@@ -69,7 +68,7 @@ class MergeAndPushCallback(TrainerCallback):
             "old_exports": self._old_exports,
         }
 
-    def _prepare(self, args: Any, state: Any, model: Any, tokenizer: Any) -> None:
+    def _prepare(self, args: TrainingArguments, state: TrainerState, model: PreTrainedModel, tokenizer: Any) -> None:
         if args.push_to_hub:
             raise InputError("With push_to_hub=True the trainer uploads unchecked at every save; set it to False.")
         if args.fsdp or getattr(args.deepspeed_plugin, "zero_stage", 0) == 3:
@@ -81,35 +80,40 @@ class MergeAndPushCallback(TrainerCallback):
         require_mergeable(model)
         require_base_survives(model, Path(args.output_dir))
         mend_generation_config(model)
-        if state.is_world_process_zero and self._baseline is None:
+        if state.is_world_process_zero and self._fingerprinter.baseline is None:
             check_access(**self._destination(args))
-            revision = (getattr(args, "model_init_kwargs", None) or {}).get("revision")
-            self._baseline = take_baseline(model, tokenizer, revision=revision, untrained=state.global_step == 0)
-            self._base = None if active_config(model) else loaded_base(model.name_or_path, self._baseline.revision)
+            self._fingerprinter.probe_base(model, tokenizer, args, untrained=state.global_step == 0)
+            commit = self._fingerprinter.baseline and self._fingerprinter.baseline.revision
+            self._base = None if active_config(model) else loaded_base(model.name_or_path, commit)
 
-    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         # By on_train_begin a resumed run has loaded its checkpoint, and the base is gone.
         self._prepare(args, state, kwargs["model"], kwargs["processing_class"])
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self._prepare(args, state, kwargs["model"], kwargs["processing_class"])
-        self._losses = _Losses(_calling_trainer())
+        self._trainer = _calling_trainer(state)
+        self._losses = _Losses(self._trainer)
         resumed = Path(args.output_dir, f"checkpoint-{state.global_step}") if state.global_step else None
         self._gate = Gate(objectives.of(args), resumed)
         self._gate.on_train_begin(args, state, control)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._losses.end_step()
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._gate.on_save(args, state, control)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         folder = Path(args.output_dir)
-        if self._baseline is not None:
-            self._save(self._baseline, args, kwargs["model"], kwargs["processing_class"], kwargs["train_dataloader"])
+        if state.is_world_process_zero:
+            self._save(kwargs["model"], folder)
         report = self._losses.finish()  # every process takes part in the scoring
-        if self._baseline is None:
+        if not state.is_world_process_zero:
             return
         self._gate.judge(report, folder, folder)
         destination = self._destination(args)
@@ -118,28 +122,26 @@ class MergeAndPushCallback(TrainerCallback):
             keep_back_if_poor(folder, push_command(folder, dtype=self._dtype, **flags))
         self.result = publish(folder, **destination, dtype=self._dtype, force=self._force, **vars(self._sampling))
 
-    def _save(self, baseline: Baseline, args: Any, model: Any, processor: Any, loader: Any) -> None:
-        folder = Path(args.output_dir)
+    def _save(self, model: PreTrainedModel, folder: Path) -> None:
         forget_earlier_model(folder)
         with cache_restored(model):
             model.save_pretrained(folder)
-        processor.save_pretrained(folder)
+        self._trainer.processing_class.save_pretrained(folder)
         if self._base:
             carry_over(model, self._base, folder)
-        stops = taught_stop(getattr(loader, "dataset", None), processor)
-        record_fingerprint(model, processor, folder, baseline, args=args, stop_token_ids=stops)
+        self._fingerprinter.record(self._trainer, folder)
 
 
-def _calling_trainer() -> Trainer:
+def _calling_trainer(state: TrainerState) -> Trainer:
     """transformers hands a callback neither its trainer nor the held-out data, so the call stack is asked."""
     owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-    return next(owner for owner in owners if isinstance(owner, Trainer))
+    return next(owner for owner in owners if isinstance(owner, Trainer) and owner.state is state)
 
 
 class _Losses:
     """Gathers from one `train()` of any trainer what a recipe's report would hold against the run."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer, held_out = trainer, trainer.eval_dataset
         self._curve: list[tuple[int, float]] = []
         self._step_loss: Any = 0.0

@@ -14,7 +14,6 @@ from transformers.integrations import get_available_reporting_integrations
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
 from chunk_trl import objectives
-from chunk_trl.artifacts.fingerprint.record import Baseline, record_fingerprint, take_baseline
 from chunk_trl.artifacts.mergeable import require_mergeable
 from chunk_trl.data import PreparedData
 from chunk_trl.errors import InputError, RunError
@@ -29,7 +28,6 @@ from chunk_trl.launch.output.folder import OutputFolder, Start
 from chunk_trl.launch.rows import read_rows
 from chunk_trl.launch.sizing import settle
 from chunk_trl.models.unused_packages import unused_packages_quiet
-from chunk_trl.models.widening import fp32_products
 from chunk_trl.planner.choice import Choice
 from chunk_trl.planner.job import gib
 from chunk_trl.planner.plan import Plan
@@ -42,6 +40,7 @@ from chunk_trl.trainers.callbacks.held_out import HeldOutChecks
 from chunk_trl.trainers.checkpoints.files import saved_settings
 from chunk_trl.trainers.checkpoints.validation import require_same_model
 from chunk_trl.trainers.distributed.parallel import splits_weights
+from chunk_trl.trainers.fingerprinting import Fingerprinter
 
 _PACKAGE = str(Path(__file__).parents[1])
 
@@ -75,7 +74,6 @@ class Run:
         self._meter = Meter()
         self._gate = Gate(objective, self._start.checkpoint)
         self._warnings: list[str] = []
-        self._baseline: Baseline | None = None
         self._began = False
         self._held_signals, self._quiet = ExitStack(), ExitStack()
         if not (flags.data.dataset_name or flags.mixture.datasets):
@@ -162,7 +160,10 @@ class Run:
             self._score(trainer)
             return
         adjust_trainer(trainer, self.flags)
-        trainer._leaves_fingerprint = False  # `save` takes it, with the stop tokens and the data sets
+        datasets = [source.path for source in self.flags.mixture.datasets] or [self.flags.data.dataset_name]
+        trainer.fingerprinter = Fingerprinter(
+            required=True, revision=self.flags.model.model_revision, datasets=datasets
+        )
         trainer._needs_base_score = True
         trainer.create_model_card = lambda *_, **__: None  # at each checkpoint, TRL's draft would replace the user's
         args, checkpoint = trainer.args, self._start.checkpoint
@@ -176,8 +177,6 @@ class Run:
             trainer._has_same_files = is_older and self._folder.reads_same_files(checkpoint)
         if self.flags.hub:
             require_mergeable(trainer.model)
-        if not splits_weights(trainer):
-            self._take_baseline(trainer)
 
         held_out = trainer.eval_dataset
         args.eval_on_start = held_out is not None and checkpoint is None
@@ -206,27 +205,11 @@ class Run:
         if not self._trains:
             self._save_scores(trainer, last_scores(trainer) | (metrics or {}))
             return {}
-        flags, report = self.flags, {}
-        datasets = [source.path for source in flags.mixture.datasets] or [flags.data.dataset_name]
+        report, trainer.fingerprinter.stop_token_ids = {}, stop_token_ids
         with self._folder.staging(self._main) as staging:
             trainer.save_model(str(staging))
             if self._main:
                 trainer.state.save_to_json(str(staging / "trainer_state.json"))
-            if self._main or splits_weights(trainer):
-                with fp32_products(trainer.model):
-                    record_fingerprint(
-                        trainer.model,
-                        trainer.processing_class,
-                        staging,
-                        self._baseline,
-                        args=trainer.args,
-                        stop_token_ids=list(stop_token_ids),
-                        datasets=datasets,
-                        revision=flags.model.model_revision,
-                        base_losses=trainer._base_losses,
-                        write=self._main,
-                    )
-            if self._main:
                 report = write_report(staging, trainer, self._meter, metrics or {}, self._warnings, self._criterion)
                 self._gate.judge(report, staging, self._folder.path)
         if self._main:
@@ -289,17 +272,12 @@ class Run:
     def _begin(self, trainer: Trainer) -> None:
         self._began = True
         if splits_weights(trainer) and trainer.state.global_step == 0:
-            self._take_baseline(trainer)
+            trainer.fingerprinter.probe_base(trainer.model, trainer.processing_class, trainer.args)
         if self._main:
             self._folder.begin(self._start)
         self.say(f"\n{banner(trainer, str(self.flags.model.model_name_or_path))}\n")
         if 0 < trainer.state.max_steps <= trainer.state.global_step:
             self.say(f"{self._start.checkpoint} has had all its steps, so it is saved as it is.")
-
-    def _take_baseline(self, trainer: Trainer) -> None:
-        with fp32_products(trainer.model):
-            revision = self.flags.model.model_revision
-            self._baseline = take_baseline(trainer.model, trainer.processing_class, revision=revision)
 
     def _show_warning(
         self, message: Warning | str, category: type[Warning], filename: str, *where: Any, **named: Any

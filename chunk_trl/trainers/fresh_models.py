@@ -32,7 +32,8 @@ class FreshModels(_Trainer):
             self.model.to(self.args.device)
         leave_files(self.model)
         self.state.global_step = 0
-        for of_the_last_model in ("_record", "_probed_base", "_has_trained"):
+        self.fingerprinter.baseline = None
+        for of_the_last_model in ("_record", "_has_trained"):
             self.__dict__.pop(of_the_last_model, None)
         self._set_up_model()
         self._suit_model_to_engine()

@@ -28,21 +28,18 @@ from chunk_trl.trainers.callbacks.engine_steps import EngineSteps, samples_answe
 from chunk_trl.trainers.callbacks.loss_watch import LossWatch
 from chunk_trl.trainers.callbacks.weight_watch import WeightWatch
 from chunk_trl.trainers.distributed import deepspeed_config, parallel
-from chunk_trl.trainers.fingerprinting import Fingerprinting
 from chunk_trl.trainers.fresh_models import FreshModels
 from chunk_trl.trainers.model_setup import ModelSetup
 from chunk_trl.trainers.passes import Passes, wrapping
 from chunk_trl.trainers.rates import choose_learning_rate, is_ours
-from chunk_trl.trainers.row_recording import RowRecording
+from chunk_trl.trainers.records import Records
 from chunk_trl.trainers.stock_hooks import StockHooks, freeze_unsaved
 from chunk_trl.trainers.weight_streaming import WeightStreaming
 
 _Trainer: Any = object  # stands for the trainer that follows the mixin
 
 
-class ChunkUpdateMixin(
-    FreshModels, Fingerprinting, RowRecording, ModelSetup, Passes, WeightStreaming, StockHooks, _Trainer
-):
+class ChunkUpdateMixin(FreshModels, Records, ModelSetup, Passes, WeightStreaming, StockHooks, _Trainer):
     """Gives a `Trainer` chunk updates. List it first, and pass arguments that extend `ChunkArguments`.
 
     ```python

@@ -22,6 +22,7 @@ import chunk_trl
 from chunk_trl import MergeAndPushCallback, cli, publish
 from chunk_trl.errors import InputError
 from chunk_trl.launch import run as launch
+from chunk_trl.trainers import fingerprinting
 from tests.artifacts.runs import IDS, contents, edit_json, load_whole, logits, save_base
 from tests.loopback_hub import READ_TOKEN
 
@@ -122,7 +123,7 @@ def recipe(tmp_path, monkeypatch):
     data.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     held_out = tmp_path / "other.jsonl"
     held_out.write_text(data.read_text().replace("?", "??"))
-    record = launch.record_fingerprint
+    record = fingerprinting.record_fingerprint
 
     def run(model, *flags):
         paths = ["--model_name_or_path", model, "--dataset_name", str(data), "--output_dir", str(tmp_path / "run")]
@@ -135,7 +136,7 @@ def recipe(tmp_path, monkeypatch):
         record(model, *args, **kwargs)
 
     run.live = []
-    monkeypatch.setattr(launch, "record_fingerprint", note_and_record)
+    monkeypatch.setattr(fingerprinting, "record_fingerprint", note_and_record)
     monkeypatch.setattr(launch, "publish", partial(publish, max_new_tokens=4))
     return run
 

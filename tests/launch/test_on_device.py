@@ -48,7 +48,7 @@ def test_a_trainer_given_a_path_goes_for_hub_kernels_only_if_asked(job, kernel_r
 @pytest.mark.parametrize("method", ["--chunk_num 2", "--chunk_tuning false"])
 def test_the_optimizers_state_is_gone_when_the_fingerprint_is_taken(job, monkeypatch, method):
     held, alive = [], []
-    release, record = run.free_optimizer, run.record_fingerprint
+    release, record = run.free_optimizer, fingerprinting.record_fingerprint
 
     def watch(trainer):
         own = set(trainer.model.parameters())
@@ -63,7 +63,7 @@ def test_the_optimizers_state_is_gone_when_the_fingerprint_is_taken(job, monkeyp
         return record(*args, **kwargs)
 
     monkeypatch.setattr(run, "free_optimizer", watch)
-    monkeypatch.setattr(run, "record_fingerprint", count)
+    monkeypatch.setattr(fingerprinting, "record_fingerprint", count)
     assert job.run(f"{ANY_DEVICE} {method}") == 0
     assert held and alive == [0]
 

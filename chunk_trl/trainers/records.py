@@ -1,4 +1,4 @@
-"""`RowRecording`: a saved model carries digests of its training rows, which `chunk-trl eval` then does not score."""
+"""`Records`: what a saved model carries beside its weights: its fingerprint, and digests of its training rows."""
 
 from functools import partial
 from pathlib import Path
@@ -12,16 +12,20 @@ from chunk_trl.data.readers.columnar import read_dataset
 from chunk_trl.data.sources.locate import Part
 from chunk_trl.data.trained_rows import TrainedRows
 from chunk_trl.errors import InputError
-from chunk_trl.model_folder.files import TRAINED_ROWS
+from chunk_trl.model_folder.files import TRAINED_ROWS, forget_earlier_model
 from chunk_trl.models.adapted import unwrapped
+from chunk_trl.models.carry_over import cache_restored
+from chunk_trl.trainers.distributed.parallel import splits_weights
+from chunk_trl.trainers.fingerprinting import Fingerprinter
 
 _Trainer: Any = object  # stands for the trainer that follows
 
 
-class RowRecording(_Trainer):
-    """The digests come from `PreparedData.configure`, or from a `Dataset` in a layout that we read.
+class Records(_Trainer):
+    """It must come before every class that writes to the saved folder.
 
-    Of any other data nothing is known, and no record is saved.
+    The digests, whose rows `chunk-trl eval` does not score, come from `PreparedData.configure` or from a `Dataset` in a
+    layout that we read. Of any other data nothing is known, and none are saved.
     """
 
     _trained_rows: TrainedRows | None = None
@@ -30,22 +34,32 @@ class RowRecording(_Trainer):
         # TRL replaces the rows by their tokens.
         given = kwargs.get("train_dataset", next((value for value in args if isinstance(value, Dataset)), None))
         self._unrecorded = given if isinstance(given, Dataset) else None
+        self.fingerprinter = Fingerprinter()
         super().__init__(*args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.args.should_save:
             self._record_rows()
-        return super().train(*args, **kwargs)
+        if self.state.global_step == 0 and not splits_weights(
+            self
+        ):  # No checkpoint is loaded yet, so this is the base.
+            self.fingerprinter.probe_base(self.model, self.processing_class, self.args)
+        output = super().train(*args, **kwargs)
+        self.fingerprinter.after_training(self)
+        return output
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        super().save_model(output_dir, _internal_call)
-        if not self.args.should_save:
-            return
+        with cache_restored(self.model):
+            super().save_model(output_dir, _internal_call)
         folder = Path(output_dir or self.args.output_dir)
-        (folder / TRAINED_ROWS).unlink(missing_ok=True)  # an earlier model's
-        # The stock `push_to_hub` can upload a checkpoint with all that is in it.
-        if self._trained_rows and folder.is_dir() and not (_internal_call and self.args.push_to_hub):
-            self._trained_rows.save(folder)
+        if self.args.should_save:
+            forget_earlier_model(folder)
+            (folder / TRAINED_ROWS).unlink(missing_ok=True)
+            # The stock `push_to_hub` can upload a checkpoint with all that is in it.
+            if self._trained_rows and folder.is_dir() and not (_internal_call and self.args.push_to_hub):
+                self._trained_rows.save(folder)
+        if not _internal_call:
+            self.fingerprinter.record(self, folder)
 
     def _after_resuming(self, checkpoint: Path) -> None:
         super()._after_resuming(checkpoint)
