@@ -23,11 +23,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import chunk_trl
 from chunk_trl.launch.adapter import adapter_config
-from chunk_trl.launch.choices import Choices
 from chunk_trl.launch.device import limit_fragmentation
 from chunk_trl.launch.flags import Flags, parse_flags
 from chunk_trl.launch.model import load_model
-from chunk_trl.launch.sizing import settle
+from chunk_trl.launch.sizing import follow_plan, settle
 from chunk_trl.reporting.meter import peak_memory_bytes
 
 GIB, LARGEST_ERROR, CHUNKFT_7B = 2**30, 0.05, 13.72
@@ -172,7 +171,7 @@ def measure(case: Case) -> Result:
         train = random_rows(case, case.rows * flags.training.max_steps, config.vocab_size)
         held_out = random_rows(case, case.rows, config.vocab_size) if case.evaluates else None
         choice, _ = settle(flags, train, held_out, None, config)
-        Choices.of_plan(flags, choice).apply_to(flags.training)
+        follow_plan(flags, choice)
 
         gc.collect()
         before = live_tensor_bytes()

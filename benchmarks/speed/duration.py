@@ -19,9 +19,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback, Trai
 import chunk_trl
 from benchmarks.memory.plan import Case, shape, tokenizer
 from chunk_trl.launch.adapter import adapter_config
-from chunk_trl.launch.choices import Choices
 from chunk_trl.launch.flags import parse_flags
-from chunk_trl.launch.sizing import settle
+from chunk_trl.launch.sizing import follow_plan, settle
 
 LARGEST_ERROR = 0.3
 LLAMA_23M = shape("llama", 384, 1024, 12, 6, 2, vocab_size=8192, tie_word_embeddings=True)
@@ -76,7 +75,7 @@ def measure(case: Case) -> tuple[float, float]:
         count = case.rows * args.gradient_accumulation_steps * args.max_steps
         train = Dataset.from_list([_row(case, draw) for _ in range(count)])
         choice, plan = settle(flags, train, None, None, config)
-        Choices.of_plan(flags, choice).apply_to(args)
+        follow_plan(flags, choice)
         model, watch = AutoModelForCausalLM.from_config(config, dtype=choice.job.dtype), _Stopwatch()
         parts = {"train_dataset": train, "processing_class": tokenizer(), "peft_config": adapter_config(flags)}
         began = time.process_time()

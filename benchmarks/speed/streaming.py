@@ -21,10 +21,9 @@ from transformers import AutoConfig, PrinterCallback, TrainerCallback
 
 from benchmarks.memory.plan import Case, random_model, random_rows, shape, tokenizer
 from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer
-from chunk_trl.launch.choices import Choices
 from chunk_trl.launch.device import limit_fragmentation
 from chunk_trl.launch.flags import parse_flags
-from chunk_trl.launch.sizing import settle
+from chunk_trl.launch.sizing import follow_plan, settle
 from chunk_trl.planner.host import CUDA_CONTEXT
 from chunk_trl.reporting.meter import peak_memory_bytes
 
@@ -74,7 +73,7 @@ def time_steps(case: Case, steps: int, card_bytes: int | None) -> Steps:
         flags = parse_flags(ChunkSFTConfig, f"{fixed} {case.flags}".split())
         args, rows = flags.training, random_rows(case, case.rows * (steps + 2), config.vocab_size)
         choice, plan = settle(flags, rows, None, None, config)
-        Choices.of_plan(flags, choice).apply_to(args)
+        follow_plan(flags, choice)
         if card_bytes:
             torch.cuda.empty_cache()  # the plan has timed the card
             torch.cuda.reset_peak_memory_stats()

@@ -52,7 +52,7 @@ def read_rows(
         with suppress(TraceError):
             # Where weights are sharded, the plan is only an estimate.
             if plan and not (choice := plan(rows)).machine.sharded:
-                return choice.fits_device and choice.fits_host
+                return choice.has_room
         return True
 
     if is_unset and "row_limit" in signature(prepare).parameters and (resumed or not checkpoint):

@@ -20,13 +20,12 @@ from chunk_trl.errors import InputError, RunError
 from chunk_trl.hub.access import check_access
 from chunk_trl.hub.publish import publish, push_command
 from chunk_trl.launch.adapter import adapter_config, adjust_loss, adjust_trainer
-from chunk_trl.launch.choices import Choices
 from chunk_trl.launch.device import claim_device, device_warnings, free_optimizer, limit_fragmentation, release_memory
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.gate import Gate, keep_back_if_poor
 from chunk_trl.launch.output.folder import OutputFolder, Start
 from chunk_trl.launch.rows import read_rows
-from chunk_trl.launch.sizing import settle
+from chunk_trl.launch.sizing import follow_checkpoint, follow_plan, settle
 from chunk_trl.models.unused_packages import unused_packages_quiet
 from chunk_trl.planner.choice import Choice
 from chunk_trl.planner.job import gib
@@ -84,7 +83,7 @@ class Run:
             check_access(**vars(flags.hub))
         claim_device(flags.training)
         if self._start.checkpoint:
-            Choices.of_checkpoint(flags, self._start.checkpoint).apply_to(flags.training)
+            follow_checkpoint(flags, self._start.checkpoint)
         for warning in device_warnings(flags.training, flags.dtype):
             self._warn(warning)
         for note in self._start.notes:
@@ -135,7 +134,7 @@ class Run:
             self.say(f"\nplan       none, as this model cannot be traced ({error})")
             return None
         self.say(f"\n{plan.table()}")
-        if not plan.fits and choice.fits_device and choice.fits_host:
+        if not plan.fits and choice.has_room:
             raise InputError(
                 f"{plan.problem}. Train for at least {plan.chunk_num} steps (--max_steps, more epochs or a smaller "
                 f"batch){', or lower --chunk_num' * bool(choice.job.chunk_num)}."
@@ -149,7 +148,7 @@ class Run:
                 f"The run may write {gib(plan.disk_bytes)}, and {self._folder.path} has {gib(free)} free. "
                 "Free some space, or lower --save_total_limit."
             )
-        Choices.of_plan(self.flags, choice).apply_to(self.flags.training)
+        follow_plan(self.flags, choice)
         return plan
 
     def train(self, trainer: Trainer) -> None:

@@ -1,9 +1,10 @@
-"""From a recipe's flags and the model's config to the planner's choice, with no weights loaded."""
+"""Puts a recipe's flags to the planner, with no weights loaded, and writes its choice to the trainer's arguments."""
 
 import re
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,12 +19,13 @@ from chunk_trl.launch.source import MODEL_FLAG, Source, hub_options
 from chunk_trl.model_folder.source import loading
 from chunk_trl.models.own_class import AutoLanguageModel
 from chunk_trl.planner.advice import NF4_BITS
-from chunk_trl.planner.choice import Choice, choose
+from chunk_trl.planner.choice import Choice
 from chunk_trl.planner.job import Job, Machine
 from chunk_trl.planner.needs import GPU_RESERVE
-from chunk_trl.planner.placement import choose_streamed, outweighs_device, weights_fit
+from chunk_trl.planner.placement import OFFLOADED, Leeway, choose_within
 from chunk_trl.planner.plan import Plan
 from chunk_trl.trainers.arguments import AUTO
+from chunk_trl.trainers.checkpoints.files import saved_settings
 from chunk_trl.trainers.weight_streaming import obstacle, require_streamable, unsuited_method
 from chunk_trl.trainers.workload import describe_job, describe_machine
 
@@ -98,36 +100,50 @@ def job_of(
 
 
 def choose_for(flags: Flags, job: Job, machine: Machine) -> Choice:
-    """If the defaults do not fit, a step's rows go through one at a time, a CPU takes bf16, and weights stream."""
-    args = flags.training
-    # A sharding engine has read the batch size by now.
-    splits = job.batch.rows > 1 and not flags.given.keys() & BATCH_FLAGS[:2] and machine.engine in ("single", "ddp")
-    splits_held_out = BATCH_FLAGS[2] not in flags.given
-    # Dense training has no fp32 master to make bf16 weights safe.
-    narrows = not machine.on_gpu and "dtype" not in flags.given and (job.chunked or job.adapter is not None)
-    narrow = replace(job, dtype=torch.bfloat16) if narrows else job
-    stream = partial(choose_streamed, machine=machine, splits_batch=splits, splits_held_out=splits_held_out)
+    args, given = flags.training, flags.given.keys()
     if job.weights != DEVICE:
         unsuited = unsuited_method(quantized=bool(job.bits), chunked=job.chunked, adapter=job.adapter is not None)
         require_streamable(args, machine.engine, unsuited)
-        return stream(narrow if job.config.dtype == torch.bfloat16 else job)
-    may_stream = args.chunk_weights == AUTO and job.can_stream and not obstacle(args, machine.engine)
-    if may_stream and outweighs_device(narrow, machine):
-        return stream(narrow)
-    jobs = [job]
-    if splits:
-        held_out = job.held_out and (replace(job.held_out, rows=1) if splits_held_out else job.held_out)
-        jobs.append(replace(job.one_row_at_a_time(args.per_device_train_batch_size), held_out=held_out))
-    jobs += [replace(other, dtype=torch.bfloat16) for other in jobs if narrows]
-    tried = []
-    for other in jobs:
-        tried.append(choice := choose(other, machine))
-        if choice.fits:
-            return choice
-    has_room = any(each.fits_device and each.fits_host for each in tried)
-    if may_stream and not has_room and not weights_fit(narrow, machine):
-        return stream(narrow)
-    return tried[0] if tried[0].fits_device and tried[0].fits_host else choice
+    leeway = Leeway(
+        rows=0 if given & BATCH_FLAGS[:2] else args.per_device_train_batch_size,
+        held_out_batch=BATCH_FLAGS[2] not in given,
+        dtype="dtype" not in given,
+        streaming=args.chunk_weights == AUTO and not obstacle(args, machine.engine),
+    )
+    return choose_within(job, machine, leeway)
+
+
+def follow_plan(flags: Flags, choice: Choice) -> None:
+    args, job = flags.training, choice.job
+    args.activation_checkpointing = args.gradient_checkpointing = choice.checkpointing
+    args.chunk_weights, args.kept_weight_bytes = job.weights, job.kept_bytes
+    if flags.model.dtype not in ("auto", dtype := str(job.dtype).removeprefix("torch.")):
+        args.weights_dtype = dtype
+    if job.accumulation != args.gradient_accumulation_steps:
+        args.per_device_train_batch_size, args.gradient_accumulation_steps = job.batch.rows, job.accumulation
+        args.per_device_eval_batch_size = flags.given.get("per_device_eval_batch_size", job.batch.rows)
+    if job.checkpointing_options.get("offload"):
+        args.activation_checkpointing_kwargs = dict(job.checkpointing_options)
+    if args.chunk_tuning:
+        # The interval is left to the trainer, which has the same rule and, after packing, the exact steps.
+        args.chunk_num, args.chunk_state = choice.chunk_num, choice.state
+        args.chunk_batch_tokens, args.kept_layers = choice.batch_tokens, choice.kept_layers
+
+
+def follow_checkpoint(flags: Flags, checkpoint: Path) -> None:
+    """Take what the first start's plan chose. The chunks' settings come with the engine's own state."""
+    args, saved, given = flags.training, saved_settings(checkpoint), flags.given.keys()
+    if "dtype" not in given and saved.get("dtype") in {"float32", "bfloat16", "float16"} - {flags.model.dtype}:
+        args.weights_dtype = saved["dtype"]
+    if not given & CHECKPOINTING_FLAGS and saved.get("activation_checkpointing") is not None:
+        args.activation_checkpointing = args.gradient_checkpointing = saved["activation_checkpointing"]
+        if saved.get("offloads_activations"):
+            args.activation_checkpointing_kwargs = dict(OFFLOADED)
+    kept = ["chunk_weights", "kept_weight_bytes"] if args.chunk_weights == AUTO else []
+    if not given & BATCH_FLAGS[:2]:
+        kept += [name for name in BATCH_FLAGS if name not in given]
+    for name in saved.keys() & kept:
+        setattr(args, name, saved[name])
 
 
 def _read_config(flags: Flags) -> tuple[Any, PeftConfig | None]:

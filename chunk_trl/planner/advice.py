@@ -38,7 +38,7 @@ class Change:
 def changes_that_fit(choice: Choice) -> list[Change]:
     """Each is enough on its own. The one that costs least in quality comes first."""
     job, machine, can_checkpoint = choice.job, choice.machine, choice.sizes.can_checkpoint
-    if choice.fits_device and choice.fits_host:
+    if choice.has_room:
         return [Change(f"--max_steps {choice.chunk_num} or more", "a longer run", job)]
     single = (*_cheap_changes(job, can_checkpoint), *_streamed(job, machine))
     if found := [change for change in single if _fits(change.job, machine)]:

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from chunk_trl.chunking.assist.choice import FULL, AssistRank, depth_with
 from chunk_trl.chunking.streaming.units import DEVICE
 from chunk_trl.errors import InputError
@@ -29,6 +31,9 @@ ASSISTED_CHUNKS = 256
 # In a pass. The first leaves the assist a small share of the time. From the second on, even a fast card computes for
 # longer than streamed weights travel.
 ENOUGH_TOKENS, HIDING_TOKENS = 2048, 8192
+NEGLIGIBLE_SHARE = 0.12  # of the spare memory: cutting up less than this saves too little to be worth a trace
+UNTRACED_SHARE = 0.3  # of the spare memory, for the chunk of a model whose activations cannot be traced
+HELD_PER_WIDTH = 48  # at most so many hidden states does a layer hold for backward, for each token
 _GUIDED_PROBES = 4
 
 
@@ -86,6 +91,10 @@ class Choice:
         return self.host_bytes <= self.machine.host_bytes
 
     @property
+    def has_room(self) -> bool:
+        return self.fits_device and self.fits_host
+
+    @property
     def has_enough_steps(self) -> bool:
         """A user who sets both numbers may leave a cycle unfinished, and the full-rank assist needs none."""
         is_free = self.assist_rank == FULL or None not in (self.job.chunk_num, self.job.interval)
@@ -93,7 +102,7 @@ class Choice:
 
     @property
     def fits(self) -> bool:
-        return self.fits_device and self.fits_host and self.has_enough_steps
+        return self.has_room and self.has_enough_steps
 
     def changed(self, **fields: Any) -> "Choice":
         """With other values for fields of the job that the trace does not depend on, such as where weights rest."""
@@ -112,6 +121,35 @@ def wanted_rows(job: Job, tokens: int = ENOUGH_TOKENS) -> int:
         return job.batch_tokens and min(job.rows_per_step, max(1, job.batch_tokens // job.row_tokens))
     tokens = tokens if job.weights == DEVICE else HIDING_TOKENS
     return min(job.rows_per_step, max(job.batch.rows, tokens // job.row_tokens))
+
+
+def interval_for(job: Job, machine: Machine, sizes: needs.Sizes, chunk_num: int) -> int:
+    state, resting = job.state or AUTO_STATE, needs.resting_bytes(job, sizes)
+    paying = visits.paying_visit(chunk_num, state, resting, job.tokens_per_step, machine.on_gpu)
+    return job.interval or visits.visit_length(job.steps, chunk_num, paying)
+
+
+def state_is_negligible(machine: Machine, sizes: needs.Sizes) -> bool:
+    """Whether one chunk is sure to be the choice, so that no trace is needed."""
+    return _state_share(machine, sizes) <= NEGLIGIBLE_SHARE
+
+
+def activations_are_negligible(job: Job, machine: Machine, sizes: needs.Sizes, tokens: int) -> bool:
+    """Whether a pass of so many tokens is sure to fit with no layer recomputed."""
+    width = getattr(job.config.get_text_config(), "hidden_size", 0) if isinstance(job.config, PreTrainedConfig) else 0
+    held = 4 * HELD_PER_WIDTH * width * sizes.layers * (tokens or job.batch.rows * job.row_tokens)
+    return 0 < held <= NEGLIGIBLE_SHARE * needs.room_beside_weights(machine, sizes)
+
+
+def untraced_chunks(machine: Machine, sizes: needs.Sizes, *, assisted: bool) -> int:
+    """From the weights alone, for a model that cannot be traced. `assisted` is for the full-rank assist."""
+    needed = math.ceil(_state_share(machine, sizes) / UNTRACED_SHARE)
+    return max(min(MOST_CHUNKS, needed), min(sizes.trainable, ASSISTED_CHUNKS) if assisted and needed > 1 else 1)
+
+
+def _state_share(machine: Machine, sizes: needs.Sizes) -> float:
+    """What the whole model's master, gradient and Adam state would take of the memory that the weights leave."""
+    return 16 * sizes.trainable / max(1, needs.room_beside_weights(machine, sizes))
 
 
 def require_chunks(optimizer: str, weights: int, chunk_num: int | None) -> None:
@@ -237,13 +275,12 @@ def spare_bytes(choice: Choice, share: float) -> float:
 
 def _settled(job: Job, machine: Machine, sizes: needs.Sizes, peak: Peak, chunk_num: int, checkpointing: bool) -> Choice:
     parts, state = needs.device_parts(job, machine, sizes, peak, checkpointing), job.state or AUTO_STATE
-    paying = visits.paying_visit(chunk_num, state, needs.resting_bytes(job, sizes), job.tokens_per_step, machine.on_gpu)
     return Choice(
         job=job,
         machine=machine,
         sizes=sizes,
         chunk_num=chunk_num,
-        interval=job.interval or visits.visit_length(job.steps, chunk_num, paying),
+        interval=interval_for(job, machine, sizes, chunk_num),
         state=state,
         checkpointing=checkpointing,
         parts=parts,

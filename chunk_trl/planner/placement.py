@@ -1,7 +1,10 @@
-"""What `auto` means once weights stream: where they rest, how large a batch is, and how many layers stay."""
+"""What the planner does when the defaults do not fit: smaller batches, bf16 on a CPU, and weights that stream."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
 
 from chunk_trl.chunking.assist.choice import FULL
 from chunk_trl.chunking.streaming.units import CPU, DEVICE, DISK
@@ -22,6 +25,43 @@ from chunk_trl.planner.simulation.optimizers import fewest_chunks
 MOST_CHUNKS_FOR_SPEED = 64  # a larger batch is not worth more
 CHUNKS_BESIDE_KEPT_LAYERS = 32  # memory that would buy fewer goes to layers that stay
 OFFLOADED = {"offload": True}  # transformers' option
+
+
+@dataclass(frozen=True)
+class Leeway:
+    """What the user has left for the planner to change."""
+
+    rows: int = 0  # in a batch that may be split; 0 if it may not
+    held_out_batch: bool = False
+    dtype: bool = False
+    streaming: bool = False
+
+
+def choose_within(job: Job, machine: Machine, leeway: Leeway) -> Choice:
+    """The first that fits of: the job as it is, its rows one at a time, bf16 on a CPU, and streamed weights."""
+    # A sharding engine has read the batch size by now, and dense training has no fp32 master to make bf16 safe.
+    splits = bool(leeway.rows) and job.batch.rows > 1 and not machine.sharded
+    narrows = leeway.dtype and not machine.on_gpu and (job.chunked or job.adapter is not None)
+    narrow = replace(job, dtype=torch.bfloat16) if narrows else job
+    stream = partial(choose_streamed, machine=machine, splits_batch=splits, splits_held_out=leeway.held_out_batch)
+    if job.weights != DEVICE:
+        return stream(narrow if job.config.dtype == torch.bfloat16 else job)
+    may_stream = leeway.streaming and job.can_stream
+    if may_stream and outweighs_device(narrow, machine):
+        return stream(narrow)
+    jobs = [job]
+    if splits:
+        held_out = job.held_out and (replace(job.held_out, rows=1) if leeway.held_out_batch else job.held_out)
+        jobs.append(replace(job.one_row_at_a_time(leeway.rows), held_out=held_out))
+    jobs += [replace(other, dtype=torch.bfloat16) for other in jobs if narrows]
+    tried = []
+    for other in jobs:
+        tried.append(choice := choose(other, machine))
+        if choice.fits:
+            return choice
+    if may_stream and not any(each.has_room for each in tried) and not weights_fit(narrow, machine):
+        return stream(narrow)
+    return tried[0] if tried[0].has_room else choice
 
 
 def outweighs_device(job: Job, machine: Machine) -> bool:

@@ -63,7 +63,7 @@ class Plan:
         others = alternatives(choice.job, choice.machine) if compare else []
         changes, duration = [] if choice.fits else changes_that_fit(choice), None
         with suppress(TraceError):
-            duration = estimate(choice) if choice.fits_device and choice.fits_host else None
+            duration = estimate(choice) if choice.has_room else None
         return cls(
             fits=choice.fits,
             chunk_num=choice.chunk_num,

@@ -1,13 +1,11 @@
-"""Settles the `auto` chunk fields for a trainer whose model is loaded. A recipe has asked the planner before that."""
+"""Puts a trainer whose model is loaded to the planner, and makes its answer the engine's plan."""
 
-import math
 import warnings
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from chunk_trl.chunking.assist.choice import FULL, LEAST_DEPTH, AssistRank, assist_rank
 from chunk_trl.chunking.needed import is_adapter
@@ -21,8 +19,12 @@ from chunk_trl.planner.choice import (
     AUTO_STATE,
     MOST_CHUNKS,
     Choice,
+    activations_are_negligible,
     choose,
+    interval_for,
     require_chunks,
+    state_is_negligible,
+    untraced_chunks,
     wanted_rows,
 )
 from chunk_trl.planner.job import SHARDING_ENGINES, Job, Machine
@@ -38,9 +40,6 @@ from chunk_trl.trainers.workload import (
     suits_full_assist,
 )
 
-NEGLIGIBLE_SHARE = 0.12  # of the spare memory: cutting up less than this saves too little to be worth a trace
-UNTRACED_SHARE = 0.3  # of the spare memory, for the chunk of a model whose activations cannot be traced
-HELD_PER_WIDTH = 48  # at most so many hidden states does a layer hold for backward, for each token
 _FIELDS = {
     "chunk_num": "chunk_num",
     "chunk_update_interval": "interval",
@@ -56,37 +55,34 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in weights if weight.requires_grad and full_shape(weight).numel()}
 
 
-def count_chunks(trainer: Any) -> int:
-    args, weights = trainer.args, needs.sizes_of(trainer.model).trainable
-    optimizer = optimizer_name(args)
+def count_chunks(trainer: Trainer) -> int:
+    args, sizes = trainer.args, needs.sizes_of(trainer.model)
     if args.chunk_num != AUTO:
-        require_chunks(optimizer, weights, args.chunk_num)
+        require_chunks(optimizer_name(args), sizes.trainable, args.chunk_num)
         return args.chunk_num
-    least = fewest_chunks(optimizer, weights)
-    if is_adapter(trainer.model) or _state_share(trainer) <= NEGLIGIBLE_SHARE:
+    least = fewest_chunks(optimizer_name(args), sizes.trainable)
+    if is_adapter(trainer.model) or state_is_negligible(machine := _machine(trainer), sizes):
         return least
     if choice := _traced_choice(trainer):
         return choice.chunk_num
-    if choose_assist(trainer, ASSISTED_CHUNKS) == FULL and _state_share(trainer) > UNTRACED_SHARE:
-        least = max(least, min(weights, ASSISTED_CHUNKS))
-    return max(least, min(MOST_CHUNKS, math.ceil(_state_share(trainer) / UNTRACED_SHARE)))
+    return max(least, untraced_chunks(machine, sizes, assisted=choose_assist(trainer, ASSISTED_CHUNKS) == FULL))
 
 
-def choose_assist(trainer: Any, chunk_num: int) -> AssistRank:
+def choose_assist(trainer: Trainer, chunk_num: int) -> AssistRank:
     return _assist_rank(trainer.args, trainer.model, chunk_num, _suits_full_assist(trainer))
 
 
-def _suits_full_assist(trainer: Any) -> bool:
+def _suits_full_assist(trainer: Trainer) -> bool:
     return suits_full_assist(trainer.args, trainer.optimizer_cls_and_kwargs)
 
 
-def plan_chunks(trainer: Any, steps: int) -> ChunkPlan:
+def plan_chunks(trainer: Trainer, steps: int) -> ChunkPlan:
     args, sizes = trainer.args, needs.sizes_of(trainer.model)
     chunk_num, interval, weights = count_chunks(trainer), args.chunk_update_interval, sizes.trainable
     if chunk_num > weights:
         raise InputError(f"chunk_num is {chunk_num:,}, but only {weights:,} weights are trainable; lower it.")
     choice = _traced_choice(trainer) if args.chunk_num == AUTO and chunk_num > 1 else None
-    if choice and not (choice.fits_device and choice.fits_host):
+    if choice and not choice.has_room:
         raise RunError(f"{Plan.of(choice).verdict()}\nTo train all the same, set chunk_num to a number.")
     rank = choose_assist(trainer, chunk_num)
     if steps < chunk_num and rank != FULL and AUTO in (args.chunk_num, interval):
@@ -95,11 +91,10 @@ def plan_chunks(trainer: Any, steps: int) -> ChunkPlan:
             f"{chunk_num} chunks {source}, and each needs a step, but the run has only {steps}. Train for at least "
             f"{chunk_num} steps (max_steps, more epochs or a smaller batch), or set chunk_num to {steps} or less."
         )
-    state, paying = AUTO_STATE if args.chunk_state == AUTO else args.chunk_state, 1
-    if state != "reset" and interval == AUTO:
-        job = _job(trainer)
-        resting, on_gpu = needs.resting_bytes(job, sizes), args.device.type == "cuda"
-        paying = visits.paying_visit(chunk_num, state, resting, job.tokens_per_step, on_gpu)
+    if interval == AUTO:
+        interval = visits.usual_visit(steps, chunk_num)
+        if args.chunk_state not in (AUTO, AUTO_STATE):  # only then does it depend on the data
+            interval = interval_for(replace(_job(trainer), steps=steps), _machine(trainer), sizes, chunk_num)
     if (args.chunk_assist_rank == FULL or args.chunk_depth not in (AUTO, LEAST_DEPTH)) and rank not in (FULL, 0):
         warnings.warn(
             f"The full-rank assist does not work under {asked_engine(args, args.world_size)}, which keeps its own "
@@ -108,10 +103,10 @@ def plan_chunks(trainer: Any, steps: int) -> ChunkPlan:
         )
     plan = ChunkPlan(
         chunk_num=chunk_num,
-        interval=visits.visit_length(steps, chunk_num, paying) if interval == AUTO else interval,
+        interval=interval,
         strategy=args.chunk_strategy,
         order=args.chunk_order,
-        state=state,
+        state=AUTO_STATE if args.chunk_state == AUTO else args.chunk_state,
         assist_rank=rank,
         seed=args.seed,
         steps=steps,
@@ -121,7 +116,7 @@ def plan_chunks(trainer: Any, steps: int) -> ChunkPlan:
     return _with_passes(trainer, plan)
 
 
-def _with_passes(trainer: Any, plan: ChunkPlan) -> ChunkPlan:
+def _with_passes(trainer: Trainer, plan: ChunkPlan) -> ChunkPlan:
     """The full-rank assist's depth, the most tokens in a pass, and the layers that are not recomputed."""
     if plan.assist_rank != FULL:
         return plan
@@ -130,9 +125,7 @@ def _with_passes(trainer: Any, plan: ChunkPlan) -> ChunkPlan:
     if args.kept_layers is not None:  # a recipe has planned
         return replace(plan, batch_tokens=job.batch_tokens or 0, kept_layers=args.kept_layers)
     tokens = job.batch_tokens or wanted_rows(job) * job.row_tokens
-    width = getattr(job.config.get_text_config(), "hidden_size", 0) if isinstance(job.config, PreTrainedConfig) else 0
-    held = 4 * HELD_PER_WIDTH * width * sizes.layers * (tokens or job.batch.rows * job.row_tokens)
-    if width and held <= NEGLIGIBLE_SHARE * needs.room_beside_weights(_machine(trainer), sizes):
+    if activations_are_negligible(job, _machine(trainer), sizes, tokens):
         return replace(plan, batch_tokens=tokens, kept_layers=sizes.layers * _may_keep_layers(args))
     is_settled = tokens <= job.row_tokens and not _may_keep_layers(args)
     if not is_settled and (choice := _traced_choice(trainer)):
@@ -140,22 +133,16 @@ def _with_passes(trainer: Any, plan: ChunkPlan) -> ChunkPlan:
     return replace(plan, batch_tokens=job.batch_tokens or min(tokens, job.batch.rows * job.row_tokens))
 
 
-def _may_keep_layers(args: Any) -> bool:
+def _may_keep_layers(args: TrainingArguments) -> bool:
     """TRL's default is to recompute every layer. A card's memory has no other use, where a host's has."""
     return args.checkpointing_is_unset and args.device.type == "cuda"
 
 
-def _state_share(trainer: Any) -> float:
-    """What the whole model's master, gradient and Adam state would take of the memory that the weights leave."""
-    machine, sizes = _machine(trainer), needs.sizes_of(trainer.model)
-    return 16 * sizes.trainable / max(1, needs.room_beside_weights(machine, sizes))
-
-
-def _machine(trainer: Any) -> Machine:
+def _machine(trainer: Trainer) -> Machine:
     return describe_machine(trainer.args, trainer.model, getattr(trainer, "ref_model", None))
 
 
-def _job(trainer: Any) -> Job:
+def _job(trainer: Trainer) -> Job:
     args, config = trainer.args, getattr(trainer.model, "config", None)
     # Only a stream without max_steps has no length, and the stock trainer has its own words for that.
     with suppress(InputError):
@@ -163,7 +150,7 @@ def _job(trainer: Any) -> Job:
     return describe_job(args, config, trainer.train_dataset, trainer.eval_dataset, args.world_size, MOST_CHUNKS)
 
 
-def _traced_choice(trainer: Any) -> Choice | None:
+def _traced_choice(trainer: Trainer) -> Choice | None:
     """Of a weightless twin of the trainer's model. It is asked for more than once, so the trainer keeps it."""
     model = trainer.model
     if not isinstance(model, PreTrainedModel):
@@ -188,7 +175,7 @@ def _traced_choice(trainer: Any) -> Choice | None:
     return trainer._traced[1]
 
 
-def resumed_plan(trainer: Any, steps: int, snapshot: Snapshot) -> ChunkPlan:
+def resumed_plan(trainer: Trainer, steps: int, snapshot: Snapshot) -> ChunkPlan:
     """The checkpoint's own plan, whatever `auto` would mean on this machine."""
     args, model, plan = trainer.args, trainer.model, replace(snapshot.plan, steps=steps)
     shapes = {name: list(full_shape(weight)) for name, weight in trainable(model).items()}
@@ -221,7 +208,7 @@ def resumed_plan(trainer: Any, steps: int, snapshot: Snapshot) -> ChunkPlan:
     return replace(plan, **changes, kept_layers=plan.kept_layers * args.checkpointing_is_unset)
 
 
-def _assist_rank(args: Any, model: nn.Module, chunk_num: int, suits_full: bool) -> AssistRank:
+def _assist_rank(args: TrainingArguments, model: nn.Module, chunk_num: int, suits_full: bool) -> AssistRank:
     sharded = asked_engine(args, args.world_size) in SHARDING_ENGINES
     return assist_rank(
         args.chunk_assist_rank, chunk_num, adapter=is_adapter(model), sharded=sharded, suits_full=suits_full
