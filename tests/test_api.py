@@ -17,7 +17,7 @@ from datasets import Dataset, DatasetDict
 from tqdm import tqdm
 from transformers import TrainerCallback
 
-from chunk_trl import cli, evaluate_model, export_gguf, inspect_data, plan_run, run_recipe
+from chunk_trl import cli, evaluate_model, export_gguf, inspect_data, objectives, plan_run, run_recipe
 from chunk_trl.data import DataArguments, prepare_sft
 from chunk_trl.errors import InputError
 from tests.launch.runs import write_rows
@@ -90,6 +90,23 @@ def test_prepare_takes_a_dataset_its_splits_or_a_stream():
     assert stream.inspection.train_rows is None and next(iter(stream.train)) in list(split.train)
     with pytest.raises(InputError, match=r"^Dataset \w+, row 2: "):
         prepared(Dataset.from_list([ALPACA[0] | {"history": "[]"}, ALPACA[1] | {"history": "[[1"}]))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("name", ["sft", "dpo"])
+def test_a_trainer_reads_alpaca_rows_as_its_recipe_does(flags, name, stream):
+    objective, rows = objectives.get(name), TRAIN
+    if name == "dpo":
+        rows = rows.rename_column("output", "chosen").add_column("rejected", ["Nope"] * len(rows))
+    args = objective.config(flags["output_dir"], use_cpu=True, max_steps=1, max_length=128, report_to=[])
+    given = rows.to_iterable_dataset() if stream else rows
+    trainer = objective.trainer(flags["model_name_or_path"], args=args, train_dataset=given, eval_dataset=rows.take(2))
+    expected = inspect_data(
+        **flags | {"task": name, "dataset_name": rows, "show": 16, "eval_dataset_name": None}
+    ).examples
+    assert [{key: row[key] for key in expected[0]} for row in trainer.train_dataset] == expected
+    assert len(trainer.eval_dataset) == 2 and "### Assistant" in trainer.processing_class.chat_template
+    assert trainer.train().global_step == 1
 
 
 def test_a_task_takes_datasets_too(tmp_path):

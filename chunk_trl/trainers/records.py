@@ -1,11 +1,15 @@
 """`Records`: what a saved model carries beside its weights: its fingerprint, and digests of its training rows."""
 
+import warnings
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
+from trl import DatasetMixtureConfig
 
+from chunk_trl.data import PreparedData
 from chunk_trl.data.arguments import DataArguments
 from chunk_trl.data.layouts.reader import SampleReader
 from chunk_trl.data.readers.columnar import read_dataset
@@ -29,6 +33,7 @@ class Records(_Trainer):
     """
 
     _trained_rows: TrainedRows | None = None
+    _read: PreparedData | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # TRL replaces the rows by their tokens.
@@ -36,6 +41,17 @@ class Records(_Trainer):
         self._unrecorded = given if isinstance(given, Dataset) else None
         self.fingerprinter = Fingerprinter()
         super().__init__(*args, **kwargs)
+        if self._read:
+            self._read.configure(self.model, self.args)
+
+    def _read_layout(self, prepare: Callable[..., PreparedData], rows: Any, tokenizer: Any, **settings: Any) -> Any:
+        """Tokenize, as the recipe does, rows in a layout that TRL does not know."""
+        all_rows = DatasetMixtureConfig(test_split_size=0)
+        data = prepare(DataArguments(dataset_name=rows), tokenizer, mixture=all_rows, **settings)
+        for warning in data.inspection.warnings:
+            warnings.warn(warning, stacklevel=1)
+        self._read = self._read or data  # the training rows come first
+        return data.train
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.args.should_save:

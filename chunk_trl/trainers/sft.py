@@ -7,6 +7,7 @@ from transformers import TrainingArguments
 from trl import SFTConfig, SFTTrainer
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
+from chunk_trl.data import prepare_sft, sft_settings
 from chunk_trl.models.packed_rows import keeps_rows_apart
 from chunk_trl.planner.objective import SFT
 from chunk_trl.trainers.arguments import ChunkArguments, as_config
@@ -15,6 +16,7 @@ from chunk_trl.trainers.mixin import ChunkUpdateMixin
 from chunk_trl.trainers.streams import EndlessStream
 from chunk_trl.trainers.token_batches import Batch, Layout, Sequences
 
+_TRL_COLUMNS = ("input_ids", "messages", "conversations")
 _PLAIN_INPUTS = {
     *("input_ids", "labels", "attention_mask", "position_ids"),
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),  # of packed rows
@@ -29,6 +31,8 @@ class ChunkSFTConfig(ChunkArguments, SFTConfig):
 class ChunkSFTTrainer(ChunkUpdateMixin, EndlessStream, SFTTrainer):
     """TRL's `SFTTrainer`, training every weight one chunk at a time.
 
+    Its arguments are TRL's. Rows in a layout that TRL does not know, such as Alpaca's, are read as the recipe does.
+
     ```python
     trainer = ChunkSFTTrainer("HuggingFaceTB/SmolLM2-135M", ChunkSFTConfig("out", chunk_num=8), train_dataset=rows)
     trainer.train()
@@ -40,6 +44,15 @@ class ChunkSFTTrainer(ChunkUpdateMixin, EndlessStream, SFTTrainer):
         if not (isinstance(args, ChunkArguments) and isinstance(args, SFTConfig)):
             args = as_config(args, ChunkSFTConfig, model, "SFT")
         super().__init__(model, args, *others, **kwargs)
+
+    def _prepare_dataset(
+        self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
+    ) -> Any:
+        columns = set(next(iter(dataset), ()))
+        known = columns & {*_TRL_COLUMNS, args.dataset_text_field} or columns >= {"prompt", "completion"}
+        if columns and not (known or formatting_func):
+            dataset = self._read_layout(prepare_sft, dataset, self._tokenizer, **sft_settings(args))
+        return super()._prepare_dataset(dataset, processing_class, args, packing, formatting_func, dataset_name)
 
     def _token_layout(self) -> Layout | None:
         collator = self.data_collator

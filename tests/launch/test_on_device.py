@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from chunk_trl import ChunkDPOConfig, ChunkDPOTrainer, ChunkSFTConfig, ChunkSFTTrainer, cli
 from chunk_trl.artifacts.check import observe
 from chunk_trl.launch import run
+from chunk_trl.trainers import fingerprinting
 
 ANY_DEVICE = "--use_cpu false"
 

@@ -31,7 +31,7 @@ _SHAPES: dict[str, _Parts] = {
 FORMATS = tuple(_SHAPES)
 # These count only where no layout with answers fits: many data sets carry them as extras.
 _LAST_RESORTS = ("preference", "tokens", "text", "gemini")
-_PAIR_PROMPTS = ("prompt", "instruction", *_CHAT, "question", "query", "input")
+PAIR_PROMPTS = ("prompt", "instruction", *_CHAT, "question", "query", "input")
 
 _OF_A_CHAT: _Parts = {
     "system": ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction"),
@@ -138,7 +138,7 @@ def _fits(name: str, present: set[str], shape: _Parts | None = None) -> list[Lay
     shape = shape or _SHAPES[name]
     choices = product(*([(part, column) for column in names if column in present] for part, names in shape.items()))
     layouts = [Layout(name, choice) for choice in choices]
-    prompts = [column for column in _PAIR_PROMPTS if column in present and column not in shape.get("chosen", ())]
+    prompts = [column for column in PAIR_PROMPTS if column in present and column not in shape.get("chosen", ())]
     if name == "preference" and prompts:
         return [Layout(name, (("prompt", prompts[0]), *layout.required)) for layout in layouts]
     if name == "question_answer":

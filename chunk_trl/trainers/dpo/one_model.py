@@ -18,6 +18,8 @@ from trl import DPOTrainer
 from trl.models import prepare_deepspeed
 
 from chunk_trl.chunking.gradients.trl_head import use_sliced_head
+from chunk_trl.data import dpo_settings, prepare_dpo
+from chunk_trl.data.layouts.columns import PAIR_PROMPTS
 from chunk_trl.errors import InputError
 from chunk_trl.trainers.dpo.pair_checks import drop_useless_pairs
 from chunk_trl.trainers.dpo.reference import Reference, digest_weights, pairs_in
@@ -153,12 +155,12 @@ class _TableDPOTrainer(DPOTrainer):
         if first is None:
             raise InputError(f"The {dataset_name} data holds no pair.")
         if not first.keys() >= _TOKEN_COLUMNS:
-            if not first.keys() >= {"chosen", "rejected"}:
-                raise InputError(
-                    f"The {dataset_name} data has the columns {', '.join(first)}, and DPO needs chosen and rejected. "
-                    "chunk_trl.data.prepare_dpo reads other layouts."
-                )
-            dataset = super()._prepare_dataset(dataset, processing_class, args, dataset_name)
+            # TRL would take a prompt under another name, such as `instruction`, for no prompt at all.
+            has_other_prompt = "prompt" not in first and not first.keys().isdisjoint(PAIR_PROMPTS)
+            if has_other_prompt or not first.keys() >= {"chosen", "rejected"}:
+                dataset = self._read_layout(prepare_dpo, dataset, self._tokenizer, **dpo_settings(args))
+            else:
+                dataset = super()._prepare_dataset(dataset, processing_class, args, dataset_name)
         return drop_useless_pairs(dataset, dataset_name, count, args.max_length, args.truncation_mode == "keep_end")
 
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
