@@ -17,7 +17,9 @@ _GROUPS = {
         "model_name_or_path NAME, dataset_name DATA, eval_dataset_name DATA, column_map YOURS=OURS..., skip_bad_rows, "
         "max_length N"
     ),
-    "Method": "chunk_num N|auto, chunk_assist_rank N|full|auto, peft_type NAME, lora_r N, load_in_4bit",
+    "Method": (
+        "chunk_num N|auto, chunk_depth SHARE, chunk_assist_rank N|full|auto, peft_type NAME, lora_r N, load_in_4bit"
+    ),
     "Steps": (
         "num_train_epochs N, max_steps N, learning_rate RATE, per_device_train_batch_size N, "
         "gradient_accumulation_steps N, early_stopping_patience N, seed N"
