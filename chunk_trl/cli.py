@@ -78,7 +78,7 @@ def _dispatch(argv: list[str]) -> int | None:
         print(short_help(f"chunk-trl {name}"))
         sys.exit(0)  # as argparse does
     import_module("chunk_trl.curlora")  # registers it with PEFT
-    with import_module("chunk_trl.models.unused_packages").unused_packages_quiet():
+    with import_module("chunk_trl.models.unasked").unused_packages_quiet():
         if name in _COMMANDS:
             return import_module(f"chunk_trl.commands.{name}").main(rest)
         import_module("chunk_trl.api.recipe").run(name, rest)

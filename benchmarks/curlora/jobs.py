@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from chunk_trl.models.adapters.bitsandbytes_internals import prevent_repacking
+from chunk_trl.models.adapters.internals import prevent_repacking
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 Row = tuple[list[int], list[int]]  # the prompt's tokens, and the completion's, which are scored

@@ -127,10 +127,10 @@ def build_trainer(trial: Trial, rows: list[Row], output_dir: str) -> SFTTrainer:
     parts = {"train_dataset": Dataset.from_list(rows), "processing_class": job.tokenizer()}
     if trial.method in ("chunks", "widened", "curlora"):
         from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer, CURLoRAConfig
-        from chunk_trl.models import widening
+        from chunk_trl.models import precision
 
         if trial.method == "widened":
-            model, widening.cpu_has_bf16 = model.bfloat16(), lambda: False
+            model, precision.cpu_has_bf16 = model.bfloat16(), lambda: False
         if trial.method == "curlora":
             parts["peft_config"] = CURLoRAConfig(task_type="CAUSAL_LM")
         return ChunkSFTTrainer(model, ChunkSFTConfig(**settings), **parts)

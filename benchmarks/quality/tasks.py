@@ -44,7 +44,7 @@ from transformers import Trainer
 from chunk_trl import cli
 from chunk_trl.chunking.assist.low_rank import HEAD_GAIN, LARGEST_HEAD_RATE
 from chunk_trl.data.readers.records import Reading
-from chunk_trl.models.task_head import task_head
+from chunk_trl.models.heads import task_head
 from chunk_trl.tasks.answers import answer_scores
 from chunk_trl.tasks.generation import text_scores
 from chunk_trl.tasks.readers.conll import read_conll

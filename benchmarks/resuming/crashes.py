@@ -24,8 +24,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from chunk_trl import cli
-from chunk_trl.trainers.checkpoints.files import STAGING, list_checkpoints
-from chunk_trl.trainers.checkpoints.validation import find_flaw
+from chunk_trl.trainers.checkpoints.files import STAGING, find_flaw, list_checkpoints
 
 SETTINGS = {
     "reset, bf16": "--chunk_state reset --dtype bfloat16",

@@ -14,7 +14,7 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 
 from chunk_trl.console import bars_only_on_a_screen
 from chunk_trl.launch.device import release_memory
-from chunk_trl.models.unused_packages import unused_packages_quiet
+from chunk_trl.models.unasked import unused_packages_quiet
 
 
 class Result(SimpleNamespace):

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from chunk_trl.models.precision import fp32_products
 from chunk_trl.models.split_weights import is_partitioned
-from chunk_trl.models.widening import fp32_products
 
 
 class _FirstUses(TorchFunctionMode):

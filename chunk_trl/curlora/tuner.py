@@ -15,10 +15,8 @@ from chunk_trl.curlora.config import CURLoRAConfig
 from chunk_trl.curlora.export import split_factors
 from chunk_trl.curlora.layer import CURLoRALayer, CURLoRALinear, holder, weight_shape
 from chunk_trl.errors import InputError
-from chunk_trl.models.adapters.bitsandbytes_internals import prevent_repacking, was_conv1d
-from chunk_trl.models.adapters.experts import fused_weights
-from chunk_trl.models.adapters.peft_internals import is_target
-from chunk_trl.models.adapters.targets import ALL_LINEAR, is_bypassed, linear_layers
+from chunk_trl.models.adapters.internals import is_target, prevent_repacking, was_conv1d
+from chunk_trl.models.adapters.targets import ALL_LINEAR, fused_weights, is_bypassed, linear_layers
 from chunk_trl.models.split_weights import is_partitioned
 from chunk_trl.models.towers import lies_in, towers
 

@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.errors import RunError
 from chunk_trl.models.adapted import unwrapped
-from chunk_trl.models.widening import fp32_products
+from chunk_trl.models.precision import fp32_products
 
 _POSITIONS_IN_FP32 = 256
 _BATCH_TOKENS = 8192  # of prompts, padding included

@@ -1,7 +1,11 @@
-"""The model card. It holds no date, so that pushing the same model twice makes no second commit."""
+"""The model card, and what the base's licence asks of a model made from it: its files, and for some, a name.
+
+The card holds no date, so that pushing the same model twice makes no second commit."""
 
 import math
 import re
+import shutil
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -63,6 +67,9 @@ print([(token, model.config.id2label[tag]) for token, tag in zip(inputs.tokens()
 print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : output.end_logits.argmax() + 1]))""",
     ),
 }
+_NAME_RULE = re.compile(r"""include\W+(\w[\w .]{0,20}?)\W+at the beginning of any such AI model name""")
+# For a base whose card names its licence, and whose repo does not hold the text.
+_NAME_PREFIXES = {"llama3": "Llama 3", **dict.fromkeys(("llama3.1", "llama3.2", "llama3.3", "llama4"), "Llama")}
 
 
 def inline(value: Any) -> str:
@@ -278,3 +285,37 @@ def write_card(facts: Facts, check: CheckResult, repo_id: str, revision: str | N
         for sample in check.samples:
             parts += ["Prompt:", block(sample["prompt"]), "Answer:", block(sample["answer"])]
     return Card(_metadata(facts), parts, warnings)
+
+
+def add_licence_files(base: dict[str, Any], staged: Path) -> None:
+    """Fetch those of the base's that the model's folder lacks. `base` is as a fingerprint describes it."""
+    if not base["name"]:
+        return
+    with suppress(InputError):  # A base that is out of reach leaves the card without a licence, which is warned of.
+        source = find_base(base["name"], base["revision"])
+        for name in files.LICENCES:
+            if not (staged / name).exists() and (path := source.file(name)):
+                shutil.copyfile(path, staged / name)
+
+
+def name_prefix(base: dict[str, Any], staged: Path) -> str | None:
+    """The words that the licence wants a derived model's name to begin with."""
+    for path in (staged / name for name in files.LICENCES):
+        if path.is_file() and (rule := _NAME_RULE.search(" ".join(path.read_text("utf-8", "replace").split()))):
+            return rule[1]
+    named = (str(base["licence"].get(key)) for key in ("license", "license_name"))
+    return next((_NAME_PREFIXES[name] for name in named if name in _NAME_PREFIXES), None)
+
+
+def name_warning(prefix: str | None, repo_id: str) -> str | None:
+    name = repo_id.rpartition("/")[2]
+    if prefix is None or _letters(name).startswith(_letters(prefix)):
+        return None
+    return (
+        f'the licence of the base asks that the name of a model made from it begin with "{prefix}" if it is shared, '
+        f"and {name} does not; {prefix.replace(' ', '-')}-{name} would."
+    )
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))

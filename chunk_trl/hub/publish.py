@@ -1,4 +1,4 @@
-"""The gate to the Hub: merge if needed, check, write the card, and upload in one commit."""
+"""The gate to the Hub: merge if needed, check, make any GGUF files, write the card, and upload in one commit."""
 
 import os
 import shlex
@@ -13,18 +13,60 @@ from huggingface_hub import HfApi, ModelCard
 from chunk_trl.artifacts.check.check_model import MAX_NEW_TOKENS, CheckResult, Sampling, examine
 from chunk_trl.artifacts.figures import figures_for_card
 from chunk_trl.artifacts.fingerprint.probe import dtype_name
+from chunk_trl.artifacts.gguf import modelfile
+from chunk_trl.artifacts.gguf.divergence import parse_type
+from chunk_trl.artifacts.gguf.export import Checked, Conversion
+from chunk_trl.artifacts.gguf.programs import LlamaCpp, find_llama_cpp
 from chunk_trl.artifacts.merge.merge_adapter import merge_adapter, parse_dtype
+from chunk_trl.artifacts.saved import SavedModel, find_model
 from chunk_trl.artifacts.staging import stage, staged_files
 from chunk_trl.console import escape_unencodable
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.hub import card, licence
+from chunk_trl.hub import card
 from chunk_trl.hub.access import find_token, validate_id
 from chunk_trl.hub.card_edits import Card, EarlierCard, Sent, card_text
 from chunk_trl.hub.contents import HUB_ERRORS, LocalFile, Remote, explain, find_repo, status_of, with_retries
 from chunk_trl.hub.upload import Changes, GGUFRows, Upload, parse_old_exports, plan_changes, refuse_public
-from chunk_trl.hub.with_gguf import want_gguf
 from chunk_trl.model_folder import files
 from chunk_trl.model_folder.atomic import scratch_beside
+
+
+@dataclass(frozen=True)
+class WantedGGUF:
+    types: list[str]
+    tools: LlamaCpp
+    source: SavedModel
+
+    def add_to(self, staged: Path, repo_id: str, check: CheckResult, limit: int) -> dict[str, Checked]:
+        """Each file's result, by its name in the repo. A file that fails is never sent, not even with --force."""
+        name, results = repo_id.rpartition("/")[2], {}
+        conversion = Conversion(self.tools, self.source, staged, staged.parent)
+        for type_ in self.types:
+            file = staged / f"{name}-{type_}.gguf"
+            results[file.name] = checked = conversion.make(type_, file, check, limit)
+            print(f"\n{file.name}\n{checked.check}")
+            if failures := checked.check.failures:
+                raise RunError(
+                    f"Nothing was sent to {repo_id}, because the {type_} file failed its check in llama.cpp "
+                    f"({failures[0].name}: {failures[0].detail}). {failures[0].cause} Or push without --gguf {type_}."
+                )
+        first = next(iter(results))
+        tower = f"mmproj-{name}.gguf"
+        has_tower = conversion.make_tower(staged / tower, staged / first)
+        conversion.make_modelfile(staged / modelfile.NAME, *([first, tower] if has_tower else [first]))
+        for note in conversion.notes:
+            print(note)
+        return results
+
+
+def want_gguf(folder: Path, types: str | Sequence[str], llama_cpp: str | os.PathLike[str] | None) -> WantedGGUF | None:
+    """Refuses now whatever would stop the export later."""
+    if not types:
+        return None
+    parsed = [parse_type(name, "--gguf") for name in ([types] if isinstance(types, str) else types)]
+    wanted = WantedGGUF(list(dict.fromkeys(parsed)), find_llama_cpp(llama_cpp), find_model(folder))
+    wanted.source.config()
+    return wanted
 
 
 @dataclass(frozen=True)
@@ -88,7 +130,7 @@ def _warn(facts: card.Facts, repo_id: str) -> None:
         print(f"Warning: {objection}. The card says so at its top.")
     if facts.lacks_licence:
         print("Warning: the base's licence could not be read, so the card names none.")
-    if warning := licence.name_warning(facts.name_prefix, repo_id):
+    if warning := card.name_warning(facts.name_prefix, repo_id):
         print(f"Warning: {warning}")
 
 
@@ -150,8 +192,8 @@ def publish(
             folder = merged.folder
         stage(folder, scratch / "staged")
         facts = card.gather(folder)
-        licence.add_licence_files(facts.base, scratch / "staged")
-        facts = replace(facts, name_prefix=licence.name_prefix(facts.base, scratch / "staged"))
+        card.add_licence_files(facts.base, scratch / "staged")
+        facts = replace(facts, name_prefix=card.name_prefix(facts.base, scratch / "staged"))
         check = examine(scratch / "staged", sampling)
         print(check)
         if not check.passed and not force:

@@ -10,7 +10,7 @@ from trl import ModelConfig
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.parser import suggestion
-from chunk_trl.models.freezing import freeze_layers
+from chunk_trl.models.towers import freeze_layers
 from chunk_trl.trainers.callbacks.adalora import adalora_settings, keep_penalty_out_of_loss, schedule_ranks
 
 # Flag -> the names that PEFT's methods give that setting.

@@ -16,7 +16,7 @@ from transformers import enable_full_determinism
 
 from chunk_trl.chunking.streaming.stream import stream_of
 from chunk_trl.model_folder.mapped_pages import LARGE_BYTES
-from chunk_trl.models.widening import cpu_has_bf16
+from chunk_trl.models.precision import cpu_has_bf16
 from chunk_trl.planner.host import cgroup_limits, host_memory
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")

@@ -18,11 +18,11 @@ from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.source import MODEL_FLAG, Source
 from chunk_trl.model_folder.source import loading
 from chunk_trl.models import own_class
-from chunk_trl.models.adapters.bitsandbytes_internals import prevent_repacking
-from chunk_trl.models.hub_kernels import without_hub_kernels
+from chunk_trl.models.adapters.internals import prevent_repacking
 from chunk_trl.models.new_tokens import new_tokens, start_rows
 from chunk_trl.models.precision import autocast_dtype
 from chunk_trl.models.towers import freeze_towers, towers
+from chunk_trl.models.unasked import without_hub_kernels
 from chunk_trl.trainers.checkpoints.trained_parts import is_of_text_class
 from chunk_trl.trainers.weight_streaming import building_for
 

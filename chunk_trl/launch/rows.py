@@ -18,11 +18,10 @@ from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.source import Source
 from chunk_trl.model_folder.files import is_adapter
 from chunk_trl.models.new_tokens import new_tokens
-from chunk_trl.models.random_init import context_length
+from chunk_trl.models.own_class import context_length
 from chunk_trl.planner.choice import Choice
 from chunk_trl.planner.trace import TraceError
-from chunk_trl.trainers.checkpoints.files import saved_settings
-from chunk_trl.trainers.checkpoints.manifest import saved_run
+from chunk_trl.trainers.checkpoints.files import saved_run, saved_settings
 
 
 def read_rows(

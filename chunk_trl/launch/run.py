@@ -14,7 +14,7 @@ from transformers.integrations import get_available_reporting_integrations
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
 from chunk_trl import objectives
-from chunk_trl.artifacts.mergeable import require_mergeable
+from chunk_trl.artifacts.saving import require_mergeable
 from chunk_trl.data import PreparedData
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.hub.access import check_access
@@ -26,7 +26,7 @@ from chunk_trl.launch.gate import Gate, keep_back_if_poor
 from chunk_trl.launch.output.folder import OutputFolder, Start
 from chunk_trl.launch.rows import read_rows
 from chunk_trl.launch.sizing import follow_checkpoint, follow_plan, settle
-from chunk_trl.models.unused_packages import unused_packages_quiet
+from chunk_trl.models.unasked import unused_packages_quiet
 from chunk_trl.planner.choice import Choice
 from chunk_trl.planner.job import gib
 from chunk_trl.planner.plan import Plan
@@ -36,8 +36,7 @@ from chunk_trl.reporting.meter import Meter
 from chunk_trl.reporting.progress import Progress, banner, summary
 from chunk_trl.reporting.report import SCORES, last_scores, write_report, write_scores
 from chunk_trl.trainers.callbacks.held_out import HeldOutChecks
-from chunk_trl.trainers.checkpoints.files import saved_settings
-from chunk_trl.trainers.checkpoints.validation import require_same_model
+from chunk_trl.trainers.checkpoints.files import require_same_model, saved_settings
 from chunk_trl.trainers.distributed.parallel import splits_weights
 from chunk_trl.trainers.fingerprinting import Fingerprinter
 

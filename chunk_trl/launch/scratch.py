@@ -8,7 +8,7 @@ from chunk_trl.launch.adapter import method_name
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.source import MODEL_FLAG, hub_options
 from chunk_trl.model_folder.source import loading, pretrained_name
-from chunk_trl.models.random_init import random_model, require_context, scratch_config
+from chunk_trl.models.own_class import random_model, require_context, scratch_config
 from chunk_trl.trainers.weight_streaming import building_for
 
 

@@ -27,7 +27,7 @@ from chunk_trl.launch.source import Source, hub_options
 from chunk_trl.model_folder.files import FINGERPRINT, read_json
 from chunk_trl.models.adapted import unwrapped
 from chunk_trl.models.adapters.targets import aim_adapter
-from chunk_trl.models.task_head import task_head
+from chunk_trl.models.heads import task_head
 from chunk_trl.tasks.labels import has_names
 from chunk_trl.tasks.sequences import SequenceTask
 from chunk_trl.tasks.task import Frame, Task

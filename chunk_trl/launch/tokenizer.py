@@ -12,9 +12,9 @@ from transformers.utils import cached_file
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.source import MODEL_FLAG, Source, hub_options
-from chunk_trl.model_folder.companions import PROCESSOR_TEMPLATE
 from chunk_trl.model_folder.files import read_json
 from chunk_trl.model_folder.source import loading, pretrained_name
+from chunk_trl.models.carry_over import PROCESSOR_TEMPLATE
 from chunk_trl.models.new_tokens import add_tokens
 
 _FILE_NAME = re.compile(r".+\.(txt|json|csv|tsv)", re.IGNORECASE)

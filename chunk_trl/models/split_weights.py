@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+SAMPLE = 2**16
+
 
 def is_partitioned(weight: Tensor) -> bool:
     """ZeRO-3 leaves such a weight empty outside its own module's passes."""
@@ -46,3 +48,9 @@ def whole(weight: Tensor, *, write: bool = False) -> Iterator[Tensor]:
             yield weight.data
     else:
         yield weight.data
+
+
+def root_mean_square(weight: Tensor) -> float:
+    flat = weight.reshape(-1)
+    stride = len(flat) // SAMPLE | 1  # odd, so that it does not stay in the same few columns
+    return flat[::stride].float().square().mean().sqrt().item()

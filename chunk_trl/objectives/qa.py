@@ -2,8 +2,7 @@
 
 from chunk_trl.objectives import Objective
 from chunk_trl.tasks.extraction import Extraction
-from chunk_trl.trainers.plain import ChunkTrainingArguments
-from chunk_trl.trainers.question_answering import ChunkQuestionAnsweringTrainer
+from chunk_trl.trainers.plain import ChunkQuestionAnsweringTrainer, ChunkTrainingArguments
 
 OBJECTIVE = Objective(
     ChunkTrainingArguments,

@@ -15,10 +15,10 @@ from transformers import PreTrainedConfig
 from chunk_trl.chunking.assist.choice import FULL, AssistRank, depth_with
 from chunk_trl.chunking.streaming.units import DEVICE
 from chunk_trl.errors import InputError
-from chunk_trl.planner import needs, visits
+from chunk_trl.planner import needs
 from chunk_trl.planner.job import Job, Machine
-from chunk_trl.planner.simulation.optimizers import fewest_chunks
-from chunk_trl.planner.streaming import Streaming
+from chunk_trl.planner.needs import Streaming
+from chunk_trl.planner.simulation.work import fewest_chunks
 from chunk_trl.planner.trace import Peak, trace
 
 MOST_CHUNKS = 1024
@@ -125,8 +125,8 @@ def wanted_rows(job: Job, tokens: int = ENOUGH_TOKENS) -> int:
 
 def interval_for(job: Job, machine: Machine, sizes: needs.Sizes, chunk_num: int) -> int:
     state, resting = job.state or AUTO_STATE, needs.resting_bytes(job, sizes)
-    paying = visits.paying_visit(chunk_num, state, resting, job.tokens_per_step, machine.on_gpu)
-    return job.interval or visits.visit_length(job.steps, chunk_num, paying)
+    paying = needs.paying_visit(chunk_num, state, resting, job.tokens_per_step, machine.on_gpu)
+    return job.interval or needs.visit_length(job.steps, chunk_num, paying)
 
 
 def state_is_negligible(machine: Machine, sizes: needs.Sizes) -> bool:

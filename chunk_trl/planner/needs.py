@@ -1,29 +1,87 @@
 """From one process's traced peak to what each device, the host and the disk must hold. Arithmetic only."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from chunk_trl.chunking.assist.choice import FULL, AssistRank
+from chunk_trl.chunking.assist.low_rank import FOLD_STEPS
 from chunk_trl.chunking.streaming.stream import stream_of
-from chunk_trl.chunking.streaming.units import CPU, DISK, find_units
-from chunk_trl.model_folder.mapped_pages import LARGE_BYTES, MOST_BYTES
+from chunk_trl.chunking.streaming.units import CPU, DEVICE, DISK, beyond, find_units
+from chunk_trl.model_folder.mapped_pages import LARGE_BYTES, MOST_BYTES, MOST_SHARED_BYTES
 from chunk_trl.models.adapted import tuner_prefix
 from chunk_trl.models.split_weights import full_shape
 from chunk_trl.planner.job import GIB, Job, Machine
-from chunk_trl.planner.simulation.optimizers import state_bytes
 from chunk_trl.planner.simulation.skeleton import build_on_meta
 from chunk_trl.planner.simulation.training import ACTIVATIONS, CHUNK, WEIGHTS
-from chunk_trl.planner.streaming import Streaming, UnitSizes, offloaded_activations
+from chunk_trl.planner.simulation.work import state_bytes
 from chunk_trl.planner.trace import Peak, tracing
 
+UnitSizes = tuple[tuple[int, bool], ...]  # in forward order: the bytes, and whether it is an embedding or a head
 GPU_RESERVE = 2 * GIB  # the CUDA context and fragmentation
 # What a process holds besides tensors: Python, the libraries, the tokenizer, and the allocator's slack.
 CPU_PROCESS_BYTES, GPU_PROCESS_BYTES = 1 * GIB, 3 * GIB
 _WITHOUT_SLACK = 5 / 8  # of the first: a recipe that streams a large model has the allocator keep nothing back
 SHARDS_WEIGHTS = ("zero3", "fsdp2")
+LEAST_CYCLES, LONGEST_VISIT = 16, 32
+SHARE_WAITING = 0.04
+# Rates at which a switch looks slow beside a step: fast arithmetic and plain transfers. They are constants, so that a
+# command always gets the same plan.
+_FLOPS = {"gpu": 150e12, "cpu": 0.5e12}
+_BYTES_PER_SECOND = {("gpu", "cpu"): 10e9, ("gpu", "disk"): 1e9, ("cpu", "cpu"): 4e9, ("cpu", "disk"): 1e9}
+_FLOP_PER_WEIGHT_AND_TOKEN = 3  # the forward pass takes 2, and the backward pass on average half the model at 2
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """Bytes."""
+
+    resting: int = 0
+    window: int = 0  # of those, the most that are on the device
+    forward: int = 0  # fetched for one batch
+    heights: tuple[tuple[int, float], ...] = ()  # each unit, with the share of the weights up to its top
+
+    @classmethod
+    def of(cls, job: Job, units: UnitSizes, on_gpu: bool) -> "Streaming":
+        sizes = [size for size, _ in units]
+        count = 0 if job.weights == DEVICE else beyond(sizes, job.kept_bytes)
+        layers = sorted(size for size, table in units[:count] if not table)
+        head = sizes[-1] if units and count == len(units) and units[-1][1] else 0
+        # The one in use, the next, and one on its way back; or the head beside the top layer.
+        window = max(sum(layers[-3 if job.adapter is None else -2 :]), head + sum(layers[-1:]))
+        resting = sum(sizes[:count])
+        if job.weights == DISK and not on_gpu:
+            window = min(resting, MOST_SHARED_BYTES if job.adapter is None else MOST_BYTES)
+        forward = sum(layers) + head
+        heights = tuple(zip(sizes[:count], (below / sum(sizes) for below in accumulate(sizes)), strict=False))
+        return cls(resting, window, forward, heights if job.adapter is None else ((forward, 1.0),))
+
+    def crossed(self, depth: float) -> int:
+        """By an average backward pass. This inverts `ChunkPlan.uncrossed_at`."""
+        return int(sum(size * height ** (1 / depth - 1) for size, height in self.heights))
+
+    def written(self, job: Job, chunk_num: int, assist_rank: AssistRank) -> int:
+        """In an average step."""
+        if job.adapter is not None:
+            return 0
+        by_assist = job.passes * self.crossed(job.depth) if assist_rank == FULL else 0
+        return self.resting // chunk_num + (by_assist or bool(assist_rank) * self.forward // FOLD_STEPS)
+
+
+def offloaded_activations(job: Job) -> tuple[int, int]:
+    """With transformers' `offload`: the bytes of checkpoints that leave the device, and what they take pinned."""
+    options, config = job.checkpointing_options, job.config.get_text_config()
+    if not options.get("offload"):
+        return 0, 0
+    tokens = job.largest_pass.rows * job.row_tokens
+    each = tokens * getattr(config, "hidden_size", 0) * job.dtype.itemsize
+    layers = getattr(config, "num_hidden_layers", 0) // options.get("every_n_layers", 1)
+    return max(0, layers - 2) * each, layers << (each - 1).bit_length()
 
 
 @dataclass(frozen=True)
@@ -132,3 +190,29 @@ def disk_bytes(job: Job, sizes: Sizes, peak: Peak, chunk_num: int, state: str) -
     is_copied = job.weights == DISK
     working = Streaming.of(job, sizes.units, on_gpu=False).resting * is_copied + (store if state == "disk" else 0)
     return job.checkpoints * checkpoint + sizes.saved_bytes + working
+
+
+def usual_visit(steps: int, chunk_num: int) -> int:
+    """Short, since frequent turns learn best when a switch is free."""
+    return max(1, min(LONGEST_VISIT, steps // (LEAST_CYCLES * chunk_num))) if chunk_num > 1 else 1
+
+
+def switch_seconds(chunk_num: int, state: str, resting_bytes: int, on_gpu: bool) -> float:
+    """To move one chunk's share of `resting_bytes` out and the next one's in."""
+    if state == "reset" or chunk_num == 1:
+        return 0.0
+    return 2 * resting_bytes / chunk_num / _BYTES_PER_SECOND["gpu" if on_gpu else "cpu", state]
+
+
+def paying_visit(chunk_num: int, state: str, resting_bytes: int, tokens_per_step: int, on_gpu: bool) -> int:
+    """The steps over which moving one chunk's state out and the next one's in is a small share of the time."""
+    if state == "reset" or chunk_num == 1:
+        return 1
+    switch = switch_seconds(chunk_num, state, resting_bytes, on_gpu)
+    step = _FLOP_PER_WEIGHT_AND_TOKEN * tokens_per_step / _FLOPS["gpu" if on_gpu else "cpu"]
+    return math.ceil(switch / step / SHARE_WAITING)
+
+
+def visit_length(steps: int, chunk_num: int, paying: int) -> int:
+    """Kept state is of use only from a chunk's second visit on, so room is left for two cycles."""
+    return max(usual_visit(steps, chunk_num), min(paying, steps // (2 * chunk_num)))

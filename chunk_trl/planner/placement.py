@@ -20,7 +20,7 @@ from chunk_trl.planner.choice import (
     wanted_rows,
 )
 from chunk_trl.planner.job import Job, Machine
-from chunk_trl.planner.simulation.optimizers import fewest_chunks
+from chunk_trl.planner.simulation.work import fewest_chunks
 
 MOST_CHUNKS_FOR_SPEED = 64  # a larger batch is not worth more
 CHUNKS_BESIDE_KEPT_LAYERS = 32  # memory that would buy fewer goes to layers that stay

@@ -7,7 +7,7 @@ import torch
 
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.trainers.checkpoints.crash_safety import is_disk_full
-from chunk_trl.trainers.checkpoints.validation import newest_whole
+from chunk_trl.trainers.checkpoints.files import newest_whole
 
 # These refuse settings that do not fit the model, or each other, with a plain ValueError or ImportError.
 _LIBRARIES = {"trl", "transformers", "peft", "accelerate", "datasets", "bitsandbytes", "deepspeed", "torch"}

@@ -9,10 +9,10 @@ from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerControl, TrainerState, TrainingArguments
 
 from chunk_trl.models.adapted import active_config
-from chunk_trl.models.adapters.reach import describe_reach
+from chunk_trl.models.adapters.targets import describe_reach
 from chunk_trl.models.adapters.untrained_tokens import describe_tokens
+from chunk_trl.models.precision import cpu_has_bf16
 from chunk_trl.models.towers import describe_towers
-from chunk_trl.models.widening import cpu_has_bf16
 from chunk_trl.reporting.report import describe_method
 from chunk_trl.reporting.verdict import Criterion
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from datasets import Dataset, IterableDataset
 
-from chunk_trl.models.widening import fp32_products
+from chunk_trl.models.precision import fp32_products
 
 SAMPLED_ROWS = 64
 SCORED_TOKENS = 500

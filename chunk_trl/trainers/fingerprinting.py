@@ -18,7 +18,7 @@ from chunk_trl.artifacts.fingerprint.unquantized import float_weights, quantized
 from chunk_trl.errors import InputError
 from chunk_trl.model_folder.files import FINGERPRINT
 from chunk_trl.models.adapted import active_config, unwrapped
-from chunk_trl.models.widening import fp32_products
+from chunk_trl.models.precision import fp32_products
 from chunk_trl.planner.objective import objective_of
 from chunk_trl.trainers.callbacks.engine_steps import samples_answers
 from chunk_trl.trainers.distributed.parallel import splits_weights

@@ -17,19 +17,17 @@ from chunk_trl.chunking.schedule import ChunkPlan
 from chunk_trl.chunking.snapshot import Snapshot, read_snapshot, save_snapshot
 from chunk_trl.chunking.triton_support import triton_is_broken
 from chunk_trl.errors import InputError
-from chunk_trl.models.adapters.bitsandbytes_internals import prevent_repacking
-from chunk_trl.models.hub_kernels import without_hub_kernels
-from chunk_trl.models.own_head import keep_own_head
+from chunk_trl.models.adapters.internals import prevent_repacking
+from chunk_trl.models.heads import keep_own_head
+from chunk_trl.models.precision import fp32_products
 from chunk_trl.models.split_weights import full_shape
-from chunk_trl.models.widening import fp32_products
+from chunk_trl.models.unasked import without_hub_kernels
 from chunk_trl.trainers import planning
 from chunk_trl.trainers.arguments import ChunkArguments
 from chunk_trl.trainers.callbacks.engine_steps import EngineSteps, samples_answers
-from chunk_trl.trainers.callbacks.loss_watch import LossWatch
-from chunk_trl.trainers.callbacks.weight_watch import WeightWatch
+from chunk_trl.trainers.callbacks.watches import LossWatch, WeightWatch
 from chunk_trl.trainers.distributed import deepspeed_config, parallel
-from chunk_trl.trainers.fresh_models import FreshModels
-from chunk_trl.trainers.model_setup import ModelSetup
+from chunk_trl.trainers.model_setup import FreshModels, ModelSetup
 from chunk_trl.trainers.passes import Passes, wrapping
 from chunk_trl.trainers.rates import choose_learning_rate, is_ours
 from chunk_trl.trainers.records import Records

@@ -11,8 +11,8 @@ from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from chunk_trl.chunking.engine import ChunkEngine
-from chunk_trl.models.widening import fp32_products
-from chunk_trl.trainers.callbacks.loss_watch import LossWatch
+from chunk_trl.models.precision import fp32_products
+from chunk_trl.trainers.callbacks.watches import LossWatch
 from chunk_trl.trainers.token_batches import Batch, Layout, Pass, regroup
 
 _Trainer: Any = object  # stands for the trainer that follows

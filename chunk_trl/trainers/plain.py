@@ -1,13 +1,14 @@
-"""transformers' `Trainer` with chunk updates, for classifiers, taggers and any other model."""
+"""transformers' `Trainer` with chunk updates, for classifiers, taggers, span finders and any other model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from transformers import Trainer, TrainingArguments
+from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
-from chunk_trl.models.task_head import task_head
+from chunk_trl.models.heads import task_head
 from chunk_trl.trainers.arguments import ChunkArguments, shared_settings
 from chunk_trl.trainers.mixin import ChunkUpdateMixin
 
@@ -65,3 +66,79 @@ class ChunkTrainer(TaskUpdateMixin, Trainer):
     trainer.train()
     ```
     """
+
+
+class ChunkQuestionAnsweringTrainer(TaskUpdateMixin, Trainer):
+    """`ChunkTrainer` with a step between the logits and `compute_metrics`, as in transformers' QA example.
+
+    `post_process_function(examples, features, logits)` gets the questions, the data set of their windows, and the
+    start and end logits of each window; `predict` adds "predict" as a fourth argument. What it returns goes to
+    `compute_metrics`, and its `predictions` and `label_ids` are what `predict` returns.
+
+    ```python
+    trainer = ChunkQuestionAnsweringTrainer(
+        model, args, train_dataset=windows, eval_dataset=held_out_windows, eval_examples=held_out_questions,
+        post_process_function=best_spans, compute_metrics=squad_scores,
+    )
+    ```
+    """
+
+    compute_metrics: Any
+
+    def __init__(
+        self,
+        *args: Any,
+        eval_examples: Any = None,
+        post_process_function: Callable[..., Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.eval_examples, self.post_process_function = eval_examples, post_process_function
+
+    def evaluate(
+        self,
+        eval_dataset: Any = None,
+        eval_examples: Any = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> dict[str, float]:
+        features = self.eval_dataset if eval_dataset is None else eval_dataset
+        examples = self.eval_examples if eval_examples is None else eval_examples
+        if isinstance(features, dict):
+            each = (
+                self.evaluate(part, examples and examples[name], ignore_keys, f"{metric_key_prefix}_{name}")
+                for name, part in features.items()
+            )
+            return {key: value for metrics in each for key, value in metrics.items()}
+        self._scored: tuple[Any, ...] = (examples, features)
+        return super().evaluate(features, ignore_keys, metric_key_prefix)
+
+    def predict(
+        self,
+        predict_dataset: Any,
+        predict_examples: Any = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "test",
+    ) -> Any:
+        """Without `predict_examples`, the predictions are the windows' logits."""
+        self._scored = (predict_examples, predict_dataset, "predict")
+        return super().predict(predict_dataset, ignore_keys, metric_key_prefix)
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:
+        if self.post_process_function is None:
+            return super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        compute_metrics, self.compute_metrics = self.compute_metrics, None
+        try:
+            output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        finally:
+            self.compute_metrics = compute_metrics
+        examples, features, *stage = self._scored
+        if examples is None or output.predictions is None:
+            return output
+        answers = self.post_process_function(examples, features, output.predictions, *stage)
+        metrics, prefix = dict(output.metrics or {}), f"{metric_key_prefix}_"
+        for key, value in denumpify_detensorize(compute_metrics(answers) if compute_metrics else {}).items():
+            metrics[prefix + key.removeprefix(prefix)] = value
+        return EvalLoopOutput(
+            getattr(answers, "predictions", answers), getattr(answers, "label_ids", None), metrics, output.num_samples
+        )

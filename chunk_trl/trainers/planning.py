@@ -13,7 +13,7 @@ from chunk_trl.chunking.schedule import ChunkPlan
 from chunk_trl.chunking.snapshot import Snapshot
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.models.split_weights import full_shape
-from chunk_trl.planner import needs, visits
+from chunk_trl.planner import needs
 from chunk_trl.planner.choice import (
     ASSISTED_CHUNKS,
     AUTO_STATE,
@@ -29,7 +29,7 @@ from chunk_trl.planner.choice import (
 )
 from chunk_trl.planner.job import SHARDING_ENGINES, Job, Machine
 from chunk_trl.planner.plan import Plan
-from chunk_trl.planner.simulation.optimizers import fewest_chunks
+from chunk_trl.planner.simulation.work import fewest_chunks
 from chunk_trl.planner.trace import TraceError
 from chunk_trl.trainers.arguments import AUTO
 from chunk_trl.trainers.workload import (
@@ -92,7 +92,7 @@ def plan_chunks(trainer: Trainer, steps: int) -> ChunkPlan:
             f"{chunk_num} steps (max_steps, more epochs or a smaller batch), or set chunk_num to {steps} or less."
         )
     if interval == AUTO:
-        interval = visits.usual_visit(steps, chunk_num)
+        interval = needs.usual_visit(steps, chunk_num)
         if args.chunk_state not in (AUTO, AUTO_STATE):  # only then does it depend on the data
             interval = interval_for(replace(_job(trainer), steps=steps), _machine(trainer), sizes, chunk_num)
     if (args.chunk_assist_rank == FULL or args.chunk_depth not in (AUTO, LEAST_DEPTH)) and rank not in (FULL, 0):

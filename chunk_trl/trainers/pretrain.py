@@ -16,7 +16,7 @@ from chunk_trl.data.tokenize.blocks import DocumentEncoder, as_rows, pack
 from chunk_trl.data.tokenize.documents import DOCUMENT_UNITS, Passage, split_documents
 from chunk_trl.errors import InputError
 from chunk_trl.flag import flag
-from chunk_trl.models.random_init import model_for_trainer, require_context
+from chunk_trl.models.own_class import model_for_trainer, require_context
 from chunk_trl.planner.objective import SFT
 from chunk_trl.trainers.arguments import as_config
 from chunk_trl.trainers.sft import ChunkSFTConfig, ChunkSFTTrainer

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from chunk_trl.chunking.assist.choice import FULL, AssistRank
 from chunk_trl.models.adapted import active_config
-from chunk_trl.models.split_weights import full_shape, local_part
-from chunk_trl.models.task_head import task_head
+from chunk_trl.models.heads import task_head
+from chunk_trl.models.split_weights import full_shape, local_part, root_mean_square
 from chunk_trl.models.towers import tower_weights
-from chunk_trl.models.weight_scale import root_mean_square
 from chunk_trl.planner.objective import OTHER, SFT, ObjectiveShape, objective_of
 from chunk_trl.trainers import planning
 from chunk_trl.trainers.arguments import ChunkArguments

@@ -11,10 +11,10 @@ from chunk_trl.data import prepare_sft, sft_settings
 from chunk_trl.models.packed_rows import keeps_rows_apart
 from chunk_trl.planner.objective import SFT
 from chunk_trl.trainers.arguments import ChunkArguments, as_config
-from chunk_trl.trainers.batches import read_lengths
 from chunk_trl.trainers.mixin import ChunkUpdateMixin
 from chunk_trl.trainers.streams import EndlessStream
 from chunk_trl.trainers.token_batches import Batch, Layout, Sequences
+from chunk_trl.trainers.workload import read_lengths
 
 _TRL_COLUMNS = ("input_ids", "messages", "conversations")
 _PLAIN_INPUTS = {

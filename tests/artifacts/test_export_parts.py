@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from chunk_trl import cli
-from chunk_trl.artifacts.gguf import convert, converter_source, export
+from chunk_trl.artifacts.gguf import convert, export, programs
 from chunk_trl.artifacts.gguf.modelfile import write_modelfile
 from chunk_trl.artifacts.gguf.programs import find_llama_cpp
 from chunk_trl.errors import InputError
@@ -46,7 +46,7 @@ def test_a_missing_piece_is_named_before_any_work(run, tmp_path, monkeypatch, ca
 
 
 def test_programs_come_from_the_flag_then_the_variable_then_the_path(tmp_path, monkeypatch):
-    install(tmp_path / "flag", converter_source.SCRIPT)
+    install(tmp_path / "flag", programs.SCRIPT)
     install(tmp_path / "flag/build/bin", "llama-server")
     install(tmp_path / "variable/bin", "llama-server", "llama-quantize")
     install(tmp_path / "path", "llama-server", "llama-quantize")
@@ -58,13 +58,13 @@ def test_programs_come_from_the_flag_then_the_variable_then_the_path(tmp_path, m
 
 @pytest.mark.slow
 def test_an_archive_with_another_hash_is_refused_unopened(tmp_path, monkeypatch):
-    with tarfile.open(archive := tmp_path / f"llama_cpp_python-{converter_source.VERSION}.tar.gz", "w:gz") as tar:
-        tar.addfile(tarfile.TarInfo(f"x/vendor/llama.cpp/{converter_source.SCRIPT}"), io.BytesIO())
-    assert hashlib.sha256(archive.read_bytes()).hexdigest() != converter_source.SHA256
+    with tarfile.open(archive := tmp_path / f"llama_cpp_python-{programs.VERSION}.tar.gz", "w:gz") as tar:
+        tar.addfile(tarfile.TarInfo(f"x/vendor/llama.cpp/{programs.SCRIPT}"), io.BytesIO())
+    assert hashlib.sha256(archive.read_bytes()).hexdigest() != programs.SHA256
     for name, value in (("XDG_CACHE_HOME", tmp_path), ("PIP_FIND_LINKS", tmp_path), ("PIP_NO_INDEX", 1)):
         monkeypatch.setenv(name, str(value))
     with pytest.raises(InputError, match=r"DO NOT MATCH THE HASHES.*git clone"):
-        converter_source.cached_converter()
+        programs.cached_converter()
     assert not list(tmp_path.rglob("*.py"))
 
 

@@ -11,7 +11,7 @@ from tokenizers import processors
 from trl import DPOConfig
 
 from chunk_trl import CURLoRAConfig, check_model, merge_adapter, publish
-from chunk_trl.artifacts.mergeable import require_mergeable
+from chunk_trl.artifacts.saving import require_mergeable
 from chunk_trl.errors import InputError
 from chunk_trl.planner.objective import objective_of
 from tests.artifacts.runs import IDS, adapter_run, chat_tokenizer, contents, edit_json, finish, load_whole, save_base

@@ -8,7 +8,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from chunk_trl import cli, plan_run
 from chunk_trl.errors import InputError
 from chunk_trl.launch import sizing
-from chunk_trl.planner import needs, plan, streaming
+from chunk_trl.planner import needs, plan
 from chunk_trl.planner.simulation import training
 from chunk_trl.trainers import workload
 from tests.tiny import save_tiny
@@ -143,7 +143,7 @@ def test_a_tight_cpu_gets_bf16_and_single_rows_and_a_resume_keeps_them(job, memo
 @pytest.mark.slow
 def test_a_model_larger_than_the_ram_streams_from_disk_and_a_resume_keeps_that(job, memory, monkeypatch, capsys):
     memory(1.8)  # of two layers in fp32, and so less than eight take in bf16
-    monkeypatch.setattr(streaming, "MOST_SHARED_BYTES", 2**18)
+    monkeypatch.setattr(needs, "MOST_SHARED_BYTES", 2**18)
     save_tiny(job.model, hidden_size=256, intermediate_size=1024, num_hidden_layers=8)
     flags = "--chunk_num=64 --chunk_update_interval=1 --lr_scheduler_type=constant --resume_from_checkpoint=auto"
     flags += " --chunk_assist_rank=0"

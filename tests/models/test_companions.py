@@ -3,8 +3,8 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from chunk_trl.model_folder.companions import add_companions
 from chunk_trl.model_folder.source import loaded_base
+from chunk_trl.models.carry_over import add_companions
 from tests.tiny import save_tiny
 
 OLDER = {

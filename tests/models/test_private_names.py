@@ -6,8 +6,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from chunk_trl.models import adapted
-from chunk_trl.models.adapters import peft_internals
-from chunk_trl.models.adapters.bitsandbytes_internals import is_quantized, prevent_repacking, was_conv1d
+from chunk_trl.models.adapters import internals
+from chunk_trl.models.adapters.internals import is_quantized, prevent_repacking, was_conv1d
 from tests.tiny import save_tiny, tiny_model
 
 
@@ -24,11 +24,11 @@ def test_a_peft_model_unwraps_to_the_model_and_the_names_that_it_was_built_on():
 
 def test_peft_matches_targets_as_we_ask_it_to():
     config = LoraConfig(target_modules=["q_proj"], exclude_modules=r".*\.1\..*", alpha_pattern={"q_proj": 3})
-    assert len(peft_internals.all_linear(config, tiny_model())) == 3 * 7 and config.target_modules == {"q_proj"}
-    assert [peft_internals.is_target(config, f"layers.{layer}.q_proj") for layer in (0, 1)] == [True, False]
-    assert [peft_internals.lora_alpha(config, f"a.{name}_proj") for name in "qk"] == [3, 8]
+    assert len(internals.all_linear(config, tiny_model())) == 3 * 7 and config.target_modules == {"q_proj"}
+    assert [internals.is_target(config, f"layers.{layer}.q_proj") for layer in (0, 1)] == [True, False]
+    assert [internals.lora_alpha(config, f"a.{name}_proj") for name in "qk"] == [3, 8]
     experts = (LoraConfig(target_modules=[name]) for name in ("w2", "q_proj"))
-    assert [peft_internals.targets_parameters(each, tiny_model("mixtral")) for each in experts] == [True, False]
+    assert [internals.targets_parameters(each, tiny_model("mixtral")) for each in experts] == [True, False]
 
 
 @pytest.mark.parametrize(("family", "indices"), [("llama_tied", [3]), ("llama", {"embed_tokens": [3], "lm_head": [3]})])
@@ -36,7 +36,7 @@ def test_tokens_added_later_are_as_if_the_config_had_named_them(family, indices)
     def build(**options):
         return get_peft_model(tiny_model(family).bfloat16(), LoraConfig(modules_to_save=["norm"], **options))
 
-    peft_internals.add_trainable_tokens(late := build(), indices)
+    internals.add_trainable_tokens(late := build(), indices)
     ours, theirs = (
         {name: (weight.shape, weight.requires_grad) for name, weight in model.named_parameters()}
         for model in (late, build(trainable_token_indices=indices))

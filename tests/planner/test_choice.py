@@ -5,7 +5,7 @@ import torch
 from transformers import LlamaConfig
 
 from chunk_trl.errors import InputError
-from chunk_trl.planner import visits
+from chunk_trl.planner import needs
 from chunk_trl.planner.choice import choose
 from chunk_trl.planner.job import GIB, Batch, Job, Machine
 from chunk_trl.planner.objective import DPO, SFT
@@ -63,7 +63,7 @@ def test_kept_state_is_charged_to_the_host_or_the_disk_and_lengthens_the_visit()
 
 def test_a_visit_always_leaves_room_for_a_cycle():
     for steps in (5, 6, 79, 1000, 10**6):
-        assert all(5 * visits.visit_length(steps, 5, paying) <= steps for paying in (1, 40, 10**9))
+        assert all(5 * needs.visit_length(steps, 5, paying) <= steps for paying in (1, 40, 10**9))
 
 
 def test_only_engines_that_split_the_weights_need_less_for_them():

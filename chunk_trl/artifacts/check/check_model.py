@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from chunk_trl.artifacts.check import answers, findings, fresh_process, likeness
+from chunk_trl.artifacts.check import answers, findings, fresh_process
 from chunk_trl.artifacts.check.findings import Finding
 from chunk_trl.artifacts.fingerprint.record import read_fingerprint
 from chunk_trl.artifacts.merge.merge_adapter import merge_adapter
@@ -148,11 +148,11 @@ def examine(folder: Path, sampling: Sampling, notes: Sequence[str] = ()) -> Chec
         *answers.judge_answers(seen, fingerprint),
     ]
     if fingerprint and "weights" in seen:
-        rows += [likeness.judge_configs(seen, fingerprint)] if fingerprint["configs"] else []
-        if reason := likeness.why_no_base(fingerprint):
+        rows += [findings.judge_configs(seen, fingerprint)] if fingerprint["configs"] else []
+        if reason := findings.why_no_base(fingerprint):
             notes = [*notes, f"The comparison of names and files with the base's is skipped: {reason}."]
         else:
-            rows.append(likeness.judge_base(folder, seen, fingerprint))
+            rows.append(findings.judge_base(folder, seen, fingerprint))
     samples = seen.get("samples", [])
     for sample in samples:
         sample["repeats"] = answers.loops(sample.pop("tokens")) and not sample["stopped"]

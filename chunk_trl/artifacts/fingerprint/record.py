@@ -15,9 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from chunk_trl.artifacts.base import SAMPLE, mark
-from chunk_trl.artifacts.fingerprint import provenance, sharded, summary, unquantized
-from chunk_trl.artifacts.fingerprint.base_layout import describe_layout
+from chunk_trl.artifacts.base import SAMPLE, describe_layout, mark
+from chunk_trl.artifacts.fingerprint import provenance, summary, unquantized
 from chunk_trl.artifacts.fingerprint.probe import (
     chat_ids,
     digest,
@@ -29,8 +28,8 @@ from chunk_trl.artifacts.fingerprint.probe import (
     positions,
     score,
 )
-from chunk_trl.artifacts.fingerprint.weights import head_is_frozen, summarize_weights
-from chunk_trl.artifacts.mergeable import why_unmergeable
+from chunk_trl.artifacts.fingerprint.weights import head_is_frozen, is_sharded, score_sharded, summarize_weights
+from chunk_trl.artifacts.saving import why_unmergeable
 from chunk_trl.errors import InputError
 from chunk_trl.model_folder import files, shards
 from chunk_trl.model_folder.source import loaded_base
@@ -102,7 +101,7 @@ def _probing(model: nn.Module) -> Iterator[None]:
 
 def _score(model: Any, probes: list[list[int]]) -> list[torch.Tensor]:
     inner = unwrapped(model)
-    return sharded.score(model, inner, probes) if sharded.is_sharded(model) else score(inner, probes)
+    return score_sharded(model, inner, probes) if is_sharded(model) else score(inner, probes)
 
 
 def _probes(model: Any, tokenizer: Any) -> list[list[int]]:
@@ -249,7 +248,7 @@ def record_fingerprint(
     if adapter_config is not None and why_unmergeable(adapter_config):
         return
     baseline = baseline or take_baseline(model, tokenizer, revision=revision, untrained=False)
-    quantization, in_shards = _quantization(inner), sharded.is_sharded(model)
+    quantization, in_shards = _quantization(inner), is_sharded(model)
     with _probing(model):
         scores = _score(model, baseline.probes)
         floats = quantized = None

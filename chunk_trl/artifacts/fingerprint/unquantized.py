@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from peft.utils.integrations import dequantize_bnb_weight
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from chunk_trl.artifacts.base import SAMPLE, differing
 from chunk_trl.artifacts.fingerprint.probe import dtype_name
@@ -20,23 +19,16 @@ from chunk_trl.errors import InputError
 from chunk_trl.model_folder import naming
 from chunk_trl.model_folder.shards import Stored
 from chunk_trl.model_folder.source import find_base
+from chunk_trl.models.adapted import plain_name
+from chunk_trl.models.adapters.internals import is_quantized, was_conv1d
 
 Weights = dict[nn.Module, Callable[[], torch.Tensor]]
 """For each quantized layer, what gives the float weight to compute with."""
 
 
-def plain_name(name: str) -> str:
-    """A weight's name without the wrappers that PEFT puts around its module."""
-    return ".".join(part for part in name.split(".") if part not in ("base_layer", "original_module", "token_adapter"))
-
-
 def quantized_layers(model: nn.Module) -> dict[str, nn.Module]:
     """By the plain name of the layer's weight."""
-    return {
-        plain_name(f"{name}.weight"): module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear) and type(module).__module__.startswith("bitsandbytes")
-    }
+    return {plain_name(f"{name}.weight"): module for name, module in model.named_modules() if is_quantized(module)}
 
 
 def float_weights(model: Any, revision: str | None, marks: dict[str, str]) -> Weights | None:
@@ -75,7 +67,7 @@ def describe_quantization(model: Any) -> dict[str, Any] | None:
 
 def _read(layer: nn.Module, stored: Stored) -> torch.Tensor:
     weight = stored.read().view(stored.shape)
-    return weight.T if getattr(layer, "source_cls", None) is Conv1D else weight
+    return weight.T if was_conv1d(layer) else weight
 
 
 def _forward(layer: Any, weight: Callable[[], torch.Tensor], inputs: torch.Tensor) -> torch.Tensor:

@@ -15,11 +15,11 @@ from typing import Any
 from chunk_trl.artifacts.check.check_model import CheckResult, Sampling, examine
 from chunk_trl.artifacts.check.findings import Finding
 from chunk_trl.artifacts.gguf import convert, divergence, modelfile
+from chunk_trl.artifacts.gguf.divergence import parse_type
 from chunk_trl.artifacts.gguf.findings import Examination
 from chunk_trl.artifacts.gguf.programs import LlamaCpp, find_llama_cpp
 from chunk_trl.artifacts.gguf.reference import Reference, take_reference
 from chunk_trl.artifacts.gguf.server import ServerFault, serving
-from chunk_trl.artifacts.gguf.types import parse_type
 from chunk_trl.artifacts.merge.merge_adapter import merge_adapter
 from chunk_trl.artifacts.saved import SavedModel, find_model
 from chunk_trl.errors import InputError, RunError

@@ -9,9 +9,9 @@ from chunk_trl.artifacts.check.findings import Finding
 from chunk_trl.artifacts.fingerprint.probe import REASONED, TOOL_USE, TOOLS, agent_text, with_json_arguments
 from chunk_trl.artifacts.fingerprint.record import TEXTS
 from chunk_trl.artifacts.gguf import divergence
+from chunk_trl.artifacts.gguf.divergence import FLOATS, KL_ALLOWED, finer_type
 from chunk_trl.artifacts.gguf.reference import CALL_TOKENS, QUESTION, Reference
 from chunk_trl.artifacts.gguf.server import Server, ServerFault
-from chunk_trl.artifacts.gguf.types import FLOATS, KL_ALLOWED, finer_type
 
 _TOKENS_ASKED = 100
 _STANDARD_ERRORS = 3

@@ -16,7 +16,7 @@ from chunk_trl.artifacts.fingerprint.record import rewrites_base
 from chunk_trl.artifacts.merge.adapter import Adapter, embedding_name, weight_name
 from chunk_trl.curlora.export import fused_name, left_and_right, split_factors
 from chunk_trl.models.adapted import PREFIX, plain_name
-from chunk_trl.models.adapters.peft_internals import lora_alpha
+from chunk_trl.models.adapters.internals import lora_alpha
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:embedding_)?(?P<side>[AB])(?:\.weight)?")
 _TOKENS = ".token_adapter.trainable_tokens_delta"

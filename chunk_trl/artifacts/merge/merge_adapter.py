@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from chunk_trl.artifacts.base import SAMPLE, differing, wrong_base
 from chunk_trl.artifacts.fingerprint import provenance
-from chunk_trl.artifacts.fingerprint.probe import dtype_name
+from chunk_trl.artifacts.fingerprint.probe import as_list, dtype_name, end_of_turn
 from chunk_trl.artifacts.merge.adapter import Adapter, build_skeleton, read_adapter, weight_name
-from chunk_trl.artifacts.merge.companions import copy_companions, copy_from_adapter
 from chunk_trl.artifacts.merge.edits import DoesNotFit, needs_peft, plan_edits
 from chunk_trl.artifacts.merge.in_memory import load_base, merge_in_memory
 from chunk_trl.artifacts.merge.quantized import (
@@ -26,16 +26,18 @@ from chunk_trl.artifacts.merge.quantized import (
     forget_last_weight,
 )
 from chunk_trl.artifacts.merge.streaming import Rounding, merge_streaming, stored_edits
-from chunk_trl.artifacts.mergeable import why_unmergeable
+from chunk_trl.artifacts.objections import leave_objections, objections_to
+from chunk_trl.artifacts.saving import why_unmergeable
 from chunk_trl.errors import InputError
 from chunk_trl.model_folder import files, naming, shards
 from chunk_trl.model_folder.atomic import refuse_taken, whole_or_absent
 from chunk_trl.model_folder.source import Base, find_base
-from chunk_trl.models.carry_over import carry_weights, is_same_model
+from chunk_trl.models.carry_over import add_companions, carry_weights, is_same_model
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 MUCH_ROUNDED_AWAY = 0.25
+_OF_THE_RUN = (files.FINGERPRINT, files.REPORT, files.PLOT, files.TRAINED_ROWS)
 
 
 @dataclass(frozen=True)
@@ -223,3 +225,53 @@ def merge_adapter(
             warnings.append(f"The adapter names {adapter.trained_on} as its base, and was merged into {found}.")
     summary = f"Merged the {adapter.method} adapter into {found}; {name} rounds away {rounding.lost:.1%} of the update."
     return MergeResult(target, str(found), name, rounding.lost, [summary, *about_quantization, *notes], warnings)
+
+
+def _copy(source: Path | None, target: Path) -> None:
+    if source is not None and source.is_file():
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(source, target)
+
+
+def copy_from_adapter(adapter: Path, folder: Path) -> None:
+    names = (*files.TOKENIZER, *files.PROCESSOR, *files.templates_in(adapter), files.GENERATION_CONFIG, *_OF_THE_RUN)
+    for name in names:
+        _copy(adapter / name, folder / name)
+    leave_objections(folder, objections_to(adapter))
+
+
+def _stop_on_end_of_turn(folder: Path) -> list[str]:
+    """PEFT saves no generation config, so a token that training taught may be unknown to the base's."""
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        stop = end_of_turn(tokenizer)
+    except Exception:  # A tokenizer or template that does not work is for the check to report.
+        return []
+    path = folder / files.GENERATION_CONFIG
+    if path.is_file():
+        settings = files.read_json(path)
+    else:
+        config = files.read_json(folder / files.CONFIG)
+        settings = {name: config.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    stops = as_list(settings.get("eos_token_id"))
+    if stop is None or stop in stops:
+        return []
+    settings.pop("_from_model_config", None)
+    files.write_json(path, {**settings, "eos_token_id": [stop, *stops]})
+    return [f"Generation now also stops on {tokenizer.decode([stop])!r}, which ends an answer in the chat template."]
+
+
+def copy_companions(adapter: Path, base: Base, folder: Path, *, generates: bool) -> list[str]:
+    """The adapter's files win over the base's. Returns notes for the user."""
+    own_tokenizer = files.has_tokenizer(adapter)
+    inherited = [] if own_tokenizer else [*files.TOKENIZER, *files.templates_in(base.folder)]
+    for name in (*inherited, files.GENERATION_CONFIG):
+        _copy(base.file(name), folder / name)
+    copy_from_adapter(adapter, folder)
+    add_companions(base, folder)
+    if not generates:
+        (folder / files.GENERATION_CONFIG).unlink(missing_ok=True)
+    if not own_tokenizer:
+        found = "the base's is used" if files.has_tokenizer(folder) else "neither has the base, so the result has none"
+        return [f"The adapter has no tokenizer; {found}."]
+    return _stop_on_end_of_turn(folder) if generates and not (adapter / files.GENERATION_CONFIG).is_file() else []

@@ -22,8 +22,7 @@ from chunk_trl.chunking.gradients.sites import SITES, Factors
 from chunk_trl.chunking.gradients.sliced_layers import LINEAR_LAYERS
 from chunk_trl.chunking.rounding import round_stochastically
 from chunk_trl.chunking.slots import ASSIST, Slots
-from chunk_trl.models.split_weights import full_shape, whole
-from chunk_trl.models.weight_scale import root_mean_square
+from chunk_trl.models.split_weights import full_shape, root_mean_square, whole
 
 GAIN = 6.0  # a full Adam step moves a weight by this many learning rates,
 LARGEST_SHARE = 0.005  # but by no more than this share of the layer's weights: larger low-rank steps do harm

@@ -21,7 +21,7 @@ from trl.trainer.utils import FusedCausalLMOutput, maybe_gather_lm_head_ctx
 from chunk_trl.chunking.gradients.head import LogitTransform, ScoreTokens
 from chunk_trl.chunking.gradients.sites import SITES
 from chunk_trl.chunking.triton_support import triton_runs
-from chunk_trl.models.adapters.peft_internals import TokenHead
+from chunk_trl.models.adapters.internals import TokenHead
 from chunk_trl.models.split_weights import is_partitioned
 
 _OUTPUTS = ("log_probs", "entropy", "is_top1", "log_sum_sq_probs", "mean_logits")  # TRL's names, in our order

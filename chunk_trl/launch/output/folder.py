@@ -16,8 +16,15 @@ from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags
 from chunk_trl.launch.output.inputs import BASE, DATA, Input, checksums_of, find_inputs, require_inputs_survive
 from chunk_trl.model_folder.files import CARD, LICENCES, MODEL, REPORT, RUN_RECORD, run_files
-from chunk_trl.trainers.checkpoints.files import discard, list_checkpoints, sweep
-from chunk_trl.trainers.checkpoints.validation import find_flaw, find_weights_flaw, newest_whole, read_json
+from chunk_trl.trainers.checkpoints.files import (
+    discard,
+    find_flaw,
+    find_weights_flaw,
+    list_checkpoints,
+    newest_whole,
+    read_json,
+    sweep,
+)
 
 FORMAT_VERSION = 1
 _LOCK, _STAGING = ".run.lock", ".saving"

@@ -14,8 +14,7 @@ from chunk_trl.launch.flags import Flags
 from chunk_trl.model_folder.checksums import joint_checksum
 from chunk_trl.model_folder.files import ADAPTER_CONFIG, MODEL, companions_in, config_and_weights, run_files
 from chunk_trl.model_folder.source import Base, loaded_base
-from chunk_trl.trainers.checkpoints.files import list_checkpoints
-from chunk_trl.trainers.checkpoints.validation import read_json
+from chunk_trl.trainers.checkpoints.files import list_checkpoints, read_json
 
 BASE, DATA = "the adapter's base", "the training data"
 _OTHER_DATA = {"eval_dataset_name": "the held-out data", "predict_dataset_name": "the data to predict"}

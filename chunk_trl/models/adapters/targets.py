@@ -1,16 +1,23 @@
-"""Which layers a new adapter goes on: by default every linear layer, and never a tower."""
+"""Which layers a new adapter goes on, and how much of the language model it can then change.
+
+By default that is every linear layer and a mixture's experts, which transformers fuses into one 3D weight for each
+projection, and never a tower or a router."""
 
 import copy
+import math
 import re
 import warnings
 from typing import Any
 
 from peft import PEFT_TYPE_TO_TUNER_MAPPING, LoraConfig, PeftType
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
 from chunk_trl.errors import InputError
-from chunk_trl.models.adapters import peft_internals
-from chunk_trl.models.adapters.experts import fused_weights, is_router
+from chunk_trl.models.adapted import active_config, unwrapped
+from chunk_trl.models.adapters import internals
+from chunk_trl.models.split_weights import full_shape
 from chunk_trl.models.towers import lies_in, towers
 
 ALL_LINEAR = "all-linear"
@@ -37,7 +44,7 @@ def aim_adapter(config: Any, model: Any, *, text_only: bool = True) -> Any:
         if config.target_modules == ALL_LINEAR:  # these answer with more than a product, which no adapter can extend
             left_out += [name for name, layer in model.named_modules() if _is_linear_router(layer)]
         _exclude(config, left_out)
-    if type(config) is LoraConfig and config.lora_dropout and peft_internals.targets_parameters(config, model):
+    if type(config) is LoraConfig and config.lora_dropout and internals.targets_parameters(config, model):
         if config.lora_dropout != _UNASKED_DROPOUT:
             warnings.warn(
                 f"lora_dropout {config.lora_dropout:g} is not used: PEFT has no dropout for an adapter on fused "
@@ -54,7 +61,7 @@ def linear_layers(config: Any, model: nn.Module) -> set[str]:
     heads = set(_TASK_HEADS.get(getattr(config.task_type, "value", config.task_type) or "", ()))
     return {
         name
-        for name in peft_internals.all_linear(config, model)
+        for name in internals.all_linear(config, model)
         if not (lies_in(name, left_out) or heads.intersection(name.split(".")) or is_bypassed(name, model))
         if not is_router(_bare(model.get_submodule(name)), _parent(name, model))
     }
@@ -111,7 +118,7 @@ def _endings(name: str) -> list[str]:
 def _require_target_outside(config: Any, model: nn.Module, left_out: list[str]) -> None:
     if not left_out or config.target_modules in (None, ALL_LINEAR):
         return
-    targets = [name for name, _ in model.named_modules() if peft_internals.is_target(config, name)]
+    targets = [name for name, _ in model.named_modules() if internals.is_target(config, name)]
     if targets and all(lies_in(name, left_out) for name in targets):
         raise InputError(
             f"target_modules names only layers that text never reaches, such as {targets[0]}, so nothing would "
@@ -126,3 +133,56 @@ def _exclude(config: Any, parts: list[str]) -> None:
     patterns = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in sorted(given)]
     patterns += [rf"{re.escape(part)}(\..*)?" for part in parts]
     config.exclude_modules = "|".join(patterns)
+
+
+def fused_weights(module: nn.Module) -> list[str]:
+    """The names of the module's own (experts, rows, columns) weights. Empty unless it holds fused experts in floats."""
+    if not (hasattr(module, "is_transposed") or "Expert" in type(module).__name__):
+        return []
+    weights = module.named_parameters(recurse=False)
+    return [name for name, weight in weights if len(full_shape(weight)) == 3 and weight.dtype.itemsize > 1]
+
+
+def is_router(layer: nn.Module, parent: nn.Module) -> bool:
+    """Whether this linear layer scores the experts beside it, or is the one-row gate of a shared expert."""
+    counts = {full_shape(getattr(child, name))[0] for child in parent.children() for name in fused_weights(child)}
+    return "Router" in type(layer).__name__ or (bool(counts) and getattr(layer, "out_features", 0) in {1, *counts})
+
+
+def describe_reach(model: Any) -> str | None:
+    """A line for the banner. None without an adapter, and for virtual tokens, which change no weight."""
+    config = active_config(model)
+    if config is None or config.is_prompt_learning:
+        return None
+    sizes: dict[nn.Parameter, int] = {}
+    reached: set[nn.Parameter] = set()
+    experts: set[nn.Parameter] = set()
+    left_out = towers(model)
+
+    def visit(name: str, module: Any) -> None:
+        if lies_in(name, left_out):
+            return
+        if isinstance(module, BaseTunerLayer):
+            base = module.get_base_layer()
+            names = [module.parameter_name] if hasattr(module, "parameter_name") else fused_weights(base) or ["weight"]
+            reached.update(getattr(base, name, None) for name in names)  # type: ignore[misc]
+            return visit(name, module.base_layer)
+        if isinstance(module, ModulesToSaveWrapper):
+            reached.update(module.original_module.parameters())
+        if hasattr(type(module), "original_module") or isinstance(module, ModulesToSaveWrapper):
+            return visit(name, module.original_module)
+        experts.update(getattr(module, weight) for weight in fused_weights(module))
+        for own, weight in module.named_parameters(recurse=False):
+            packed = isinstance(module, nn.Linear) and own == "weight"  # a quantized weight has another shape
+            sizes[weight] = module.in_features * module.out_features if packed else math.prod(full_shape(weight))
+        for child_name, child in module.named_children():
+            visit(f"{name}.{child_name}".lstrip("."), child)
+
+    visit("", unwrapped(model))
+    share = sum(size for weight, size in sizes.items() if weight in reached) / sum(sizes.values())
+    line = f"reaches {share:.1%} of the language model's weights"
+    if not experts:
+        return line
+    if experts.isdisjoint(reached):
+        return f"{line}, and none of the routed experts"
+    return f"{line}, routed experts included (no dropout on those)"

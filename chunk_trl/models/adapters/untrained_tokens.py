@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from chunk_trl.errors import InputError
 from chunk_trl.models.adapted import active_config, unwrapped
-from chunk_trl.models.adapters.peft_internals import add_trainable_tokens
+from chunk_trl.models.adapters.internals import add_trainable_tokens
 from chunk_trl.models.new_tokens import new_tokens
 from chunk_trl.models.split_weights import is_partitioned, whole
 

@@ -22,14 +22,13 @@ from chunk_trl.chunking.needed import engine_runs
 from chunk_trl.chunking.offload.settings import OffloadSettings
 from chunk_trl.chunking.order import forward_order
 from chunk_trl.chunking.schedule import ChunkPlan
-from chunk_trl.models import widening
+from chunk_trl.models import precision
 from chunk_trl.models.adapted import unwrapped
 from chunk_trl.planner.job import Batch, Job
 from chunk_trl.planner.simulation.fake_tensors import FakeTensors
-from chunk_trl.planner.simulation.inputs import make_inputs
-from chunk_trl.planner.simulation.optimizers import make_optimizer
 from chunk_trl.planner.simulation.repeats import RepeatedLayers
-from chunk_trl.planner.simulation.skeleton import build_on_meta, make_fake
+from chunk_trl.planner.simulation.skeleton import build_on_meta, make_fake, make_inputs
+from chunk_trl.planner.simulation.work import make_optimizer
 
 PARTS = WEIGHTS, CHUNK, ACTIVATIONS, HEAD = "weights", "chunk", "activations", "head"
 _VISIT = 2 * FOLD_STEPS + 1  # so that a visit's first step, its last and a fold are three different steps
@@ -188,7 +187,7 @@ class FakeTraining:
         # It takes a pass through every layer, and a search asks for the same model again and again.
         if (key := (type(self.model), str(self.inner.config), *named)) not in _orders:
             _orders.clear()
-            with self.memory.charging(""), _setting(widening, "cpu_has_bf16", lambda: True):  # no tiles: many calls
+            with self.memory.charging(""), _setting(precision, "cpu_has_bf16", lambda: True):  # no tiles: many calls
                 _orders[key] = forward_order(self.model)
         return ChunkEngine(self.model, plan, _orders[key], {name for name, weight in named.items() if weight.ndim > 1})
 
@@ -199,7 +198,7 @@ class FakeTraining:
         assist.layers, self.assisted_per_traced = traced, round(whole / max(1, part))
 
     def _products(self) -> Any:
-        return nullcontext() if self.on_gpu else widening.fp32_products(self.model)
+        return nullcontext() if self.on_gpu else precision.fp32_products(self.model)
 
     def _loss(self, batch: Batch) -> Tensor:
         job = self.job

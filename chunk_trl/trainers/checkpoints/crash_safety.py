@@ -4,24 +4,29 @@ import errno
 import math
 import os
 import shutil
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, Self
 
+import torch
+import torch.distributed as dist
+from transformers import PreTrainedModel
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.trainer_utils import sort_checkpoints
 
 from chunk_trl.artifacts.saving import mend_generation_config, require_base_survives
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.models.adapted import active_config
+from chunk_trl.models.adapted import active_config, unwrapped
 from chunk_trl.trainers.checkpoints.files import STAGING, commit, discard, is_abandoned, list_checkpoints, sweep
-from chunk_trl.trainers.checkpoints.prompt_encoder import save_prompt_encoder
-from chunk_trl.trainers.checkpoints.rehearsal import rehearse_save
+from chunk_trl.trainers.checkpoints.restoring import save_prompt_encoder
 from chunk_trl.trainers.checkpoints.resuming import Resuming, without_stock_comparison
-from chunk_trl.trainers.checkpoints.stop_signals import StopSignals
+from chunk_trl.trainers.distributed.parallel import splits_weights
 
 _PLANNED = (
     *("activation_checkpointing", "gradient_accumulation_steps"),
@@ -30,6 +35,67 @@ _PLANNED = (
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # safetensors and tokenizers pass the system's words on in errors of their own; torch.save has only its own words.
 _NO_ROOM_WORDS = (*map(os.strerror, _NO_ROOM), "file write failed", "unexpected pos", "iostream error")
+
+
+class StopSignals:
+    """Inside the block a signal is only noted. A second Ctrl-C gets through at once. Blocks can be nested."""
+
+    def __init__(self) -> None:
+        self._noted = self._depth = 0
+        self._handlers: dict[int, Any] = {}
+        self._process = os.getpid()
+
+    def __enter__(self) -> Self:
+        self._depth += 1
+        if self._depth == 1 and threading.current_thread() is threading.main_thread():
+            self._noted, self._process = 0, os.getpid()
+            self._handlers = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            if self._noted and kind is None:
+                self.stop()
+            self._restore()
+
+    def arrived(self, device: torch.device, processes: int) -> bool:
+        """Whether any process has had a signal. All must ask at the same point, and get the same answer."""
+        if processes > 1 and dist.is_initialized():
+            noted = torch.tensor(self._noted, device=device)
+            dist.all_reduce(noted, dist.ReduceOp.MAX)
+            if not (agreed := int(noted)):
+                return False
+            self._noted = agreed
+        return bool(self._noted)
+
+    def stop(self) -> NoReturn:
+        """Do what the signal would have done: call the program's own handler, and end."""
+        handler = self._handlers.get(self._noted)
+        self._restore()
+        if callable(handler):
+            handler(self._noted, None)
+        raise KeyboardInterrupt if self._noted == signal.SIGINT else SystemExit(128 + self._noted)
+
+    def _note(self, number: int, _: Any) -> None:
+        if os.getpid() != self._process:  # a forked data loader must outlive the step too
+            return
+        # A launcher passes on the Ctrl-C that its processes have had from the terminal already.
+        if number == self._noted == signal.SIGINT and "LOCAL_RANK" not in os.environ:
+            raise KeyboardInterrupt
+        if not self._noted:
+            again = " Press Ctrl-C again to stop without saving." * (number == signal.SIGINT)
+            with suppress(OSError):  # not `print`, which the signal may have interrupted
+                os.write(
+                    2,
+                    f"\n{signal.Signals(number).name}: saving as soon as possible, then stopping.{again}\n".encode(),
+                )
+        self._noted = int(number)
+
+    def _restore(self) -> None:
+        while self._handlers:
+            number, handler = self._handlers.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def is_disk_full(error: BaseException | None) -> bool:
@@ -172,3 +238,20 @@ def _no_room(target: Path) -> str:
     older = next((path for path in list_checkpoints(target.parent) if not is_abandoned(path)), None)
     then = f"and resume from {older}, which is intact" if older else "and start again"
     return f"the disk is full, so {target} was not saved. Free some space or lower save_total_limit, {then}."
+
+
+def rehearse_save(trainer: Any, folder: Path) -> None:
+    """Do into `folder` all that a save does, except writing the weights. Raises what the save would raise."""
+    model = unwrapped(trainer.model)
+    folder.mkdir(parents=True, exist_ok=True)
+    parts = [active_config(trainer.model), trainer.processing_class]
+    if isinstance(model, PreTrainedModel):
+        parts += [model.generation_config] if model.can_generate() else []
+        if model is trainer.model:
+            parts.append(model.config)
+            if not splits_weights(trainer):
+                remove_tied_weights_from_state_dict(model.state_dict(), model)
+    for part in parts:
+        if part is not None:
+            part.save_pretrained(folder)
+    torch.save(trainer.args, folder / "training_args.bin")

@@ -15,19 +15,29 @@ from transformers import PreTrainedModel
 from chunk_trl.errors import InputError
 from chunk_trl.model_folder.files import ADAPTER_CONFIG, TRAINER_STATE
 from chunk_trl.model_folder.shards import weight_files
-from chunk_trl.trainers.checkpoints.differences import find_differences
 from chunk_trl.trainers.checkpoints.digests import digest_rows
-from chunk_trl.trainers.checkpoints.files import abandon_after, list_checkpoints
-from chunk_trl.trainers.checkpoints.manifest import find_damage, find_edits, saved_run
-from chunk_trl.trainers.checkpoints.optimizer_settings import Groups, group_settings, reapply, scheduled_peak
-from chunk_trl.trainers.checkpoints.prompt_encoder import (
+from chunk_trl.trainers.checkpoints.files import (
+    abandon_after,
+    find_damage,
+    find_edits,
+    list_checkpoints,
+    newest_whole,
+    read_json,
+    require_same_model,
+    saved_run,
+)
+from chunk_trl.trainers.checkpoints.record import RunRecord, find_differences, record_run
+from chunk_trl.trainers.checkpoints.restoring import (
+    Groups,
+    group_settings,
     load_projected_prefix,
     load_prompt_encoder,
+    load_weights,
+    reapply,
     require_prompt_encoder,
+    require_same_weights,
+    scheduled_peak,
 )
-from chunk_trl.trainers.checkpoints.record import RunRecord, record_run
-from chunk_trl.trainers.checkpoints.validation import newest_whole, read_json, require_same_model
-from chunk_trl.trainers.checkpoints.weight_loading import load_weights, require_same_weights
 from chunk_trl.trainers.distributed.deepspeed_config import fill_learning_rate
 from chunk_trl.trainers.distributed.parallel import from_first_process
 from chunk_trl.trainers.stock_hooks import StockHooks

@@ -24,7 +24,7 @@ from chunk_trl.models.adapted import PREFIX, active_config, plain_name, unwrappe
 from chunk_trl.models.adapters.targets import expert_modules
 from chunk_trl.models.own_class import auto_class, has_text_class
 from chunk_trl.models.towers import lies_in, tower_weights, towers
-from chunk_trl.trainers.checkpoints.validation import list_checkpoints, read_json
+from chunk_trl.trainers.checkpoints.files import list_checkpoints, read_json
 
 _TARGETS = ("target_modules", "target_parameters", "exclude_modules", "trainable_token_indices")
 _WITH_EXPERTS = ("rank_pattern", "alpha_pattern", "lora_dropout")

@@ -21,10 +21,15 @@ from chunk_trl.chunking.gradients.trl_head import use_sliced_head
 from chunk_trl.data import dpo_settings, prepare_dpo
 from chunk_trl.data.layouts.columns import PAIR_PROMPTS
 from chunk_trl.errors import InputError
-from chunk_trl.trainers.dpo.pair_checks import drop_useless_pairs
-from chunk_trl.trainers.dpo.reference import Reference, digest_weights, pairs_in
-from chunk_trl.trainers.dpo.reference_pass import ReferencePass, digest_everywhere, scoring
-from chunk_trl.trainers.dpo.shared_prompt import SharedPrompts, can_share_prompts
+from chunk_trl.trainers.dpo.pairs import SharedPrompts, can_share_prompts, drop_useless_pairs
+from chunk_trl.trainers.dpo.reference import (
+    Reference,
+    ReferencePass,
+    digest_everywhere,
+    digest_weights,
+    pairs_in,
+    scoring,
+)
 from chunk_trl.trainers.streams import EndlessStream
 
 CHECKPOINT_FILE = "reference.npz"

@@ -5,8 +5,7 @@ from transformers import AutoModelForCausalLM, MixtralConfig
 
 from chunk_trl import CURLoRAConfig
 from chunk_trl.errors import InputError
-from chunk_trl.models.adapters.reach import describe_reach
-from chunk_trl.models.adapters.targets import aim_adapter
+from chunk_trl.models.adapters.targets import aim_adapter, describe_reach
 from tests.current import CURRENT, TOWER_WORDS, current_model
 from tests.tiny import tiny_model
 

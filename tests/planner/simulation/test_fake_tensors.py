@@ -2,7 +2,7 @@ import psutil
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from chunk_trl.models.widening import Fp32Products
+from chunk_trl.models.precision import Fp32Products
 from chunk_trl.planner.simulation.fake_tensors import FakeTensors
 
 

@@ -4,7 +4,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 from trl.trainer.utils import add_fused_lm_head
 
-from chunk_trl.trainers.dpo.shared_prompt import FAMILIES, SharedPrompts, can_share_prompts
+from chunk_trl.trainers.dpo.pairs import FAMILIES, SharedPrompts, can_share_prompts
 from tests.tiny import tiny_model
 
 SIZES = dict(

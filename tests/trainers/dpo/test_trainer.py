@@ -11,7 +11,7 @@ from trl import DPOConfig, DPOTrainer
 
 from chunk_trl import ChunkDPOConfig, ChunkDPOTrainer, ChunkSFTConfig, ChunkSFTTrainer, CURLoRAConfig
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.trainers.dpo import reference_pass
+from chunk_trl.trainers.dpo import reference
 from chunk_trl.trainers.dpo.trainer import LOSS_TYPES
 from tests.chunk_runs import QUIET, TOKENIZER, assert_same_bits, weights_of
 from tests.data.small import merging_tokenizer
@@ -63,8 +63,8 @@ def lora(**settings):
 @pytest.fixture
 def scored(monkeypatch):
     """The pairs that reference passes have put through a model."""
-    seen, score = [], reference_pass.score
-    monkeypatch.setattr(reference_pass, "score", lambda m, batch, *rest: seen.extend(batch) or score(m, batch, *rest))
+    seen, score = [], reference.score
+    monkeypatch.setattr(reference, "score", lambda m, batch, *rest: seen.extend(batch) or score(m, batch, *rest))
     return seen
 
 
