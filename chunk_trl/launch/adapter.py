@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, PeftModel, PeftType, PromptLearningConfig
+from transformers import Trainer
 from trl import ModelConfig
 
 from chunk_trl.errors import InputError
@@ -84,7 +85,7 @@ def adapter_config(flags: Flags) -> PeftConfig | None:
         raise InputError(f"--peft_type {method} refused its settings: {error}") from error
 
 
-def adjust_trainer(trainer: Any, flags: Flags) -> None:
+def adjust_trainer(trainer: Trainer, flags: Flags) -> None:
     freeze_layers(trainer.model, flags.model.freeze_layers)
     if flags.given.get("do_eval") is False:
         trainer.eval_dataset = None
@@ -101,7 +102,7 @@ def adjust_trainer(trainer: Any, flags: Flags) -> None:
         schedule_ranks(trainer)
 
 
-def adjust_loss(trainer: Any) -> None:
+def adjust_loss(trainer: Trainer) -> None:
     """What scoring needs as well as training."""
     if not isinstance(trainer.model, PeftModel):
         return

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import enable_full_determinism
+from transformers import Trainer, TrainingArguments, enable_full_determinism
 
 from chunk_trl.chunking.streaming.stream import stream_of
 from chunk_trl.model_folder.mapped_pages import LARGE_BYTES
@@ -32,7 +32,7 @@ def find_device(given: Mapping[str, Any]) -> str:
     return accelerator.type if accelerator else "cpu"
 
 
-def claim_device(args: Any) -> None:
+def claim_device(args: TrainingArguments) -> None:
     """Set the process up before anything computes: one GPU, its threads, and deterministic kernels if asked."""
     if args.n_gpu > 1:
         # Trainer would wrap the model in nn.DataParallel, which TRL refuses. It has no public switch for that.
@@ -81,7 +81,7 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def free_optimizer(trainer: Any) -> None:
+def free_optimizer(trainer: Trainer) -> None:
     """Drop the moments and the last chunk's master copy. Nothing may train afterwards."""
     if trainer.is_deepspeed_enabled:
         return  # its engine saves the model through the optimizer
@@ -105,7 +105,7 @@ def limit_fragmentation(model: torch.nn.Module, device: torch.device) -> None:
         ctypes.CDLL(None).malloc_trim(0)  # what planning has left in the heap
 
 
-def device_warnings(args: Any, dtype: str | None) -> list[str]:
+def device_warnings(args: TrainingArguments, dtype: str | None) -> list[str]:
     """One sentence or two for each way in which this run is slower than the machine allows."""
     if args.device.type == "cuda":
         visible, used = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

@@ -5,7 +5,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import (
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from chunk_trl import objectives
 from chunk_trl.artifacts.check.check_model import MAX_NEW_TOKENS, Sampling
@@ -111,7 +119,9 @@ class MergeAndPushCallback(TrainerCallback):
             "old_exports": self._old_exports,
         }
 
-    def _prepare(self, args: TrainingArguments, state: TrainerState, model: PreTrainedModel, tokenizer: Any) -> None:
+    def _prepare(
+        self, args: TrainingArguments, state: TrainerState, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
+    ) -> None:
         if args.push_to_hub:
             raise InputError("With push_to_hub=True the trainer uploads unchecked at every save; set it to False.")
         if args.fsdp or getattr(args.deepspeed_plugin, "zero_stage", 0) == 3:

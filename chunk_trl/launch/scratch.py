@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import method_name
 from chunk_trl.launch.flags import Flags
@@ -12,7 +14,7 @@ from chunk_trl.models.own_class import random_model, require_context, scratch_co
 from chunk_trl.trainers.weight_streaming import building_for
 
 
-def load_config(flags: Flags, tokenizer: Any) -> Any:
+def load_config(flags: Flags, tokenizer: PreTrainedTokenizerBase) -> Any:
     """From a Hub id, a folder or a config's own file."""
     if method_name(flags) or flags.model.load_in_4bit or flags.model.load_in_8bit:
         raise InputError(

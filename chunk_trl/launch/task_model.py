@@ -18,6 +18,7 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
     PreTrainedConfig,
+    PreTrainedTokenizerBase,
 )
 
 from chunk_trl.errors import InputError
@@ -59,7 +60,9 @@ def _read_config(source: Source) -> PreTrainedConfig:
 class TaskModel:
     """Building it reads only the config. `auto_class=None` is a language model, encoder-decoder or causal."""
 
-    def __init__(self, flags: Flags, peft_config: PeftConfig | None, tokenizer: Any, auto_class: Any) -> None:
+    def __init__(
+        self, flags: Flags, peft_config: PeftConfig | None, tokenizer: PreTrainedTokenizerBase, auto_class: Any
+    ) -> None:
         self._flags, self._peft_config, self._tokenizer = flags, peft_config, tokenizer
         self._trains, source = flags.trains, Source(flags)
         self.config, self._adapter = config, adapter = _read_config(source), source.adapter

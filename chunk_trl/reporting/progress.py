@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from tqdm.auto import tqdm
-from transformers import ProgressCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import ProgressCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
 
 from chunk_trl.models.adapted import active_config
 from chunk_trl.models.adapters.targets import describe_reach
@@ -20,7 +20,7 @@ _LINES_PER_RUN = 20
 _WIDTH = 100
 
 
-def banner(trainer: Any, model_name: str) -> str:
+def banner(trainer: Trainer, model_name: str) -> str:
     """What the run chose. Call it once training has begun, when the steps and the chunks are known."""
     args, state, model = trainer.args, trainer.state, trainer.model
     mixed = "bf16" if args.bf16 else "fp16" if args.fp16 else None
@@ -120,7 +120,7 @@ def _table(rows: dict[str, str]) -> str:
     return "\n".join(f"{name:<11}{text}".replace("\n", "\n" + " " * 11) for name, text in rows.items())
 
 
-def describe_device(args: Any) -> str:
+def describe_device(args: TrainingArguments) -> str:
     if args.device.type == "cuda":
         card = torch.cuda.get_device_properties(args.device)
         text = f"cuda, {card.name}, {card.total_memory / 2**30:.1f} GiB"

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset, IterableDataset
+from transformers import Trainer
 
 from chunk_trl.models.precision import fp32_products
 
@@ -17,7 +18,7 @@ UNSUPERVISED = -100
 class DataSample:
     """Rows from all over the training set, or a stream's first, each collated as a batch of its own."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._model, self._args = trainer.model, trainer.args
         with torch.random.fork_rng([]):  # a collator may draw masks
             batches = [trainer.data_collator([row]) for row in _rows(trainer.train_dataset) if "input_ids" in row]

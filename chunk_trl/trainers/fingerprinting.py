@@ -11,7 +11,7 @@ from typing import Any
 
 from datasets import Dataset, IterableDataset
 from torch.utils.data import Subset
-from transformers import PreTrainedModel, Trainer, TrainingArguments
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
 
 from chunk_trl.artifacts.fingerprint.record import Baseline, record_fingerprint, take_baseline
 from chunk_trl.artifacts.fingerprint.unquantized import float_weights, quantized_layers, unquantized
@@ -46,7 +46,11 @@ class Fingerprinter:
     _base_losses: dict[str, float] | None = None
 
     def probe_base(
-        self, model: PreTrainedModel, tokenizer: Any, args: TrainingArguments, untrained: bool = True
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        args: TrainingArguments,
+        untrained: bool = True,
     ) -> None:
         """Before a checkpoint's weights are loaded. Sharded weights can be probed only once their engine is up."""
         if self.baseline is None and (self.required or (args.should_save and _takes_text(model, tokenizer))):

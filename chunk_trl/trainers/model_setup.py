@@ -105,7 +105,7 @@ def _modules_of(model: Any, given: tuple[Any, ...], options: dict[str, Any]) -> 
     return model if isinstance(model, PreTrainedModel) else None
 
 
-def _special_tokens(rows: Any, tokenizer: Any) -> set[int]:
+def _special_tokens(rows: Any, tokenizer: PreTrainedTokenizerBase) -> set[int]:
     """The added tokens in the first rows. Of rows that are tokenized later, those that a chat or its end would hold."""
     found: set[Any] = set()
     if hasattr(rows, "column_names"):  # any other stream might be used up by a look
@@ -117,7 +117,7 @@ def _special_tokens(rows: Any, tokenizer: Any) -> set[int]:
     return found & {tokenizer.eos_token_id, *tokenizer.added_tokens_decoder}
 
 
-def _tokens_to_come(row: dict[str, Any], tokenizer: Any) -> Iterator[int]:
+def _tokens_to_come(row: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> Iterator[int]:
     if tokenizer.chat_template and any(isinstance(value, list) for value in row.values()):
         yield from tokenizer.apply_chat_template(_TURNS, return_dict=False)
     elif tokenizer.eos_token_id is not None:

@@ -91,7 +91,13 @@ class ChunkPretrainTrainer(ChunkSFTTrainer):
         return result
 
     def _prepare_dataset(
-        self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
+        self,
+        dataset: Any,
+        processing_class: Any,
+        args: TrainingArguments,
+        packing: bool,
+        formatting_func: Any,
+        dataset_name: str,
     ) -> Any:
         columns = list(next(iter(dataset), {}))
         if "labels" in columns:  # Their masks must be packed with them.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
+from transformers import PreTrainedTokenizerBase
 from trl import DatasetMixtureConfig
 
 from chunk_trl.data import PreparedData
@@ -44,7 +45,9 @@ class Records(_Trainer):
         if self._read:
             self._read.configure(self.model, self.args)
 
-    def _read_layout(self, prepare: Callable[..., PreparedData], rows: Any, tokenizer: Any, **settings: Any) -> Any:
+    def _read_layout(
+        self, prepare: Callable[..., PreparedData], rows: Any, tokenizer: PreTrainedTokenizerBase, **settings: Any
+    ) -> Any:
         """Tokenize, as the recipe does, rows in a layout that TRL does not know."""
         all_rows = DatasetMixtureConfig(test_split_size=0)
         data = prepare(DataArguments(dataset_name=rows), tokenizer, mixture=all_rows, **settings)

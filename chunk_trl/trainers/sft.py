@@ -46,7 +46,13 @@ class ChunkSFTTrainer(ChunkUpdateMixin, EndlessStream, SFTTrainer):
         super().__init__(model, args, *others, **kwargs)
 
     def _prepare_dataset(
-        self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
+        self,
+        dataset: Any,
+        processing_class: Any,
+        args: TrainingArguments,
+        packing: bool,
+        formatting_func: Any,
+        dataset_name: str,
     ) -> Any:
         columns = set(next(iter(dataset), ()))
         known = columns & {*_TRL_COLUMNS, args.dataset_text_field} or columns >= {"prompt", "completion"}

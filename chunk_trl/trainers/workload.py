@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow.compute as pc
 import torch
 from datasets import Dataset
+from transformers import TrainingArguments
 
 from chunk_trl.chunking.assist.choice import FULL, LEAST_DEPTH, depth_with
 from chunk_trl.chunking.streaming.tensor import Streamed
@@ -37,7 +38,7 @@ class Lengths:
     joined: np.ndarray | None = None  # in a pair that has its prompt once
 
 
-def read_lengths(args: Any, objective: ObjectiveShape, data: Any) -> Lengths:
+def read_lengths(args: TrainingArguments, objective: ObjectiveShape, data: Any) -> Lengths:
     limit = getattr(args, "max_length", None)
     count = len(data) if isinstance(data, Sized) else None
     found = [[_column(data, name) for name in names] for names in objective.columns]
@@ -55,7 +56,7 @@ def read_lengths(args: Any, objective: ObjectiveShape, data: Any) -> Lengths:
     return Lengths(count, tokens := tokens.clip(0, limit), _column(data, "labels"), share * tokens.mean())
 
 
-def largest_batch(args: Any, lengths: Lengths, rows: int, attention: str | None) -> Batch:
+def largest_batch(args: TrainingArguments, lengths: Lengths, rows: int, attention: str | None) -> Batch:
     packs_whole_rows = getattr(args, "packing", False) and args.packing_strategy.startswith("bfd")
     flattened = bool(getattr(args, "padding_free", False) or packs_whole_rows)
     longest = np.sort(lengths.tokens)[-rows:]
@@ -65,7 +66,9 @@ def largest_batch(args: Any, lengths: Lengths, rows: int, attention: str | None)
     return Batch(min(rows, lengths.count or rows), length, target_length, flattened)
 
 
-def usual_batch(args: Any, lengths: Lengths, largest: Batch, attention: str | None, shares_prompts: bool) -> Batch:
+def usual_batch(
+    args: TrainingArguments, lengths: Lengths, largest: Batch, attention: str | None, shares_prompts: bool
+) -> Batch:
     """A pair that shares its prompt is taken as two sequences of half its length."""
     drawn = 1 if largest.flattened or args.train_sampling_strategy == "group_by_length" else largest.rows
     length = _mean_longest(_padded(args, lengths.tokens, attention), drawn)
@@ -83,7 +86,7 @@ def column_names(data: Any) -> Collection[str]:
     return getattr(data, "column_names", None) or ()
 
 
-def _padded(args: Any, length: Any, attention: str | None) -> Any:
+def _padded(args: TrainingArguments, length: Any, attention: str | None) -> Any:
     multiple = getattr(args, "pad_to_multiple_of", None) or 1
     if multiple == "auto":  # on an H100 or a B200, TRL's configs leave it to the trainer, which comes after the plan
         multiple = _CUDNN_MULTIPLE if attention in (None, "sdpa") else 1
@@ -117,7 +120,7 @@ def _sample(data: Sized, rows: int) -> range:
     return range(0, len(data), max(1, len(data) // rows))
 
 
-def describe_machine(args: Any, *loaded: Any) -> Machine:
+def describe_machine(args: TrainingArguments, *loaded: Any) -> Machine:
     """With several processes, all must ask, and all get the least that any has: they need the same plan.
 
     `loaded` are the run's models, where they may be on the card already.
@@ -138,7 +141,7 @@ def describe_machine(args: Any, *loaded: Any) -> Machine:
     )
 
 
-def asked_engine(args: Any, devices: int) -> str:
+def asked_engine(args: TrainingArguments, devices: int) -> str:
     """What the arguments or the launcher ask for, which a plan needs before there is a trainer to run it."""
     if stage := getattr(args.deepspeed_plugin, "zero_stage", None):
         return f"zero{stage}"
@@ -148,7 +151,7 @@ def asked_engine(args: Any, devices: int) -> str:
 
 
 def describe_job(
-    args: Any,
+    args: TrainingArguments,
     config: Any,
     train: Any,
     held_out: Any,
@@ -202,18 +205,18 @@ def describe_job(
     return replace(job, scored_batches=float(_scored_batches(args, job, lengths, held_lengths, devices)))
 
 
-def optimizer_name(args: Any) -> str:
+def optimizer_name(args: TrainingArguments) -> str:
     return getattr(args.optim, "value", args.optim)
 
 
-def suits_full_assist(args: Any, optimizer_cls_and_kwargs: Any = None) -> bool:
+def suits_full_assist(args: TrainingArguments, optimizer_cls_and_kwargs: Any = None) -> bool:
     """The full-rank assist takes steps of the size that Adam's have at the same rate."""
     optimizer = optimizer_cls_and_kwargs[0].__name__ if optimizer_cls_and_kwargs else optimizer_name(args)
     is_asked = args.chunk_depth not in (AUTO, LEAST_DEPTH)
     return is_asked or (objective_of(args).full_rank_assist and "adam" in optimizer.lower())
 
 
-def _scored_batches(args: Any, job: Job, train: Lengths, held_out: Lengths | None, devices: int) -> float:
+def _scored_batches(args: TrainingArguments, job: Job, train: Lengths, held_out: Lengths | None, devices: int) -> float:
     """How many of the training's batches the reference pass and the evaluations come to, on one device."""
     rows = args.per_device_train_batch_size * devices
     trained = job.steps * job.accumulation
@@ -229,7 +232,7 @@ def _scored_batches(args: Any, job: Job, train: Lengths, held_out: Lengths | Non
     return reference + passes * held_out.count * held_out.tokens.mean() / train.tokens.mean() / rows
 
 
-def _shares_prompts(args: Any, config: Any, attention: str | None) -> bool:
+def _shares_prompts(args: TrainingArguments, config: Any, attention: str | None) -> bool:
     from chunk_trl.trainers.dpo.pairs import FAMILIES  # that package imports this module
 
     return args.chunk_tuning and attention in (None, "sdpa") and getattr(config, "model_type", None) in FAMILIES
@@ -240,7 +243,7 @@ def _every(setting: float, steps: int) -> int:
     return max(1, int(setting) if setting >= 1 else math.ceil(setting * steps))
 
 
-def _steps(args: Any, rows: int | None, devices: int) -> int:
+def _steps(args: TrainingArguments, rows: int | None, devices: int) -> int:
     if args.max_steps > 0:
         return args.max_steps
     if rows is None:
@@ -250,7 +253,7 @@ def _steps(args: Any, rows: int | None, devices: int) -> int:
     return math.ceil(args.num_train_epochs * max(1, math.ceil(batches / args.gradient_accumulation_steps)))
 
 
-def _checkpoints(args: Any, steps: int) -> int:
+def _checkpoints(args: TrainingArguments, steps: int) -> int:
     if args.save_strategy == "no":
         return 0
     count = math.ceil(args.num_train_epochs)

@@ -3,29 +3,29 @@
 import warnings
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from chunk_trl.errors import RunError
 
 MOST_DROPPED = 8  # steps in a row
 
 
-def copies_weights(args: Any) -> bool:
+def copies_weights(args: TrainingArguments) -> bool:
     """Whether the trainer reads `named_parameters()` as it goes: to move its reference model, or to send to vLLM."""
     return bool(getattr(args, "sync_ref_model", False) or getattr(args, "use_vllm", False))
 
 
-def samples_answers(args: Any) -> bool:
+def samples_answers(args: TrainingArguments) -> bool:
     """Whether the trainer learns from its model's own answers, as GRPO and RLOO do."""
     return hasattr(args, "num_generations")
 
 
 class EngineSteps(TrainerCallback):
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self._scale, self._dropped = 1.0, 0
 
-    def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         self._dropped = 0
         if engine := self.trainer._engine:
             engine.list_slots(False)
@@ -37,7 +37,7 @@ class EngineSteps(TrainerCallback):
             self._scale = self._loss_scale()
             engine.begin_step(self.trainer._passes_in_step, self._scale)
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+    def on_pre_optimizer_step(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         if engine := self.trainer._engine:
             engine.before_update()
             if self.trainer.accelerator.scaler is None:  # a scaler must see an overflow, and skips the step itself

@@ -132,13 +132,13 @@ class WeightWatch(TrainerCallback):
     def watch(self, weights: list[Tensor], cycle_steps: int) -> None:
         self._weights, self._cycle_steps = weights, cycle_steps
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         # The first step of a warm-up has a rate of 0.
         wait = max(self._cycle_steps, LEAST_STEPS) + FP16_STEPS * args.fp16
         self._due = min(wait, state.max_steps)
         self._before = list(map(_checksum, self._weights)) if state.global_step < self._due else []
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.global_step != self._due or not self._before:
             return
         if any(_checksum(weight) != before for weight, before in zip(self._weights, self._before, strict=True)):

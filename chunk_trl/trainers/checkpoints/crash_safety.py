@@ -16,7 +16,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 import torch.distributed as dist
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, Trainer
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.trainer_utils import sort_checkpoints
 
@@ -240,7 +240,7 @@ def _no_room(target: Path) -> str:
     return f"the disk is full, so {target} was not saved. Free some space or lower save_total_limit, {then}."
 
 
-def rehearse_save(trainer: Any, folder: Path) -> None:
+def rehearse_save(trainer: Trainer, folder: Path) -> None:
     """Do into `folder` all that a save does, except writing the weights. Raises what the save would raise."""
     model = unwrapped(trainer.model)
     folder.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields
 from enum import Enum
 from typing import Any, Self
 
+from transformers import Trainer
+
 from chunk_trl.models.adapted import active_config, tuner_prefix, unwrapped
 from chunk_trl.trainers.checkpoints.digests import digest_rows, digest_value, digest_weights
 from chunk_trl.trainers.distributed.parallel import engine_name, splits_weights
@@ -65,7 +67,7 @@ class RunRecord:
         return cls(**{each.name: stored[each.name] for each in fields(cls)})
 
 
-def record_run(trainer: Any, base: str | None = None) -> RunRecord:
+def record_run(trainer: Trainer, base: str | None = None) -> RunRecord:
     """Call it before a checkpoint's weights are loaded. `base` is the digest of weights that have trained since."""
     args, model, rows = trainer.args, trainer.model, trainer.train_dataset
     settings = {each.name: getattr(args, each.name) for each in fields(args)}

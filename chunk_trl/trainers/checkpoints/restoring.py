@@ -17,6 +17,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
+from transformers import Trainer
 
 from chunk_trl.errors import InputError
 from chunk_trl.model_folder.files import ADAPTER_WEIGHTS
@@ -94,12 +95,12 @@ def scheduled_peak(checkpoint: Path) -> float | None:
         return None
 
 
-def save_prompt_encoder(trainer: Any, checkpoint: Path) -> None:
+def save_prompt_encoder(trainer: Trainer, checkpoint: Path) -> None:
     if (network := _network(trainer)) and trainer.args.should_save:
         save_file(network.state_dict(), checkpoint / FILE, {"format_version": FORMAT_VERSION})
 
 
-def require_prompt_encoder(trainer: Any, checkpoint: Path) -> None:
+def require_prompt_encoder(trainer: Trainer, checkpoint: Path) -> None:
     if _network(trainer) and not (checkpoint / FILE).is_file() and not trainer.args.resume_anyway:
         raise InputError(
             f"{checkpoint} has no {FILE}, so its virtual tokens would start untrained. Start a new run, or pass "
@@ -107,7 +108,7 @@ def require_prompt_encoder(trainer: Any, checkpoint: Path) -> None:
         )
 
 
-def load_prompt_encoder(trainer: Any, checkpoint: Path) -> None:
+def load_prompt_encoder(trainer: Trainer, checkpoint: Path) -> None:
     if not (network := _network(trainer)):
         return
     if not (checkpoint / FILE).is_file():
@@ -119,7 +120,7 @@ def load_prompt_encoder(trainer: Any, checkpoint: Path) -> None:
     network.load_state_dict(load_file(checkpoint / FILE))
 
 
-def load_projected_prefix(trainer: Any, checkpoint: Path) -> bool:
+def load_projected_prefix(trainer: Trainer, checkpoint: Path) -> bool:
     """Whether the adapter is such a prefix. PEFT fails on one, as what it saved has another shape than the input."""
     if not ((network := _network(trainer)) and getattr(trainer.model.active_peft_config, "prefix_projection", False)):
         return False
@@ -130,7 +131,7 @@ def load_projected_prefix(trainer: Any, checkpoint: Path) -> bool:
     return True
 
 
-def _network(trainer: Any) -> nn.Module | None:
+def _network(trainer: Trainer) -> nn.Module | None:
     """None for a plain table of embeddings, which PEFT restores, and where a sharding engine keeps the weights."""
     network = getattr(trainer.model, "prompt_encoder", None)
     if not isinstance(network, nn.ModuleDict) or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:

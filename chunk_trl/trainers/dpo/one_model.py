@@ -12,7 +12,7 @@ import torch
 from accelerate.utils import parse_flag_from_env
 from datasets import Dataset
 from peft import PeftModel
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 from trl import DPOTrainer
 from trl.models import prepare_deepspeed
@@ -47,7 +47,7 @@ class _TableDPOTrainer(DPOTrainer):
     eval_dataset: Any
     _endless: Any
 
-    def __init__(self, model: Any, ref_model: Any, args: Any, *others: Any, **kwargs: Any) -> None:
+    def __init__(self, model: Any, ref_model: Any, args: TrainingArguments, *others: Any, **kwargs: Any) -> None:
         self._pairs_per_batch: list[int] = []
         if not args.chunk_tuning:
             super().__init__(model, ref_model, args, *others, **kwargs)
@@ -155,7 +155,7 @@ class _TableDPOTrainer(DPOTrainer):
         if self._pass and self.args.should_save:
             self._pass.table.save(checkpoint / CHECKPOINT_FILE)
 
-    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: TrainingArguments, dataset_name: str) -> Any:
         first, count = next(iter(dataset), None), len(dataset) if isinstance(dataset, Dataset) else None
         if first is None:
             raise InputError(f"The {dataset_name} data holds no pair.")

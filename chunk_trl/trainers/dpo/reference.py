@@ -18,6 +18,7 @@ import torch
 from accelerate.utils import broadcast_object_list, gather_object
 from torch import Tensor, nn
 from tqdm.auto import tqdm
+from transformers import TrainingArguments
 
 from chunk_trl.errors import RunError
 from chunk_trl.models.adapters.internals import prevent_repacking
@@ -145,7 +146,7 @@ def scoring(model: nn.Module) -> Iterator[None]:
 class ReferencePass:
     """Every process makes the same calls and ends with the same table. Only those that save touch the cache."""
 
-    def __init__(self, model: Any, args: Any, accelerator: Any, pad_id: int) -> None:
+    def __init__(self, model: Any, args: TrainingArguments, accelerator: Any, pad_id: int) -> None:
         self.args, self.accelerator, self.pad_id = args, accelerator, pad_id
         self.own_weights = digest_everywhere(model)
         name = cache_name(self.own_weights, model, accelerator.mixed_precision, args.device)
