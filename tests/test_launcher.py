@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from chunk_trl.tasks.arguments import ClassificationArguments
 
 from chunk_trl import ChunkSFTConfig, ChunkTrainingArguments
 from chunk_trl.launch.flags import parse_flags
+from chunk_trl.tasks.classification import ClassificationArguments
 from tests.tasks import small
 from tests.tasks.small import predictions, save_small, write
 from tests.tiny import save_tiny
