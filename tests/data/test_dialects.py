@@ -120,8 +120,9 @@ PLAIN, OFF, ON = {"messages": chat("q", "a")}, {"enable_thinking": False}, {"ena
 
 def test_template_options_reach_every_row_and_a_rows_own_win(qwen3, tmp_path):
     reasoned = {"messages": chat("q", "<think>so</think>a")}
-    path = write_jsonl(tmp_path / "a.jsonl", [PLAIN, reasoned | {"chat_template_kwargs": ON}])
-    rows = prepare(path, qwen3, chat_template_kwargs=OFF).train
+    path = write_jsonl(tmp_path / "a.jsonl", [reasoned, reasoned | {"chat_template_kwargs": ON}])
+    rows = (data := prepare(path, qwen3, chat_template_kwargs=OFF)).train
+    assert "1 row: an answer has reasoning, which is not trained" in said(data)
     assert [learned(qwen3, row) for row in rows] == [["a<|im_end|>"], ["<think>\nso\n</think>\n\na<|im_end|>"]]
     pair = {"prompt": chat("q"), "chosen": "a", "rejected": "b"}
     prompt = one(tmp_path, pair, qwen3, task=prepare_dpo, chat_template_kwargs=OFF).train[0]["prompt_ids"]

@@ -1,15 +1,18 @@
 """With `--max_length` unset, a recipe keeps its rows whole."""
 
 import json
+from datetime import datetime
 
 import numpy as np
 import pytest
 from safetensors.torch import load_file
+from transformers.utils import chat_template_utils
 
 from chunk_trl import cli
 from chunk_trl.data.layouts import samples
 from chunk_trl.data.row_limit import BEYOND_THE_PLAN, OUTLIER, RowLimit
 from chunk_trl.trainers.checkpoints.crash_safety import CrashSafety
+from tests.data.small import with_template
 from tests.launch.runs import write_rows
 from tests.tiny import save_tiny
 
@@ -83,6 +86,20 @@ def test_a_resume_keeps_the_length_of_its_first_start(roomy, first_start):
     assert roomy.report["settings"]["max_length"] == (512 if first_start else 1100)
     assert roomy.run(f"{flags} --output_dir {other} --resume_from_checkpoint {roomy.out / 'checkpoint-1'}") == 0
     whole, resumed = (load_file(folder / "model.safetensors") for folder in (roomy.out, other))
+    assert all(whole[name].equal(resumed[name]) for name in whole)
+
+
+def test_a_run_whose_template_prints_the_date_resumes_on_the_next_day_to_the_bit(job, monkeypatch):
+    def on(day):
+        monkeypatch.setattr(chat_template_utils, "datetime", type("Clock", (), {"now": lambda: datetime(2027, 3, day)}))
+
+    (template := job.folder / "dated.jinja").write_text(with_template("llama3_2").chat_template)
+    flags, other = f"--chat_template_path {template} --max_steps 2 --save_steps 1", job.folder / "resumed"
+    on(1)
+    assert job.run(flags) == 0
+    on(2)
+    assert job.run(f"{flags} --output_dir {other} --resume_from_checkpoint {job.out / 'checkpoint-1'}") == 0
+    whole, resumed = (load_file(folder / "model.safetensors") for folder in (job.out, other))
     assert all(whole[name].equal(resumed[name]) for name in whole)
 
 

@@ -5,6 +5,7 @@ from enum import Enum
 
 class Remark(Enum):
     TRUNCATED = "cut at max_length; an answer that is cut has no stop token. Raise --max_length to keep them whole"
+    THINKING_OFF = "an answer has reasoning, which is not trained, since chat_template_kwargs turns thinking off"
     EARLIER_REASONING = (
         "an earlier answer that is not learned has reasoning, which the chat template leaves out of the prompt, as it "
         "does at inference"

@@ -211,9 +211,13 @@ class Conversation:
         for part in parts_of(self.messages, self.tools):
             if any(map(part.is_in, [turns[part.at].answer] if part.at in turns else prompts)):
                 continue
-            if part.at in turns or not part.is_reasoning:
+            if not part.is_reasoning:
                 return part
-            if part.at not in self.answers:
+            if part.at in turns:
+                if False not in (self.options.get("enable_thinking"), self.options.get("thinking")):
+                    return part
+                self.remarks.add(Remark.THINKING_OFF)
+            elif part.at not in self.answers:
                 self.remarks.add(Remark.EARLIER_REASONING)
         return None
 
@@ -221,7 +225,8 @@ class Conversation:
         fix = "Remove or move that part, or give another template in --chat_template_path"
         switch = _THINKING_SWITCH.search(str(self.template.source))
         if part.is_reasoning and switch and not self.options.get(switch[0]):
-            fix = f"""Turn thinking on with --chat_template_kwargs '{{"{switch[0]}": true}}', or remove the reasoning"""
+            option = f"""--chat_template_kwargs '{{"{switch[0]}": true}}'"""
+            fix = f"Turn thinking on with {option}, or set that to false to train without the reasoning"
         return f"the chat template leaves out {described}, so it would not be trained. {fix}"
 
     def transcripts(self, reach: int | None) -> list[Transcript]:

@@ -153,6 +153,8 @@ class OutputFolder:
         """Whether the checkpoint's run had the same data flags, and no input is known to have changed since."""
         record = read_json(checkpoint.parent / RUN_RECORD)
         names = [each.name for group in (self._flags.data, self._flags.mixture) for each in fields(group)]
+        # A row that an earlier release trained in part is now refused, with the advice to skip it.
+        names = [*(name for name in names if name != "skip_bad_rows"), "chat_template_path"]
         same_flags = all(record.get("flags", {}).get(name) == self._settings.get(name) for name in names)
         return same_flags and bool(record.get("inputs")) and not self._changed_inputs(record)
 

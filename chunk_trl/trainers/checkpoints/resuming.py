@@ -145,11 +145,11 @@ class Resuming(StockHooks):
                 f"{checkpoint} holds the state of optim={before}, which optim={after} cannot use. Resume with "
                 f"optim={before}, or {_NEW_RUN}."
             )
-        if self._has_same_files and then.data != now.data:
+        if self._has_same_files and (then.data, then.template) != (now.data, now.template):
             self._note(
                 f"This release reads the data otherwise than {checkpoint.name} did, and goes on with its own rows."
             )
-            now = replace(now, data=then.data)
+            now = replace(now, data=then.data, template=then.template)
         added = from_first_process(self, partial(self._only_added_rows, checkpoint, then, now))
         differences = list(dict.fromkeys(find_differences(then, now, only_added_rows=added)))
         unsound = [difference.text for difference in differences if difference.consequence is None]

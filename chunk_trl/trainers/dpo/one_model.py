@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import gather_object, parse_flag_from_env
 from datasets import Dataset
 from peft import PeftModel
 from transformers import PreTrainedModel, TrainingArguments
@@ -43,6 +43,8 @@ _HOW_TO_SCORE_ALL = (
 
 class _TableDPOTrainer(DPOTrainer):
     _pass: ReferencePass | None = None  # None with chunk_tuning=false, which keeps TRL's own reference
+    _answer_length: float | None = None  # the mean of the step's chosen answers, where the loss has an sft term
+    loss_weights: list[float]
     ref_model: Any
     eval_dataset: Any
     _endless: Any
@@ -133,7 +135,25 @@ class _TableDPOTrainer(DPOTrainer):
         # Noise that is drawn for a row would be drawn once for both prompts.
         if self._pass and self.args.disable_dropout and not self.args.neftune_noise_alpha:
             model = self._sharing(model, self.model)
-        return super().compute_loss(model, self._with_reference(inputs), *args, **kwargs)
+        weights = self.loss_weights
+        if self._answer_length and self.model.training:
+            # TRL's sft loss is a mean over a micro-batch's tokens. This makes it one over the step's.
+            scale = _chosen_tokens(inputs) / (len(inputs["input_ids"]) // 2) / self._answer_length
+            self.loss_weights = [
+                w * scale if name == "sft" else w for name, w in zip(self.loss_types, weights, strict=True)
+            ]
+        try:
+            return super().compute_loss(model, self._with_reference(inputs), *args, **kwargs)
+        finally:
+            self.loss_weights = weights
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+        batches, items = super().get_batch_samples(*args, **kwargs)
+        if self._pass and batches and "sft" in self.loss_types:
+            counts = [(_chosen_tokens(batch), len(batch["input_ids"]) // 2) for batch in batches]
+            tokens, pairs = map(sum, zip(*gather_object(counts), strict=True))
+            self._answer_length = tokens / pairs
+        return batches, items
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         """A subclass's own loss finds the reference's scores in its batch, as with TRL's precomputed ones."""
@@ -278,6 +298,10 @@ class _TableDPOTrainer(DPOTrainer):
 
 class OneModelDPOTrainer(EndlessStream, _TableDPOTrainer):
     """Scores the pairs once with the starting weights, so that no second model is needed, and each prompt once."""
+
+
+def _chosen_tokens(batch: Any) -> int:
+    return int(batch["completion_mask"].chunk(2)[0][:, 1:].sum())
 
 
 @contextmanager

@@ -72,7 +72,8 @@ def scored(monkeypatch):
     "settings",
     [
         {"optim": "adamw_torch", "learning_rate": 1e-4, "weight_decay": 0.1, "activation_checkpointing": True},
-        {"loss_type": list(LOSS_TYPES), "label_smoothing": 0.1, "gradient_accumulation_steps": 2},
+        {"loss_type": list(LOSS_TYPES), "label_smoothing": 0.1},
+        {"loss_type": [n for n in LOSS_TYPES if n != "sft"], "label_smoothing": 0.1, "gradient_accumulation_steps": 2},
         {"use_weighting": True, "ld_alpha": 0.5, "max_length": 34, "learning_rate": 1e3},
         {"f_divergence_type": "js_divergence", "pad_to_multiple_of": 8, "train_sampling_strategy": "random"},
     ],
@@ -90,6 +91,17 @@ def test_one_chunk_gives_stock_dpos_weights_and_logs(settings, tmp_path):
     del stock.state.log_history[0]["rewards/accuracies"]  # the signs of rounding errors
     for mine, theirs in zip(ours.state.log_history[:4], stock.state.log_history, strict=False):
         assert {key: mine[key] for key in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-4)
+
+
+def test_the_sft_term_is_the_same_however_a_step_is_split(tmp_path):
+    rows = Dataset.from_list([{"prompt": "Count.", "chosen": " 1" * n, "rejected": "No."} for n in (1, 2, 9, 14)])
+    logs = []
+    for size in (4, 1):
+        sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 4 // size, "max_steps": 1}
+        settings = {"parts": {"train_dataset": rows}, "loss_type": ["sigmoid", "sft"], "chunk_num": 1, **sizes}
+        (trainer := make(tiny_model(), tmp_path, **settings)).train()
+        logs.append([trainer.state.log_history[0][key] for key in ("loss", "grad_norm")])
+    assert logs[1] == pytest.approx(logs[0], rel=1e-5)
 
 
 @pytest.mark.parametrize("mode", ["chunks", "lora", "curlora", "prompt_tuning", "lora_4bit"])
