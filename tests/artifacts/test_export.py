@@ -14,11 +14,12 @@ import pytest
 import torch
 from peft import get_peft_model
 
-from chunk_trl import CURLoRAConfig, cli
+from chunk_trl import CURLoRAConfig, cli, export_gguf
 from chunk_trl.artifacts.check.check_model import CheckResult
 from chunk_trl.artifacts.gguf import convert, export
 from chunk_trl.artifacts.gguf.server import serving
 from chunk_trl.artifacts.saved import find_model
+from chunk_trl.errors import RunError
 from tests.artifacts.llama_runs import DONE, TEMPLATE, convertible_run, save_with_tower
 from tests.artifacts.runs import contents
 
@@ -134,6 +135,16 @@ def test_a_model_that_fails_in_transformers_is_not_converted(tools, tuned, comma
     (tmp_path / "run/chat_template.jinja").write_text(TEMPLATE.replace("assistant:", "bot:"))
     assert "failed: template" in command("export", tmp_path / "run", tmp_path / "m.gguf", status=1).out
     assert not (tmp_path / "m.gguf").exists()
+
+
+def test_export_gguf_returns_the_commands_json_and_raises_for_a_failed_check(tools, tuned, tmp_path):
+    result = export_gguf(tuned.folder, tmp_path / "mine.gguf", quantize="Q8_0", prompt="Hi", max_new_tokens=1)
+    assert result.passed and result.type == "Q8_0" and [sample["prompt"] for sample in result.samples] == ["Hi"]
+    assert result.files == [str(tmp_path / "mine.gguf"), str(tmp_path / "Modelfile")] and "llama-server" in str(result)
+    broken = shutil.copytree(tuned.folder, tmp_path / "broken")
+    (broken / "model.safetensors").write_bytes(b"cut")
+    with pytest.raises(RunError, match="Nothing was written"):
+        export_gguf(broken, tmp_path / "broken.gguf")
 
 
 def test_a_push_sends_its_files_in_one_commit_and_they_go_with_their_model(tools, tuned, command, hub, run):
