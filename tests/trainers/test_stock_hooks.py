@@ -32,8 +32,9 @@ EXTENDED = {
 }
 # What only one kind of trainer has stays with the class that extends it.
 ELSEWHERE = {
-    "float_base.py": (SFTTrainer, {"_metrics"}),
+    "fingerprinting.py": (SFTTrainer, {"_metrics"}),
     "seq2seq.py": (Seq2SeqTrainer, {"_gen_kwargs"}),
+    "sft.py": (SFTTrainer, {"_prepare_dataset", "_tokenizer"}),
     "pretrain.py": (SFTTrainer, {"_prepare_dataset", "_tokenizer"}),
     "dpo/one_model.py": (
         DPOTrainer,
@@ -91,7 +92,7 @@ def test_no_other_file_uses_a_private_name_of_a_trainer_or_of_accelerate():
             elif isinstance(node, ast.ClassDef):
                 used |= {part.name for part in node.body if isinstance(part, ast.FunctionDef)}
         found[file.relative_to(root).as_posix()] = used & theirs
-    found["dpo/reference_pass.py"].discard("_save")  # a method of its own class
+    found["dpo/reference.py"].discard("_save")  # a method of its own class
     expected = {"stock_hooks.py": {*EXTENDED, "_hp_search_setup"}} | {
         file: names for file, (_, names) in ELSEWHERE.items()
     }
