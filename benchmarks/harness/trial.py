@@ -163,7 +163,8 @@ def measure(trial: Trial, data: Path, folder: str) -> dict[str, Any]:
     job = JOBS[trial.job]
     train, held_out = job.rows(data, job.tokenizer())
     random.Random(trial.seed).shuffle(train)
-    train = train[: (trial.steps or job.steps) * job.batch_size]
+    rows = trial.settings.get("per_device_train_batch_size", job.batch_size)
+    train = train[: (trial.steps or job.steps) * rows]
     first = job.held_out_rows if trial.tuning_rows else 0
     meter = Meter(held_out[first : first + job.held_out_rows], trial.evaluate_at, trial.counted_steps)
     trainer = build_trainer(trial, train, folder)

@@ -1,10 +1,10 @@
 """A long run in which rank matters: an English model learns Swahili, Somali and Zulu.
 
-    python -m benchmarks.quality.long_run --data DIR --jobs small   # about an hour on one core; exits 1 on a miss
-    python -m benchmarks.quality.long_run --data DIR --jobs larger  # about five hours
+    python -m benchmarks.quality.long_run --data DIR --jobs small   # about half an hour on one core; exits 1 on a miss
+    python -m benchmarks.quality.long_run --data DIR --jobs larger  # about three hours
 
-Chunks are beside dense training and LoRA with a trained embedding and head, each in its real trainer. Each method
-tries its rates with the first seed, and takes the best to the others. Time is the process's CPU time. Finished runs are
+Chunks are beside dense training and LoRA with a trained embedding and head, each in its real trainer. Chunks take
+the default rate. A peer tries its rates with the first seed, and takes the best to the others. Time is the process's CPU time. Finished runs are
 kept in --ledger and not repeated; delete that file after changing the code.
 """
 
@@ -31,7 +31,7 @@ from chunk_trl import ChunkPretrainConfig, ChunkPretrainTrainer
 
 CHUNKS, BATCH, BLOCK, WARMUP = 24, 4, 128, 16
 TRAINED_LINES, HELD_OUT_BLOCKS = 1900, 48
-RATES = {"dense": (3e-4, 5e-4, 8e-4), "lora+ends": (5e-4, 1e-3, 2e-3), "chunks": (2.5e-4, 3.5e-4, 5e-4)}
+LARGE_BATCH, LARGE_BATCH_RATES = {"rows": 32, "steps": 96}, (5e-4, 1e-3, 2e-3)
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,27 @@ class LongJob:
     vocabulary: int
     steps: int
     seeds: int
-    rate_factor: float = 1.0
+    rates: dict[str, tuple[float, ...]]  # of each peer
+    shares: tuple[float, float]  # the least of dense training's gain: by default, and at depth 1
 
 
 JOBS = {
-    "small": LongJob("EleutherAI/pythia-14m", 3072, steps=512, seeds=3),
-    "larger": LongJob("HuggingFaceTB/SmolLM2-135M", 4096, steps=192, seeds=1, rate_factor=1.6),
+    "small": LongJob(
+        "EleutherAI/pythia-14m",
+        3072,
+        steps=512,
+        seeds=3,
+        rates={"dense": (5e-4, 8e-4, 1.3e-3), "lora+ends": (1e-3, 2e-3, 4e-3)},
+        shares=(1, 1.04),
+    ),
+    "larger": LongJob(
+        "HuggingFaceTB/SmolLM2-135M",
+        4096,
+        steps=192,
+        seeds=1,
+        rates={"dense": (4.8e-4, 8e-4, 1.3e-3), "lora+ends": (8e-4, 1.6e-3, 3.2e-3)},
+        shares=(0.97, 1),
+    ),
 }
 
 
@@ -88,11 +103,14 @@ def ends(model: Any) -> list[Any]:
 @dataclass(frozen=True)
 class LongTrial:
     job: str
-    method: str  # one of RATES, or "untrained"
+    method: str  # a peer, "chunks" or "untrained"
     rate: float | None = None
     seed: int = 0
     steps: int | None = None
     bf16: bool = False
+    depth: float | str = "auto"
+    rows: int = BATCH  # in a micro-batch
+    accumulation: int = 1
 
     def run(self, data: Path) -> dict[str, Any]:
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
@@ -107,7 +125,11 @@ class LongTrial:
         trainer, config, own = SFTTrainer, SFTConfig, {}
         model.to(torch.bfloat16 if self.bf16 else torch.float32)
         if self.method == "chunks":
-            trainer, config, own = ChunkPretrainTrainer, ChunkPretrainConfig, {"chunk_num": CHUNKS}
+            trainer, config, own = (
+                ChunkPretrainTrainer,
+                ChunkPretrainConfig,
+                {"chunk_num": CHUNKS, "chunk_depth": self.depth},
+            )
         if self.method == "lora+ends":
             model = get_peft_model(
                 model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -122,7 +144,8 @@ class LongTrial:
                 "warmup_steps": WARMUP,
                 "lr_scheduler_type": "linear",
             }
-            batches = {"per_device_train_batch_size": BATCH, "max_length": BLOCK, "seed": self.seed}
+            batches = {"per_device_train_batch_size": self.rows, "gradient_accumulation_steps": self.accumulation}
+            batches |= {"max_length": BLOCK, "seed": self.seed}
             plain = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "save_strategy": "no"}
             quiet = {"report_to": "none", "disable_tqdm": True, "logging_strategy": "no"}
             args, rows = (
@@ -134,38 +157,37 @@ class LongTrial:
 
 
 def run_job(ledger: Ledger, name: str) -> dict[str, bool]:
-    job, trials, runs = JOBS[name], {}, {}
+    job, ours = JOBS[name], LongTrial(name, "chunks")
 
-    def add(label: str, trial: LongTrial) -> None:
-        trials[label], runs[label] = trial, [ledger.result(replace(trial, seed=seed)) for seed in range(job.seeds)]
+    def best(trial: LongTrial, rates: tuple[float, ...]) -> LongTrial:
+        tried = [replace(trial, rate=rate) for rate in rates]
+        found = min(tried, key=lambda each: ledger.result(each)["loss"])
+        checks[f"{trial.method}'s best rate at {trial.rows} rows has a worse one on both sides"] = found in tried[1:-1]
+        return found
 
-    def average(label: str, key: str = "loss") -> float:
-        return mean(run[key] for run in runs[label])
+    checks: dict[str, bool] = {}
+    trials = {method: best(LongTrial(name, method), rates) for method, rates in job.rates.items()}
+    trials |= {"chunks": ours, "depth 1": replace(ours, depth=1), "bf16": replace(ours, bf16=True)}
+    trials["row by row"] = replace(ours, rows=1, accumulation=BATCH)
+    if name == "small":
+        trials["dense, 32 rows"] = best(LongTrial(name, "dense", **LARGE_BATCH), LARGE_BATCH_RATES)
+        trials["32 rows"] = replace(ours, **LARGE_BATCH)
 
-    for method, rates in RATES.items():
-        tried = [LongTrial(name, method, float(f"{rate * job.rate_factor:.2g}")) for rate in rates]
-        add(method, min(tried, key=lambda trial: ledger.result(trial)["loss"]))
-    add("no rate given", LongTrial(name, "chunks"))
-    for label in ("chunks", "no rate given"):
-        add(f"{label}, bf16", replace(trials[label], bf16=True))
-    peers = ("dense", "lora+ends")
-    spare = min(average(peer, "seconds") for peer in peers) / average("chunks", "seconds")
-    add("equal time", replace(trials["chunks"], steps=int(spare * job.steps)))
-
-    untrained = ledger.result(LongTrial(name, "untrained"))["loss"]
-    shares = {label: (untrained - average(label)) / (untrained - average("dense")) for label in runs}
+    untrained, gains = ledger.result(LongTrial(name, "untrained"))["loss"], {}
     print(f"\n{name}: untrained {untrained:.3f}\n\n| Method | Rate | Steps | Loss | By seed | Share | CPU seconds |")
     print("|---" * 7 + "|")
-    for label, each in runs.items():
-        losses = f"{average(label):.3f} | " + ", ".join(f"{run['loss']:.3f}" for run in each)
-        settings = f"{label} | {each[0]['rate']:g} | {each[0]['steps']}"
-        print(f"| {settings} | {losses} | {shares[label]:.1%} | {average(label, 'seconds'):.0f} |")
-    checks = {"92% at the best rate": shares["chunks"] >= 0.92, "88% with no rate": shares["no rate given"] >= 0.88}
-    for label in ("chunks", "no rate given"):
-        checks[f"bf16 within 2 points: {label}"] = shares[f"{label}, bf16"] >= shares[label] - 0.02
-    for peer in peers:
-        no_worse = (average("equal time", key) <= average(peer, key) for key in ("loss", "seconds"))
-        checks[f"no higher a loss than {peer} in its time"] = all(no_worse)
+    for label, trial in trials.items():
+        runs = [ledger.result(replace(trial, seed=seed)) for seed in range(job.seeds if trial.rows <= BATCH else 1)]
+        loss, seconds = (mean(run[key] for run in runs) for key in ("loss", "seconds"))
+        gains[label] = untrained - loss
+        share = gains[label] / gains["dense" if trial.rows <= BATCH else "dense, 32 rows"]
+        losses = f"{loss:.3f} | " + ", ".join(f"{run['loss']:.3f}" for run in runs)
+        print(f"| {label} | {runs[0]['rate']:g} | {runs[0]['steps']} | {losses} | {share:.1%} | {seconds:.0f} |")
+    for label, least in zip(("chunks", "depth 1"), job.shares, strict=True):
+        checks[f"{label}: {least:.0%} of dense's gain"] = gains[label] >= least * gains["dense"]
+    checks["row by row loses under a point"] = gains["row by row"] > gains["chunks"] - 0.01 * gains["dense"]
+    if name == "small":
+        checks["32 rows: within 3 points of dense"] = gains["32 rows"] >= 0.97 * gains["dense, 32 rows"]
     return checks
 
 

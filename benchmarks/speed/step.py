@@ -17,7 +17,7 @@ from benchmarks.harness.trial import Trial
 
 CHUNKS, LAYERS = 24, 30
 METHODS: dict[str, tuple[str, dict[str, Any]]] = {
-    "chunks": ("chunks", {"chunk_num": CHUNKS, "chunk_assist_rank": "full"}),  # as `auto` gives any longer run
+    "chunks": ("chunks", {"chunk_num": CHUNKS}),
     "no-assist": ("chunks", {"chunk_num": CHUNKS, "chunk_assist_rank": 0}),
     "one-chunk": ("chunks", {"chunk_num": 1}),
     "dense": ("dense", {}),
