@@ -4,8 +4,8 @@
     python -m benchmarks.quality.long_run --data DIR --jobs larger  # about three hours
 
 Chunks are beside dense training and LoRA with a trained embedding and head, each in its real trainer. Chunks take
-the default rate. A peer tries its rates with the first seed, and takes the best to the others. Time is the process's CPU time. Finished runs are
-kept in --ledger and not repeated; delete that file after changing the code.
+the default rate. A peer tries its rates with the first seed, and takes the best to the others. Time is the
+process's CPU time. Finished runs are kept in --ledger and not repeated; delete that file after changing the code.
 """
 
 import argparse

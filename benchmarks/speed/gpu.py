@@ -131,9 +131,7 @@ def main() -> int:
         print(f"Skipped: the {card} has less than {JOBS[job].memory_cap / 2**30:g} GiB.")
         return 0
     print(f"{card}, peak {peak_speed / 1e12:.3g} TFLOP/s, torch {torch.__version__}\n")
-    print(
-        "| Step | Method | Chunks | Tokens a second | Against LoRA | Share of peak FLOP/s | Peak GiB | Planner's error |"
-    )
+    print("| Step | Method | Chunks | Tokens a second | Against LoRA | Of peak FLOP/s | Peak GiB | Planner's error |")
     print("|---" * 8 + "|")
     speeds, met = defaultdict(lambda: float("nan")), {}
     for case in cases:
@@ -149,7 +147,8 @@ def main() -> int:
             print(f"| {label} | failed |\n{failure}", flush=True)
         else:
             error = f"{planned / peak - 1:+.1%}" if planned else ""
-            speed = f"{speeds[case]:,.0f} | {speeds[case] / speeds[rows, length, 'lora']:.2f} | {operations / peak_speed:.0%}"
+            ratio = speeds[case] / speeds[rows, length, "lora"]
+            speed = f"{speeds[case]:,.0f} | {ratio:.2f} | {operations / peak_speed:.0%}"
             print(f"| {label} | {chunk_num or ''} | {speed} | {peak / 2**30:.2f} | {error} |", flush=True)
         if times := TIMES_LORAS_SPEED.get(name):
             target = f"{name} at {times} times LoRA's speed, at {rows} x {length:,}"

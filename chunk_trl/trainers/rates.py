@@ -21,7 +21,7 @@ from chunk_trl.trainers.distributed.parallel import engine_name, from_first_proc
 
 ADAPTER_RATE = 2e-4
 SHARE_OF_SCALE = 5e-4
-NEW_TEXT_SHARE = 0.3  # over the root of the model's width times its layers
+NEW_TEXT_SHARE = 0.35  # over the root of the model's width times its layers
 UNTRAINED_SHARE_TIMES_ROOT_WIDTH = 0.75
 FULL_RATE_TOKENS = 200  # in a step
 TASK_FACTOR_TIMES_LAYERS, MOST_TASK_FACTOR = 15, 2.5

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 INPUT_DIRECTIONS, OUTPUT_DIRECTIONS, PROBES = 32, 16, 32
-TRACKED_SIZE = 0.25  # the mean square that a tracked direction is left with, beside 1 for any other
+TRACKED_SIZE = 2.0  # the mean square that a tracked direction is left with, beside 1 for any other
 # The weight of one optimizer step in each running mean. Most rows of a head or an embedding are seldom used.
 ROW_MEMORY, DIRECTION_MEMORY, SIZE_MEMORY = 0.02, 0.1, 0.2
 LARGEST_GRADIENT, LARGEST_STEP = 2.0, 1.0  # of one pass, in usual whole steps
