@@ -37,7 +37,7 @@ def ask(tmp_path, capsys):
 def test_a_config_alone_gives_a_plan_in_bf16_beside_the_other_methods(ask):
     status, found = ask("--gpu_memory 2.75GiB --host_memory 32GiB --per_device_train_batch_size 1 --json")
     assert (status, found["fits"], found["steps"], found["dtype"]) == (0, True, 100, "bfloat16")
-    assert found["chunk_num"] > 1 and found["chunk_num"] * found["chunk_update_interval"] <= 100
+    assert (found["chunk_num"], found["chunk_assist_rank"], found["chunk_batch_tokens"] > 0) == (256, "full", True)
     assert sum(found["device_parts"].values()) == found["device_peak_bytes"] <= 0.75 * 2**30
     assert found["disk_bytes"] > found["device_parts"]["weights"] < found["host_peak_bytes"]
     peaks = {other["method"]: other["device_peak_bytes"] for other in found["alternatives"] if other["checkpointing"]}
@@ -52,7 +52,7 @@ def test_a_config_alone_gives_a_plan_in_bf16_beside_the_other_methods(ask):
         ("--gpu_memory 3GiB --chunk_num 1", "--chunk_num auto"),
         ("--gpu_memory 8GiB --host_memory 3.7GiB --chunk_num 8 --chunk_state cpu", "--chunk_state disk"),
         ("--gpu_memory 2.14GiB --per_device_train_batch_size 1", "--load_in_4bit"),
-        ("--gpu_memory 2.75GiB --max_steps 2 --per_device_train_batch_size 1", "--max_steps"),
+        ("--gpu_memory 2.75GiB --max_steps 2 --per_device_train_batch_size 1 --chunk_assist_rank 16", "--max_steps"),
     ],
 )
 def test_what_does_not_fit_exits_1_with_a_change_that_does(ask, flags, change):

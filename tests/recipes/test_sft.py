@@ -195,7 +195,7 @@ def test_every_shipped_config_parses(name):
 
 
 def test_an_unfinished_cycle_is_warned_of_and_reported(job, capsys):
-    assert job.run("--chunk_num 4 --chunk_update_interval 2") == 0
+    assert job.run("--chunk_num 4 --chunk_update_interval 2 --chunk_assist_rank 16") == 0
     assert job.report["coverage"] == pytest.approx(0.5, abs=0.01)
     assert "50.0% of the weights will be left untrained" in job.report["warnings"][-1]
     assert f"Warning: {job.report['warnings'][-1]}" in capsys.readouterr().err
