@@ -1,4 +1,7 @@
-"""An update and its stochastic rounding as one Triton kernel. Import it only where Triton is installed."""
+"""An update and its stochastic rounding as one Triton kernel. Import it only where Triton is installed.
+
+bf16 is read and written as the upper half of an fp32 pattern, since Triton 3.2 cannot convert it below capability 8.
+"""
 
 import torch
 import triton
@@ -17,12 +20,15 @@ def _add_rounded(  # type: ignore[no-untyped-def]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (row < height) & (column < width)
     place = weights + row * weight_row + column * weight_column
-    change = tl.load(update + row * update_row + column * update_column, inside).to(tl.float32)
-    change *= tl.load(row_scales + row, row < height)
-    exact = tl.load(place, inside).to(tl.float32) * keep + tl.where(tl.abs(change) < 1e30, change, 0.0)
+    change = tl.load(update + row * update_row + column * update_column, inside)
+    if change.dtype == tl.bfloat16:
+        change = (change.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    change = change.to(tl.float32) * tl.load(row_scales + row, row < height)
+    before = (tl.load(place, inside).to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    exact = before * keep + tl.where(tl.abs(change) < 1e30, change, 0.0)
     draws = tl.load(noise + row, row < height) ^ tl.load(noise + height + column, column < width)
-    cut = (exact.to(tl.int32, bitcast=True) + draws) & -65536
-    tl.store(place, cut.to(tl.float32, bitcast=True).to(tl.bfloat16), inside)
+    upper = ((exact.to(tl.int32, bitcast=True) + draws) >> 16).to(tl.int16)
+    tl.store(place, upper.to(tl.bfloat16, bitcast=True), inside)
 
 
 def add_rounded(weights: Tensor, update: Tensor, row_scales: Tensor, keep: float, noise: Tensor) -> None:

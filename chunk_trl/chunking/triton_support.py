@@ -18,7 +18,8 @@ def triton_runs(device: torch.device) -> bool:
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         warnings.warn(
             f"Triton cannot build its kernels here ({reason}), so chunk-trl's own head and plain torch operations "
-            "take their place, which is slower. Install a C compiler and Python's headers (gcc, python3-dev).",
+            "take their place, which is slower. It needs a C compiler and Python's headers (gcc, python3-dev)."
+            " Cards older than compute capability 7 cannot run it.",
             stacklevel=2,
         )
         return False

@@ -11,6 +11,7 @@ from chunk_trl.chunking.backends import optimizer_state
 from chunk_trl.chunking.engine import ChunkEngine
 from chunk_trl.chunking.gradients.trl_head import use_sliced_head
 from chunk_trl.chunking.needed import engine_runs
+from chunk_trl.chunking.offload.activations import offload_pinned_or_not
 from chunk_trl.chunking.offload.settings import OffloadSettings
 from chunk_trl.chunking.order import forward_order
 from chunk_trl.chunking.schedule import ChunkPlan
@@ -18,6 +19,7 @@ from chunk_trl.chunking.snapshot import Snapshot, read_snapshot, save_snapshot
 from chunk_trl.chunking.triton_support import triton_is_broken
 from chunk_trl.errors import InputError
 from chunk_trl.models.adapters.internals import prevent_repacking
+from chunk_trl.models.card_kernels import suit_kernels_to_card
 from chunk_trl.models.heads import keep_own_head
 from chunk_trl.models.precision import fp32_products
 from chunk_trl.models.split_weights import full_shape
@@ -61,6 +63,7 @@ class ChunkUpdateMixin(FreshModels, Records, ModelSetup, Passes, WeightStreaming
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         config = next((given for given in (*args, *kwargs.values()) if isinstance(given, ChunkArguments)), None)
+        suit_kernels_to_card()
         with without_hub_kernels(getattr(config, "model_init_kwargs", None)):  # TRL loads what is given by path
             super().__init__(*args, **kwargs)
         if not isinstance(self.args, ChunkArguments):
@@ -142,6 +145,8 @@ class ChunkUpdateMixin(FreshModels, Records, ModelSetup, Passes, WeightStreaming
 
     def _before_optimizer(self, steps: int, checkpoint: Path | None) -> None:
         self._close_engine()  # `auto_find_batch_size` starts over without leaving `train()`
+        if (self.args.activation_checkpointing_kwargs or {}).get("offload"):
+            offload_pinned_or_not(self.model)
         weights = planning.trainable(self.model)
         if not weights:
             raise InputError("Nothing to train: every weight is frozen. Unfreeze some, or pass a peft_config.")

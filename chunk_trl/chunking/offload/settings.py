@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass, fields
 from typing import Self
 
-from chunk_trl.errors import InputError
+from ...errors import InputError
 
 _WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from chunk_trl.chunking.offload.pinned import pinned_bytes
-from chunk_trl.chunking.offload.settings import OffloadSettings
-from chunk_trl.chunking.streaming.lanes import Waits
-from chunk_trl.chunking.streaming.tensor import Streamed
-from chunk_trl.chunking.streaming.units import DISK, Unit, beyond, find_units
-from chunk_trl.chunking.streaming.window import Home, Traffic, Window
-from chunk_trl.model_folder import mapped_pages
-from chunk_trl.model_folder.working_copies import in_memory, working_copy
+from ...model_folder import mapped_pages
+from ...model_folder.working_copies import in_memory, working_copy
+from ..offload.pinned import pinned_bytes
+from ..offload.settings import OffloadSettings
+from .lanes import Waits
+from .tensor import Streamed
+from .units import DISK, Unit, beyond, find_units
+from .window import Home, Traffic, Window
 
 _ATTRIBUTE = "weight_stream"
 
@@ -54,9 +54,9 @@ def stream_weights(
     if place == DISK and computes_in_place(device):
         stream = Stream(place, size, _ReadAhead(model, units, limit, enabled=settings.enable_prefetch).waits, None)
     else:
-        pinned = place != DISK and device.type == "cuda" and settings.pin_memory
-        window = Window(torch.empty(0, device=device).device, pinned=pinned, prefetch=settings.enable_prefetch)
-        _replace(model, units, window, pinned=pinned)
+        pins = _pin(units) if place != DISK and device.type == "cuda" and settings.pin_memory else {}
+        window = Window(torch.empty(0, device=device).device, pinned=bool(pins), prefetch=settings.enable_prefetch)
+        _replace(model, units, window, pins)
         stream = Stream(place, size, window.waits, window.traffic)
     # On the innermost model, which an adapter may be put on or taken off; and as a function, which no copy follows.
     setattr(getattr(model, "get_base_model", lambda: model)(), _ATTRIBUTE, lambda: stream)
@@ -66,7 +66,18 @@ def computes_in_place(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def _replace(model: nn.Module, units: list[Unit], window: Window, *, pinned: bool) -> None:
+def _pin(units: list[Unit]) -> dict[nn.Parameter, Tensor]:
+    """Move the weights to pinned memory, and return what keeps each pinned. Nothing, if the host refuses any."""
+    pins = {}
+    for weight in (weight for unit in units for weight in unit.weights):
+        if (pin := pinned_bytes(weight.nbytes)) is None:
+            return {}
+        weight.data = pin.view(weight.dtype).view(weight.shape).copy_(weight.data)  # frees the first copy now
+        pins[weight] = pin
+    return pins
+
+
+def _replace(model: nn.Module, units: list[Unit], window: Window, pins: dict[nn.Parameter, Tensor]) -> None:
     owners: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -74,13 +85,8 @@ def _replace(model: nn.Module, units: list[Unit], window: Window, *, pinned: boo
     for number, unit in enumerate(units):
         window.units.append([])
         for weight in unit.weights:
-            pin = pinned_bytes(weight.nbytes) if pinned else None
-            if pin is None:
-                values = weight.data.cpu().contiguous()
-            else:
-                values = pin.view(weight.dtype).view(weight.shape).copy_(weight.data)
-            weight.data = values  # frees the first copy now
-            window.units[-1].append(home := Home(window, number, unit.table, values, pin))
+            weight.data = values = weight.data.cpu().contiguous()
+            window.units[-1].append(home := Home(window, number, unit.table, values, pins.get(weight)))
             streamed = nn.Parameter(Streamed(home, values), weight.requires_grad)
             for module, name in owners[weight]:
                 setattr(module, name, streamed)

@@ -10,8 +10,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from chunk_trl.chunking.streaming.window import Home
-from chunk_trl.errors import RunError
+from ...errors import RunError
+from .window import Home
 
 aten = torch.ops.aten
 _LIKE = (aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from chunk_trl.models.adapted import active_config, tuner_prefix
+from ...models.adapted import active_config, tuner_prefix
 
 DEVICE, CPU, DISK = PLACES = ("device", "cpu", "disk")
 

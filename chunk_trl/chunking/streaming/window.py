@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from chunk_trl.chunking.streaming.lanes import Lane, Ticket, Waits
+from .lanes import Lane, Ticket, Waits
 
 
 @dataclass(eq=False)
@@ -101,11 +101,13 @@ class Window:
         self.traffic.most_bytes = max(self.traffic.most_bytes, sum(tensor.nbytes for tensor in held))
 
     def _begin_fetch(self, unit: int) -> None:
+        # First all the memory, so that a caller who catches a lack of it can go on with a smaller batch.
+        with torch.inference_mode(False):  # it may still be here when training goes on
+            copies = [torch.empty_like(home.values, device=self.device) for home in self.units[unit]]
         self._present.add(unit)
-        for home in self.units[unit]:
-            with torch.inference_mode(False):  # it may still be here when training goes on
-                home.copy = torch.empty(home.values.shape, dtype=home.values.dtype, device=self.device)
-            home.arrival = home.read = self._in.copy([(home.copy, home.values)], [home.written])
+        for home, copy in zip(self.units[unit], copies, strict=True):
+            home.copy = copy
+            home.arrival = home.read = self._in.copy([(copy, home.values)], [home.written])
             self.traffic.fetched_bytes += home.values.nbytes
 
     def _evict(self, unit: int) -> None:
