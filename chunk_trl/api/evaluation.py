@@ -33,7 +33,10 @@ def command_parser() -> CommandParser:
     parser.flag("max_length", f"the longest row (default: {USUAL_MAX_LENGTH}, or the run's if more)", type=positive)
     parser.flag("score_trained_rows", "also score rows that were trained on; never for the card", action="store_true")
     parser.flag("max_new_tokens", "the longest answer (default: a quarter over the longest reference)", type=positive)
-    parser.flag("batch_size", "the most answers generated at a time (default: %(default)s)", type=positive, default=16)
+    parser.flag(
+        "batch_size", "the most answers generated at a time (default: 16, more if weights stream)", type=positive
+    )
+    parser.four_bit_flag("as an adapter was trained")
     parser.flag("output_dir", f"where {', '.join(_FILES)} go (default: eval/ in the model's folder)")
     parser.flag("json", "print eval.json, not a table", action="store_true")
     data = {field.name: field for field in fields(DataArguments)}
@@ -62,12 +65,13 @@ def evaluate_model(model: str | os.PathLike[str], **flags: Any) -> Result:
     settings = Settings(**{each.name: options[each.name] for each in fields(Settings)})
     saved = find_model(model, base=options["base"])
     folder = _output_folder(options["output_dir"], saved, [data.dataset_name, settings.general_text])
-    tuned = tuned_speaker(saved)
-    base = base_speaker(tuned, options["base"])
+    tuned = tuned_speaker(saved).in_precision(options["load_in_4bit"])
+    base = base_speaker(tuned, options["base"]).in_precision(options["load_in_4bit"])
     weights = figures.weights_digest(saved.folder)
     comparison = compare(tuned, base, data, settings)
     _write(folder, comparison, saved.name, base.saved.name)
-    if saved.commit is None and os.access(saved.folder, os.W_OK) and not comparison.figures["trained_rows"]:
+    is_for_card = not (comparison.figures["trained_rows"] or options["load_in_4bit"])  # a push holds the float weights
+    if is_for_card and saved.commit is None and os.access(saved.folder, os.W_OK):
         other = options["base"] and (options["base"] if is_hub_id(options["base"]) else "a local model")
         figures.keep_for_card(saved.folder, comparison.figures, weights, other)
     for note in comparison.notes:

@@ -1,8 +1,10 @@
 """A finished model as a user names it: a folder or a Hub id, whole or an adapter. Find it, its base, and load it."""
 
 import os
+import sys
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +16,19 @@ from peft import PeftModel, load_peft_weights
 from chunk_trl.artifacts.base import SAMPLE, differing
 from chunk_trl.artifacts.fingerprint import provenance
 from chunk_trl.artifacts.fingerprint.probe import as_list, end_of_turn
-from chunk_trl.artifacts.fingerprint.record import read_fingerprint
+from chunk_trl.artifacts.fingerprint.record import read_fingerprint, rewrites_base
+from chunk_trl.artifacts.merge.quantized import Quantization, quantization_of_training
+from chunk_trl.artifacts.placement import Room, device_map, free_room, load_placed
 from chunk_trl.errors import InputError
 from chunk_trl.model_folder import files, shards
 from chunk_trl.model_folder.source import Base, is_hub_id, loading, locate
-from chunk_trl.models.own_class import auto_class
+from chunk_trl.models.adapters.internals import prevent_repacking
+from chunk_trl.models.own_class import auto_class, dequantizing, on_meta
 
 _BESIDE_WEIGHTS = (*files.TOKENIZER, *files.PROCESSOR, files.GENERATION_CONFIG, files.FINGERPRINT, files.CARD)
 _FP32_SHARE = 0.4  # of free memory; a comparison may hold two models
+_FOUR_BITS = Quantization("4-bit", double_quant=True)
+_RUN_ON_FOUR_BITS = ("LORA", "CURLORA")
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,8 @@ class SavedModel:
     """None for a local folder."""
     under: "SavedModel | None" = None
     """The model that an adapter is applied to."""
+    quantization: Quantization | None = field(default=None, compare=False)
+    """How a whole model's float weights are quantized on loading."""
 
     @property
     def whole(self) -> "SavedModel":
@@ -83,7 +92,8 @@ class SavedModel:
     def base(self, named: str | None = None) -> "SavedModel":
         """The model `named`, or else the one that the run started from."""
         if named:
-            return find_model(named, what="--base")
+            found = find_model(named, what="--base")
+            return self.under if self.under and found.folder.samefile(self.under.folder) else found
         if self.under:
             return self.under
         return _recorded(*self.recorded_base(), self.name)
@@ -108,28 +118,95 @@ class SavedModel:
         base, revision = self.recorded_base()
         return None if base is None else Base(base, Path(base), revision if is_hub_id(base) else None).file(name)
 
-    def load(self) -> Any:
-        """For inference, on the GPUs as far as they have room. On a CPU, in fp32 if memory allows: that is faster."""
-        config, whole = self.config(), self.whole
-        on_gpu, dtype = torch.accelerator.is_available(), None
-        if not on_gpu and getattr(config, "quantization_config", None) is None:
-            size = sum(file.stat().st_size for file in map(whole.folder.joinpath, shards.weight_files(whole.folder)))
-            dtype = torch.float32 if 2 * size < _FP32_SHARE * psutil.virtual_memory().available else None
-        options = dict(dtype=dtype or "auto", device_map="auto" if on_gpu else None, use_kernels=False)
+    def in_precision(self, load_in_4bit: bool | None, room: Room = ()) -> "SavedModel":
+        """In 4 bits, or as stored. With None: quantized as in training, or else in 4 bits if only they fit `room`."""
+        if load_in_4bit is False or self.whole.quantization or self._is_stored_quantized():
+            return self
+        trained = self.under and quantization_of_training(self.folder, read_fingerprint(self.folder))
+        if trained and (load_in_4bit is None or trained.bits == "4-bit"):
+            return self._quantized(trained, f"{self.name} was trained on a {trained.bits} base, and is loaded on one.")
+        adapter = files.read_json(self.folder / files.ADAPTER_CONFIG) if self.under else {}
+        is_suited = not adapter or (adapter.get("peft_type") in _RUN_ON_FOUR_BITS and not rewrites_base(adapter))
+        if load_in_4bit and not is_suited:
+            raise InputError(f"--load_in_4bit: the adapter {self.name} needs float weights. Merge it first.")
+        if load_in_4bit:
+            return self._quantized(_FOUR_BITS)
+        if not (room and is_suited) or device_map(self._bytes(), room):
+            return self
+        if not device_map(self._bytes(_FOUR_BITS), room):
+            return self
+        if find_spec("bitsandbytes") is None:
+            print(f"{self.name} would fit the GPU in 4 bits, after `pip install bitsandbytes`.", file=sys.stderr)
+            return self
+        return self._quantized(_FOUR_BITS, f"{self.name} fits the GPU only in 4 bits, which can change its answers.")
+
+    def _quantized(self, quantization: Quantization, reason: str | None = None) -> "SavedModel":
+        if find_spec("bitsandbytes") is None:
+            why = reason or "--load_in_4bit quantizes the weights."
+            raise InputError(f"{why} That needs `pip install bitsandbytes`; or give --load_in_4bit false.")
+        if reason:
+            print(f"{reason} For the float weights, give --load_in_4bit false.", file=sys.stderr)
+        whole = replace(self.whole, quantization=quantization)
+        return replace(self, under=whole) if self.under else whole
+
+    def _is_stored_quantized(self) -> bool:
+        config = self.config()
+        return getattr(config, "quantization_config", None) is not None and not dequantizing(config)
+
+    def _loader(self) -> Any:
         with _loading(self.name):
-            loader = auto_class(config, load_peft_weights(str(self.folder), device="cpu") if self.under else ())
-        with _loading(whole.name):
-            model, report = loader.from_pretrained(whole.folder, output_loading_info=True, **options)
+            return auto_class(self.config(), load_peft_weights(str(self.folder), device="cpu") if self.under else ())
+
+    def _skeleton(self, quantization: Quantization | None) -> Any:
+        config = self.config()
+        dtype = (quantization and quantization.dtype) or config.dtype or torch.bfloat16
+        return on_meta(config, self._loader(), dtype=dtype)
+
+    def _bytes(self, quantization: Quantization | None = None) -> int:
+        """Of the weights once they are loaded, an adapter's among them."""
+        adapter = self.folder / files.ADAPTER_WEIGHTS
+        extra = adapter.stat().st_size if self.under and adapter.is_file() else 0
+        if quantization:
+            return extra + quantization.bytes_of(self._skeleton(quantization))
+        stored = [self.whole.folder / name for name in shards.weight_files(self.whole.folder)]
+        if stored and all(map(Path.is_file, stored)) and not dequantizing(self.config()):
+            return extra + sum(file.stat().st_size for file in stored)
+        return extra + sum(weight.nbytes for weight in self._skeleton(None).parameters())
+
+    def load(self, room: Room | None = None) -> Any:
+        """For inference, by default to score with. Without a card, in fp32 if memory allows: that is faster."""
+        config, quantization = self.config(), self.whole.quantization
+        is_float = not (quantization or self._is_stored_quantized())
+        room = free_room(config, scoring=is_float) if room is None else room  # only floats can stream to make room
+        size, options = self._bytes(quantization), {"dtype": "auto", **dequantizing(config)}
+        if quantization:
+            skeleton = self._skeleton(quantization)
+            compute = skeleton.dtype if device_map(size, room) else torch.float32
+            options = {"dtype": skeleton.dtype, "quantization_config": quantization.config_for(skeleton, compute)}
+        elif not room and torch.accelerator.is_available():
+            options["device_map"] = "auto"  # streaming is for CUDA
+        elif not room and is_float and 2 * size < _FP32_SHARE * psutil.virtual_memory().available:
+            options["dtype"] = torch.float32
+        loader = self._loader()
+        with _loading(self.whole.name):
+            model, _, note = load_placed(loader, self.whole.folder, size, room, finish=self._finish, **options)
+        if note:
+            print(f"{self.name}: {note}", file=sys.stderr)
+        return model
+
+    def _finish(self, model: Any, report: dict[str, Any]) -> Any:
         if missing := sorted(report["missing_keys"]):
             raise InputError(
-                f"{whole.name} lacks {len(missing)} of its tensors, such as {missing[0]}, and they would be random "
-                "numbers; copy or download it again."
+                f"{self.whole.name} lacks {len(missing)} of its tensors, such as {missing[0]}, and they would be "
+                "random numbers; copy or download it again."
             )
+        prevent_repacking(model)
         return self._with_adapter(model).eval() if self.under else model
 
     def _with_adapter(self, model: Any) -> Any:
         fingerprint, weights = read_fingerprint(self.folder), model.state_dict()
-        at_hand = {name: weight.flatten()[:SAMPLE] for name, weight in weights.items() if not weight.is_meta}
+        floats = {name: weight for name, weight in weights.items() if weight.is_floating_point() and not weight.is_meta}
+        at_hand = {name: weight.flatten()[:SAMPLE] for name, weight in floats.items()}
         if changed := differing(fingerprint["base"]["marks"] if fingerprint else {}, at_hand.get):
             raise InputError(
                 f"{self.whole.name} is not the model that the adapter {self.name} was trained on: {changed[0]} "
@@ -139,7 +216,7 @@ class SavedModel:
         if rows > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(rows, mean_resizing=False)
         with _loading(self.name):
-            return PeftModel.from_pretrained(model, self.folder)
+            return PeftModel.from_pretrained(model, self.folder, torch_device="cpu")
 
 
 def find_model(

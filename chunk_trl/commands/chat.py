@@ -8,6 +8,7 @@ from contextlib import redirect_stdout, suppress
 from functools import partial
 
 from chunk_trl.artifacts.fingerprint.record import rewrites_base
+from chunk_trl.artifacts.placement import free_room
 from chunk_trl.artifacts.saved import find_model
 from chunk_trl.errors import InputError
 from chunk_trl.evaluation.chat import Dialogue, read_tools_file
@@ -27,6 +28,7 @@ def main(argv: Sequence[str]) -> int:
     parser.flag("base", "the base's folder or Hub id (default: the one that the run recorded)")
     parser.flag("max_new_tokens", "the longest answer (default: %(default)s)", type=positive, default=512)
     parser.flag("temperature", "sample at this temperature (default: 0, the likeliest token)", type=float, default=0)
+    parser.four_bit_flag("as an adapter was trained, or if the model fits the GPU only so")
     options = parser.read(argv)
     if not 0 <= options["temperature"] < math.inf:
         raise InputError(f"--temperature is {options['temperature']}; it must be 0 or more.")
@@ -63,6 +65,7 @@ def _open(
     base: str | None,
     max_new_tokens: int,
     temperature: float,
+    load_in_4bit: bool | None,
 ) -> dict[str, Dialogue]:
     listed = read_tools_file(tools) if tools else []
     saved = find_model(model, base=base)
@@ -73,12 +76,20 @@ def _open(
     if not tuned.tokenizer.chat_template:
         _note("The model has no chat template, so it continues each line as text and remembers no earlier one.")
     dialogue = partial(Dialogue, system=system, tools=listed, max_new_tokens=max_new_tokens, temperature=temperature)
-    loaded = saved.load()
+    is_under = other is not None and other.saved == saved.under
+    is_second = other is not None and (
+        not is_under or rewrites_base(files.read_json(saved.folder / files.ADAPTER_CONFIG))
+    )
+    room = free_room(saved.config(), scoring=False, models=1 + is_second)
+    loaded = tuned.in_precision(load_in_4bit, room).load(room)
     if other is None:
         return {"tuned": dialogue(tuned, loaded)}
-    if other.saved == saved.under and not rewrites_base(files.read_json(saved.folder / files.ADAPTER_CONFIG)):
+    if not is_second:
         return {"tuned": dialogue(tuned, loaded), "base": dialogue(other, loaded, answering=loaded.disable_adapter)}
-    return {"tuned": dialogue(tuned, loaded), "base": dialogue(other, other.load())}
+    return {
+        "tuned": dialogue(tuned, loaded),
+        "base": dialogue(other, other.in_precision(load_in_4bit, room).load(room)),
+    }
 
 
 def _typed() -> Iterator[str]:

@@ -10,7 +10,6 @@ from itertools import chain, islice
 from statistics import fmean
 from typing import Any, TypeVar
 
-import torch
 from tqdm.auto import tqdm
 
 from chunk_trl.artifacts.figures import FORMAT_VERSION
@@ -19,7 +18,7 @@ from chunk_trl.data import DataArguments
 from chunk_trl.data.inspection import counted
 from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.evaluation.answers import Answer, generate_all, surprise
+from chunk_trl.evaluation.answers import Answer, generate_all, surprises
 from chunk_trl.evaluation.rows import BLOCK_TOKENS, Case, Turn, read_general_text, read_held_out
 from chunk_trl.evaluation.scores import (
     CALL_SCORES,
@@ -46,7 +45,7 @@ class Settings:
     max_rows: int | None
     max_length: int | None
     max_new_tokens: int | None
-    batch_size: int
+    batch_size: int | None
     score_trained_rows: bool
 
 
@@ -111,8 +110,6 @@ def compare(tuned: Speaker, base: Speaker, data: DataArguments, settings: Settin
     for name, speaker, cases in (("base", base, held.cases[-1]), ("tuned", tuned, held.cases[0])):
         scores.insert(0, _score(name, speaker, cases, blocks, limits, settings.batch_size))
         gc.collect()
-        if torch.accelerator.is_available():
-            torch.get_device_module().empty_cache()
 
     if any(mine["tokens"] != theirs["tokens"] for mine, theirs in zip(scores[0].rows, scores[1].rows, strict=True)):
         sizes = [_answer_bytes(tuned, case) for case in held.cases[0]]
@@ -184,11 +181,12 @@ def _progress(items: Iterable[_Item], total: int, title: str) -> Iterator[_Item]
 
 
 def _score(
-    name: str, speaker: Speaker, cases: list[Case], blocks: list[list[int]], limits: list[int], batch_size: int
+    name: str, speaker: Speaker, cases: list[Case], blocks: list[list[int]], limits: list[int], batch_size: int | None
 ) -> _Scores:
     model = speaker.load()
-    rows = [_likelihood(model, case) for case in _progress(cases, len(cases), f"{name}: loss")]
-    general = [surprise(model, block, block) for block in _progress(blocks, len(blocks), f"{name}: general text")]
+    losses = surprises(model, [each for case in cases for each in (*case.wanted, case.rejected) if each is not None])
+    rows = [_likelihood(losses, case) for case in _progress(cases, len(cases), f"{name}: loss")]
+    general = list(_progress(surprises(model, [(ids, ids) for ids in blocks]), len(blocks), f"{name}: general text"))
     if not all(map(math.isfinite, [*(row["loss"] for row in rows), *(loss for loss, _ in general)])):
         raise RunError(f"{speaker.saved.name} gives a loss that is not a number; `chunk-trl check` names the cause.")
     turns = [(case, turn) for case in cases for turn in case.turns]
@@ -213,12 +211,13 @@ def _judge(speaker: Speaker, case: Case, turn: Turn, answer: Answer) -> dict[str
     return {"answer": text, **turn_scores(*responses), "stopped": answer.stopped}
 
 
-def _likelihood(model: Any, case: Case) -> dict[str, Any]:
-    total, tokens = map(sum, zip(*(surprise(model, *sequence) for sequence in case.wanted), strict=True))
+def _likelihood(losses: Iterator[tuple[float, int]], case: Case) -> dict[str, Any]:
+    """Takes this case's losses: those of the wanted answers, and then the rejected one's."""
+    total, tokens = map(sum, zip(*islice(losses, len(case.wanted)), strict=True))
     row = {"loss": total / tokens, "tokens": tokens}
     if case.rejected is None:
         return row
-    margin = surprise(model, *case.rejected)[0] - total
+    margin = next(losses)[0] - total
     return row | {"margin": margin, "prefers_chosen": margin > 0}
 
 

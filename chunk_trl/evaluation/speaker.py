@@ -12,6 +12,7 @@ from trl import DatasetMixtureConfig
 from chunk_trl.artifacts.fingerprint.distance import compare
 from chunk_trl.artifacts.fingerprint.probe import dtype_name, main_dtype, pick, score
 from chunk_trl.artifacts.fingerprint.record import read_fingerprint
+from chunk_trl.artifacts.placement import Room
 from chunk_trl.artifacts.saved import SavedModel
 from chunk_trl.data import DataArguments
 from chunk_trl.data.layouts.reader import SampleReader
@@ -30,8 +31,11 @@ class Speaker:
     positions: int
     base_of: SavedModel | None = None  # the tuned model whose run recorded this one as its base
 
-    def load(self) -> Any:
-        model = self.saved.load()
+    def in_precision(self, load_in_4bit: bool | None, room: Room = ()) -> "Speaker":
+        return replace(self, saved=self.saved.in_precision(load_in_4bit, room))
+
+    def load(self, room: Room | None = None) -> Any:
+        model = self.saved.load(room)
         if self.base_of:
             require_same_answers(self.base_of, self.saved, model)
         return model
@@ -113,7 +117,7 @@ def require_same_answers(tuned: SavedModel, base: SavedModel, model: PreTrainedM
     if fingerprint["config"].get("vocab_size") != model.config.get_text_config().vocab_size:
         return  # The probes hold the tokens that training added.
     values = pick(score(model, fingerprint["probes"]), fingerprint["columns"])
-    distance = compare(values, fingerprint, dtype_name(main_dtype(model)), quantized=False)
+    distance = compare(values, fingerprint, dtype_name(main_dtype(model)), quantized=bool(base.quantization))
     if (distance.to_base or 0) > distance.tolerance:
         raise _replaced(tuned, base)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from chunk_trl.errors import InputError
+from ..errors import InputError  # relative, for the check's fresh process
 
 TILE = 2**22  # values of the larger operand that exist in fp32 at one time: 16 MiB
 aten = torch.ops.aten

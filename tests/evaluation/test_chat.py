@@ -98,7 +98,7 @@ def test_a_model_without_a_template_continues_the_line(chat, prompts, tmp_path):
 def test_a_hub_id_is_downloaded(taught, chat, hub):
     hub.add_repo("tester/taught", contents(taught.folder))
     assert chat("a?\n", "tester/taught").out == "yes\n"
-    assert "tester/absent is no folder" in chat("a?\n", "tester/absent", status=2).err
+    assert "neither a folder nor a model on the Hub" in chat("a?\n", "tester/absent", status=2).err
 
 
 def test_a_classifier_is_refused_with_the_command_that_asks_it(chat, tmp_path):

@@ -104,9 +104,9 @@ def test_plain_text_has_a_loss_and_no_answers(taught, evaluate):
 def test_an_adapter_with_new_tokens_is_compared_with_its_base_one_model_at_a_time(evaluate, tmp_path, monkeypatch):
     run, loaded, load = adapter_run(tmp_path, size=0.5, added=["<new>"]), [], SavedModel.load
 
-    def watched(saved):
+    def watched(saved, room):
         assert all(model() is None for model in loaded)
-        loaded.append(weakref.ref(model := load(saved)))
+        loaded.append(weakref.ref(model := load(saved, room)))
         return model
 
     monkeypatch.setattr(SavedModel, "load", watched)

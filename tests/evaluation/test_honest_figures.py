@@ -179,5 +179,5 @@ def test_short_prompts_are_not_padded_to_a_long_one(monkeypatch):
 
     monkeypatch.setattr(answers, "generate", generate)
     prompts = dict(enumerate([3] * length for length in [*range(20, 35), 2000, 3000, 3000, 3000]))
-    assert len(dict(answers.generate_all(None, prompts, dict.fromkeys(prompts, 8), [2], 16))) == 19
+    assert len(dict(answers.generate_all(torch.nn.Module(), prompts, dict.fromkeys(prompts, 8), [2], 16))) == 19
     assert batches == [[3000, 3000], [3000, 2000], [*range(34, 19, -1)]]

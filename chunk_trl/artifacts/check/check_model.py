@@ -134,6 +134,7 @@ def examine(folder: Path, sampling: Sampling, notes: Sequence[str] = ()) -> Chec
             "max_new_tokens": sampling.max_new_tokens,
         }
     )
+    notes = [*notes, *filter(None, [seen.get("placement")])]
     # Whichever wrote the weights took their checksums: the run, or for an adapter the merge.
     checksums = (fingerprint or {}).get("checksums") or (merge or {}).get("checksums", {})
     if "changed" in seen:

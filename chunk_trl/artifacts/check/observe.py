@@ -4,19 +4,15 @@ This runs in a fresh process that cannot import chunk_trl, hence the relative im
 """
 
 import json
-import os
-import shutil
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from ...model_folder.mapped_pages import LARGE_BYTES, PageLimit
-from ...model_folder.working_copies import loading_to_disk
+from ...models.precision import fp32_products
 from ..fingerprint import summary
 from ..fingerprint.probe import (
     EXCHANGE,
@@ -32,24 +28,16 @@ from ..fingerprint.probe import (
     score,
     wants_parts,
 )
+from ..placement import free_room, load_placed
 from . import samples
 
 
-def _load(folder: Path) -> tuple[Any, dict[str, Any]]:
+def _load(folder: Path) -> tuple[Any, dict[str, Any], str | None]:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     loader: Any = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModelForCausalLM)
     size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    # The process that trained may still hold most of the card.
-    on_gpu = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > 1.3 * size + 2**32
-    options = dict(dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True, use_kernels=False)
-    if on_gpu or size < LARGE_BYTES or sys.platform != "linux":
-        return loader.from_pretrained(folder, device_map="cuda:0" if on_gpu else None, **options)
-    # It may be larger than the memory. What transformers has to convert, such as experts, goes to nameless files.
-    has_room = os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > 1.1 * size
-    with loading_to_disk(folder) if has_room else nullcontext(PageLimit()) as limit:
-        model, loading = loader.from_pretrained(folder, **options)
-        limit.attach(model, read_only=True)
-    return model, loading
+    room = free_room(config, scoring=True)  # the process that trained may still hold most of the card
+    return load_placed(loader, folder, size, room, frugal=True, dtype="auto", ignore_mismatched_sizes=True)
 
 
 def _weights(folder: Path, model: Any, loading: dict[str, Any]) -> dict[str, Any]:
@@ -159,7 +147,7 @@ def observe(request: dict[str, Any]) -> dict[str, Any]:
             seen["errors"][name] = f"{type(error).__name__}: {message[:300]}"
 
     with part("weights"):
-        model, loading = _load(folder)
+        model, loading, seen["placement"] = _load(folder)
         seen["weights"] = _weights(folder, model, loading)
     with part("tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -173,12 +161,12 @@ def observe(request: dict[str, Any]) -> dict[str, Any]:
         with part("scores"):
             seen["scores"] = pick(score(model, request["probes"]), request["columns"])
     if "weights" in seen and "template" in seen and model.can_generate():
-        with part("samples"):
+        with part("samples"), fp32_products(model):
             seen["samples"] = samples.generate(model, tokenizer, request)
-        with part("own settings"):
+        with part("own settings"), fp32_products(model):
             samples.try_own_settings(model, tokenizer)
         seen["stopping"] = _stopping(model, tokenizer, request["taught"] or as_list(seen["template"]["end_of_turn"]))
     elif "weights" in seen and "tokenizer" in seen and samples.task_head(model):
-        with part("samples"):
+        with part("samples"), fp32_products(model):
             seen["samples"] = samples.predict(model, tokenizer, request)
     return seen

@@ -14,6 +14,7 @@ from chunk_trl.artifacts.fingerprint.record import read_fingerprint, take_baseli
 from chunk_trl.artifacts.saved import SavedModel
 from chunk_trl.errors import InputError
 from chunk_trl.model_folder import files
+from chunk_trl.models.precision import fp32_products
 from chunk_trl.models.responses import parse_response
 
 CALL_TOKENS = 256  # room for a call, and for some reasoning before it
@@ -93,7 +94,8 @@ def _sample_call(model: Any, tokenizer: Any, stops: list[int]) -> dict[str, Any]
     if (limit := min(CALL_TOKENS, (positions(model) or sys.maxsize) - width)) < 1:
         return None
     model.generation_config = GenerationConfig(max_new_tokens=limit, eos_token_id=stops, pad_token_id=stops[0])
-    tokens = model.generate(**inputs.to(model.device), use_cache=True)[0, width:].tolist()
+    with fp32_products(model):
+        tokens = model.generate(**inputs.to(model.device), use_cache=True)[0, width:].tolist()
     answer = tokenizer.decode([token for token in tokens if token not in stops])
     calls = parse_response(tokenizer, prompt, answer, TOOLS).calls
     # llama-server holds a model to the tools that it was given, so any other call would not come back.

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from chunk_trl.artifacts.fingerprint.distance import float_base_serves, quantization_gap
@@ -42,6 +43,23 @@ class Quantization:
             parts = towers(model)
             return {name: turned for name, turned in linear.items() if not lies_in(name, parts)}
         return {name: turned for name, turned in linear.items() if name in self.layers}
+
+    def bytes_of(self, model: PreTrainedModel) -> int:
+        """What the weights of this float model take once quantized. A block of 64 in 4 bits has a scale."""
+        each, quantized = 1 if self.bits == "8-bit" else (33 if self.double_quant else 36) / 64, self.weights_in(model)
+        return int(sum(w.numel() * each if name in quantized else w.nbytes for name, w in model.named_parameters()))
+
+    def config_for(self, model: PreTrainedModel, compute_dtype: torch.dtype) -> BitsAndBytesConfig:
+        quantized = self.weights_in(model)
+        linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D))
+        return BitsAndBytesConfig(
+            load_in_8bit=self.bits == "8-bit",
+            load_in_4bit=self.bits == "4-bit",
+            llm_int8_skip_modules=[name for name in linear if f"{name}.weight" not in quantized],
+            bnb_4bit_quant_type=self.quant_type,
+            bnb_4bit_use_double_quant=self.double_quant,
+            bnb_4bit_compute_dtype=compute_dtype,
+        )
 
     def round_trip(self, weight: torch.Tensor, transposed: bool) -> torch.Tensor:
         """The values that training computed with, in fp32."""
@@ -79,7 +97,7 @@ def forget_last_weight() -> None:
 
 def choose_base_weights(adapter: Adapter, asked: str | None) -> tuple[Quantization | None, list[str], list[str]]:
     """How to quantize the float base before the merge, or None to take it as it is; then notes and warnings."""
-    fingerprint, quantization = adapter.fingerprint, _of_training(adapter)
+    fingerprint, quantization = adapter.fingerprint, quantization_of_training(adapter.folder, adapter.fingerprint)
     bits = quantization.bits if quantization else fingerprint and fingerprint["quantization"]
     if asked == QUANTIZED and quantization is None:
         raise InputError(f"{adapter.folder} has no record of how its base was quantized; leave out --base_weights.")
@@ -104,9 +122,9 @@ def _evidence(fingerprint: dict[str, Any] | None) -> str:
     return text
 
 
-def _of_training(adapter: Adapter) -> Quantization | None:
+def quantization_of_training(folder: Path, fingerprint: dict[str, Any] | None) -> Quantization | None:
     """From the fingerprint. For a checkpoint, or a folder of an earlier release, from its recipe's flags."""
-    fingerprint, folder = adapter.fingerprint or {}, adapter.folder.resolve()
+    fingerprint, folder = fingerprint or {}, folder.resolve()
     if held := fingerprint.get("quantized"):
         return Quantization(fingerprint["quantization"], **held["settings"], layers=tuple(held["layers"]))
     record = (folder.parent if folder.name.startswith("checkpoint-") else folder) / files.RUN_RECORD

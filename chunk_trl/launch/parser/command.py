@@ -22,6 +22,13 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def true_or_false(text: str) -> bool:
+    """A flag's type."""
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"it must be true or false, not {text}")
+    return text.lower() == "true"
+
+
 def text_flag(text: str) -> str:
     """The type of a flag whose value goes to a tokenizer."""
     if not is_text(text):
@@ -49,6 +56,10 @@ class CommandParser(argparse.ArgumentParser):
         self.flag("prompt", prompt, action="append", dest="prompts", metavar="PROMPT", default=[], type=text_flag)
         self.flag("system", "the system prompt to generate with", type=text_flag)
         self.flag("max_new_tokens", "the longest answer (default: %(default)s)", type=int, default=MAX_NEW_TOKENS)
+
+    def four_bit_flag(self, default: str) -> None:
+        help = f"true: quantize the weights on loading; false: never (default: {default})"
+        self.flag("load_in_4bit", help, type=true_or_false, nargs="?", const=True, metavar="BOOL")
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
         known, unknown = self.parse_known_args(argv)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, modeling_utils
 
 from chunk_trl import ChunkDPOConfig, ChunkDPOTrainer, CURLoRAConfig
+from chunk_trl.artifacts import placement
 from chunk_trl.artifacts.check import observe
 from chunk_trl.chunking.streaming import stream
 from chunk_trl.chunking.streaming.lanes import Lane
@@ -131,7 +132,7 @@ def test_fused_experts_are_loaded_saved_and_checked_without_a_copy_in_memory(tmp
     trainer.save_model()
     assert len(saved) == 27 and all(saved.values())
 
-    monkeypatch.setattr(observe, "LARGE_BYTES", 1)
+    monkeypatch.setattr(placement, "LARGE_BYTES", 1)
     checked = observe._load(tmp_path / "out")[0]
     assert is_shared(checked.model.layers[0].mlp.experts.gate_up_proj) or checked.device.type == "cuda"
     assert_same_bits(weights_of(checked.cpu()), weights_of(trainer.model))
