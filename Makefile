@@ -11,7 +11,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -rfEs
 NEWEST_TORCH ?= 2.16.0
 RANGE_TESTS := $(addprefix tests/,chunking curlora gpu models planner recipes released trainers)
 
-.PHONY: demo test test-slow test-range test-gpu bench-gpu lint format install
+.PHONY: demo test test-slow test-range test-gpu test-rehearsal bench-gpu lint format install
 
 demo: $(VENV)/.installed
 	$(BIN)/python demo/run.py
@@ -33,6 +33,16 @@ test-range:
 test-gpu: $(VENV)/.installed-dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA device")'
 	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -rs tests/gpu $(PYTEST_FLAGS)
+
+# Two cards at once. Triton gets a folder of its own, so that the other tests go on running without it.
+REHEARSE := HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 PYTHONPATH=$(VENV)/triton $(BIN)/python -m rehearsal
+test-rehearsal: $(VENV)/.installed-dev $(VENV)/triton
+	$(REHEARSE) 7.5 -q tests/gpu rehearsal/tests/test_card.py rehearsal/tests/test_kernels.py $(PYTEST_FLAGS) & old=$$!; \
+	$(REHEARSE) 8.9 -q tests/gpu rehearsal/tests/test_small_cards.py $(PYTEST_FLAGS); new=$$?; \
+	wait $$old && exit $$new
+
+$(VENV)/triton: | $(VENV)/.created
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@ triton==3.7.1
 
 bench-gpu: $(VENV)/.installed-dev
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.speed.gpu

@@ -9,6 +9,7 @@ from tests.chunk_runs import AfterStep, assert_same_bits, make_rows, make_traine
 from tests.tiny import save_tiny, tiny_model
 
 ON_GPU = torch.cuda.is_available()
+AT_FULL_SIZE = ON_GPU and torch.cuda.get_device_name() != "rehearsal card"  # which computes at a CPU's speed
 SIZES = dict(hidden_size=64, intermediate_size=128)
 
 
@@ -55,7 +56,7 @@ def test_half_precision_gradients_are_near_the_fp32_ones(tmp_path, dtype, flag):
 def test_prefetching_on_a_side_stream_changes_no_bit(tmp_path, state):
     results = []
     for prefetch in (True, False):
-        sizes = dict(hidden_size=512, intermediate_size=1024) if ON_GPU else SIZES  # copies long enough to overlap
+        sizes = dict(hidden_size=512, intermediate_size=1024) if AT_FULL_SIZE else SIZES  # copies that can overlap
         model = tiny_model(**sizes).bfloat16()
         model.set_attn_implementation("eager")  # the fused kernels' backward passes do not repeat to the bit
         settings = dict(chunk_num=3, chunk_update_interval=1, max_steps=12, chunk_assist_rank=4, learning_rate=1e-4)
@@ -70,6 +71,7 @@ def test_curlora_learns_on_a_four_bit_base(tmp_path):
         save_tiny(tmp_path / "base", **SIZES),
         quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
         device_map={"": 0 if ON_GPU else "cpu"},
+        use_kernels=False,
     )
     parts = {"peft_config": CURLoRAConfig(r=16, task_type="CAUSAL_LM")}
     trainer = train(model, tmp_path, parts=parts, rows=make_rows(2), max_steps=20, learning_rate=1e-3)

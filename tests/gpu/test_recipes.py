@@ -4,18 +4,17 @@ import json
 import random
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
 from chunk_trl import check_model, cli
 from tests.chunk_runs import assert_same_bits
+from tests.gpu.test_cuda import AT_FULL_SIZE, ON_GPU
 from tests.launch.runs import chat, write_rows
 from tests.tiny import save_tiny
 
-ON_GPU = torch.cuda.is_available()
 # On a GPU, heads and rows long enough for the fused attention kernels to split their work.
-SIZES = dict(hidden_size=128, intermediate_size=256) if ON_GPU else dict(hidden_size=64, num_hidden_layers=2)
-WORDS = 60 if ON_GPU else 4
+SIZES = dict(hidden_size=128, intermediate_size=256) if AT_FULL_SIZE else dict(hidden_size=64, num_hidden_layers=2)
+WORDS = 60 if AT_FULL_SIZE else 4
 CHUNKS = "--chunk_num 3 --chunk_update_interval 2"
 JOBS = {
     "sft": f"sft {CHUNKS}",

@@ -13,10 +13,11 @@ from chunk_trl.chunking.streaming.lanes import Lane
 from chunk_trl.chunking.streaming.tensor import Streamed
 from chunk_trl.chunking.streaming.units import find_units
 from tests.chunk_runs import AfterStep, assert_same_bits, make_rows
-from tests.gpu.test_cuda import ON_GPU, SIZES, on_host, train
+from tests.gpu.test_cuda import AT_FULL_SIZE, ON_GPU, SIZES, on_host, train
 from tests.tiny import tiny_model
 
-SHAPE = dict(hidden_size=512, intermediate_size=2048, num_hidden_layers=8) if ON_GPU else dict(num_hidden_layers=5)
+LARGE = dict(hidden_size=512, intermediate_size=2048, num_hidden_layers=8)
+SHAPE = LARGE if AT_FULL_SIZE else dict(num_hidden_layers=5)
 RUN = dict(chunk_num=3, chunk_update_interval=1, max_steps=3, chunk_assist_rank="full", learning_rate=1e-3)
 FIXED = dict(rows=make_rows(16), bf16=ON_GPU, full_determinism=ON_GPU, activation_checkpointing=True)
 
