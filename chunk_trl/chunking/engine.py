@@ -1,10 +1,12 @@
 """Trains a live model one chunk at a time: fills the slots, routes gradients into them, and writes them back."""
 
+import math
 import time
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
@@ -60,6 +62,7 @@ class ChunkEngine:
         self.active: int | None = None
         self.started = False
         self.fold_steps = FOLD_STEPS
+        self._shares: dict[str, float] = {}  # of this step's update, for the slots that do not take all of it
         self._scheduled: list[tuple[dict[str, Any], Any]] = []  # groups whose rate is lowered, and what it was
 
         low_rank = 0 if plan.assist_rank == FULL else int(plan.assist_rank)
@@ -104,8 +107,8 @@ class ChunkEngine:
         self.router.start()
         self.assist.start(self.slots, learning_rate, self.plan.seed, shown=not backend.splits_weights)
         if self.full_assist:
-            self.full_assist.start(backend.processes, self.plan.seed)
-            self.slots.before_ready = self.full_assist.end_backward
+            self.full_assist.start(backend.device, backend.processes, self.plan.seed)
+            self.slots.before_ready = partial(self._end_backward, self.full_assist)
         self._transfers = Transfers(backend.device, settings)
         self.swapper = StateSwapper(self.plan.state, backend, self._transfers, output_dir)
         self._narrow = any(weight.dtype.itemsize < 4 for weight in self.router.weights.values())
@@ -120,7 +123,7 @@ class ChunkEngine:
             delattr(self.model, MODULE_NAME)
             (setattr if listed else object.__setattr__)(self.model, MODULE_NAME, self.slots)
 
-    def begin_step(self, passes: int = 1, loss_scale: float = 1.0) -> None:
+    def begin_step(self, passes: int = 1, loss_scale: float | None = None) -> None:
         """`passes` is the number of batches that the step accumulates, and `loss_scale` is fp16's."""
         self.backend.settle()
         if self.plan.begins_visit(self.step):
@@ -130,20 +133,25 @@ class ChunkEngine:
         self.slots.zero_gradients()
         self.backend.push()
         if self.full_assist:
-            group = self.backend.optimizer.param_groups[0]  # the chunk's, with the schedule's rate for this step
+            group = self.backend.groups[0]  # the chunk's, with the schedule's rate for this step
             rate, generator = float(group["lr"]), self._generator(1)
-            self.full_assist.begin_step(Step(self.step, rate, group["weight_decay"], passes, loss_scale, generator))
+            step = Step(self.step, rate, group["weight_decay"], passes, loss_scale or 1.0, generator)
+            self.full_assist.begin_step(step)
+        self._scales_loss, self._shares = loss_scale is not None, {}
         if self.backend.sharding:
-            self.before_update()  # DeepSpeed updates inside its backward call
+            self._transfers.join()  # DeepSpeed updates inside its backward call
 
     @contextmanager
     def passing(self, tokens: int | None = None) -> Iterator[Callable[[Tensor], Tensor]]:
         """Encloses a forward and a backward pass. It gives a function that makes a loss the one to run backward from.
 
-        A pass of fewer `tokens` than the plan has room for recomputes fewer layers.
+        A pass of fewer `tokens` than the plan has room for recomputes fewer layers, unless the weights are split: then
+        all processes must run the same layers.
         """
         kept, is_anchored = self.plan.kept_layers, False
-        self._truncation.checkpoint_all_but(max(kept, kept * self.plan.batch_tokens // tokens) if tokens else kept)
+        if tokens and not self.backend.splits_weights:
+            kept = max(kept, kept * self.plan.batch_tokens // tokens)
+        self._truncation.checkpoint_all_but(kept)
 
         def anchored(loss: Tensor) -> Tensor:
             nonlocal is_anchored
@@ -164,13 +172,16 @@ class ChunkEngine:
         self._transfers.join()
         if self.full_assist and (size := self.full_assist.gradient_size()) < 1:
             # Fresh moments would make a whole step of any gradient, however little is left to learn.
-            for group, slot in zip(self.backend.optimizer.param_groups, self.slots.values, strict=True):
-                if slot in (DECAYED, UNDECAYED):
+            self._shares = dict.fromkeys((DECAYED, UNDECAYED), size)
+            for group, slot in zip(self.backend.groups, self.slots.values, strict=True):
+                if slot in self._shares and not self.backend.sharding:  # DeepSpeed has updated by now
                     self._scheduled.append((group, group["lr"]))
                     group["lr"] = group["lr"] * size
 
     def drop_non_finite(self) -> bool:
         """With the full-rank assist, empty the slots' gradients if they are not finite, and say whether they were."""
+        if self.full_assist and self.backend.sharding:  # each pass has done so for itself
+            return math.isnan(self.full_assist.gradient_size())
         gradients = self.slots.gradients.values()
         if dropped := bool(self.full_assist and not torch.stack([each.sum() for each in gradients]).isfinite().all()):
             self.slots.zero_gradients()
@@ -184,7 +195,7 @@ class ChunkEngine:
         if skipped:
             return
         self.backend.settle()
-        self.backend.pull()
+        self.backend.pull(self._shares)
         self.step += 1
         self.assist.straighten()
         if self.step % self.fold_steps == 0:
@@ -238,6 +249,15 @@ class ChunkEngine:
         self.router.close()
         self._truncation.remove()
         delattr(self.model, MODULE_NAME)
+
+    def _end_backward(self, assist: FullRankAssist) -> Tensor | float:
+        """A sharding engine is about to take the pass's gradients. Only a loss scaler may see any that overflowed."""
+        zero_or_nan = assist.end_backward()
+        # This also waits for the device, so the next pass gathers no shard that is still being written.
+        if self.backend.sharding and math.isnan(zero_or_nan) and not self._scales_loss:
+            self.slots.zero_gradients()
+            return 0.0
+        return zero_or_nan
 
     def _switch(self, chunk: int) -> None:
         if self.swapper.keeps and chunk == self.active:

@@ -37,6 +37,11 @@ class Snapshot:
         """Its full-rank assist is of a release whose running sizes are of no use to this one's."""
         return self.plan.assist_rank == FULL and self.format_version < 3
 
+    @property
+    def lacked_full_assist(self) -> bool:
+        """It is of a release that gave a sharded run the low-rank assist even when asked for the other."""
+        return self.sharding is not None and self.format_version < 3
+
     def restore(self, engine: ChunkEngine) -> None:
         """Bring a new engine, whose model holds this checkpoint's weights, to where the saved one was."""
         folder = self.checkpoint / FOLDER

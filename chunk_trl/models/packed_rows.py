@@ -11,6 +11,7 @@ from torch import nn
 
 from chunk_trl.errors import InputError
 from chunk_trl.models.adapted import unwrapped
+from chunk_trl.models.precision import fp32_products
 from chunk_trl.models.towers import lies_in, towers
 
 _ROW = [5, 6, 7, 8]
@@ -44,7 +45,8 @@ def keeps_rows_apart(model: Any, collator: Any) -> bool:
     """Whether a row that is packed behind another gives what it gives alone. Some families ignore where it starts."""
     model = unwrapped(model)
     try:
-        return not _leaks(model, collator)
+        with fp32_products(model):  # FSDP leaves even a large model on the host until it shards it
+            return not _leaks(model, collator)
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
         return False
 

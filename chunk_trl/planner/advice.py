@@ -79,7 +79,7 @@ def _cheap_changes(job: Job, can_checkpoint: bool) -> Iterator[Change]:
     if job.dtype == torch.float32 and (job.chunked or job.adapter is not None):
         yield Change("--dtype bfloat16", "learns nearly the same", replace(job, dtype=torch.bfloat16))
     if job.chunk_num:
-        is_free = job.assist_rank_with(job.chunk_num, sharded=False) == FULL
+        is_free = job.assist_rank_with(job.chunk_num) == FULL
         cost = _FREE if is_free else "more chunks learn a little less a step"
         yield Change("--chunk_num auto", cost, replace(job, chunk_num=None))
     if not job.chunked:
@@ -122,7 +122,7 @@ def _shorter(job: Job) -> Iterator[Change]:
 
 def _fits(job: Job, machine: Machine) -> bool:
     """One trace tells, at the leanest settings that `auto` could take."""
-    needs_cycle = job.assist_rank_with(MOST_CHUNKS, machine.sharded) != FULL
+    needs_cycle = job.assist_rank_with(MOST_CHUNKS) != FULL
     most = None if job.adapter is not None else min(MOST_CHUNKS, job.steps) if needs_cycle else MOST_CHUNKS
     leanest = replace(job, chunk_num=job.chunk_num or most, checkpointing=job.checkpointing is not False)
     with suppress(TraceError, InputError):

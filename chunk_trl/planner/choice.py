@@ -55,7 +55,7 @@ class Choice:
 
     @property
     def assist_rank(self) -> AssistRank:
-        return self.job.assist_rank_with(self.chunk_num, self.machine.sharded)
+        return self.job.assist_rank_with(self.chunk_num)
 
     @property
     def depth(self) -> float:
@@ -176,7 +176,7 @@ class _Search:
         return choice
 
     def _within(self, share: float) -> Choice:
-        if self.job.assist_rank_with(self.given or ASSISTED_CHUNKS, self.machine.sharded) != FULL:
+        if self.job.assist_rank_with(self.given or ASSISTED_CHUNKS) != FULL:
             return self._in_fewest_chunks(share)
         if not self.given and self._lower_bound(share) == 1:
             for checkpointing in self._checkpointings():

@@ -127,11 +127,9 @@ class Job:
     def _mean_length(self) -> int:
         return max(2, self.tokens_per_step // (self.rows_per_step * self.objective.sequences))
 
-    def assist_rank_with(self, chunk_num: int, sharded: bool) -> AssistRank:
+    def assist_rank_with(self, chunk_num: int) -> AssistRank:
         adapter = self.adapter is not None
-        return assist_rank(
-            self.assist_rank, chunk_num, adapter=adapter, sharded=sharded, suits_full=self.suits_full_assist
-        )
+        return assist_rank(self.assist_rank, chunk_num, adapter=adapter, suits_full=self.suits_full_assist)
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,7 @@ def _has_room(choice: Choice) -> bool:
 
 def _in_chunks(job: Job, count: int) -> Job:
     """With nothing left to search for, so that one trace settles it."""
-    is_assisted = job.assist_rank_with(count, sharded=False) == FULL
+    is_assisted = job.assist_rank_with(count) == FULL
     count = max(
         ASSISTED_CHUNKS if is_assisted else min(count, job.steps),
         fewest_chunks(job.optimizer, needs.measure(job).trainable),

@@ -9,6 +9,7 @@ from datasets import Dataset, IterableDataset
 from transformers import Trainer
 
 from chunk_trl.models.precision import fp32_products
+from chunk_trl.trainers.distributed.parallel import from_first_process
 
 SAMPLED_ROWS = 64
 SCORED_TOKENS = 500
@@ -22,7 +23,8 @@ class DataSample:
         self._model, self._args = trainer.model, trainer.args
         with torch.random.fork_rng([]):  # a collator may draw masks
             batches = [trainer.data_collator([row]) for row in _rows(trainer.train_dataset) if "input_ids" in row]
-        self._batches = [batch for batch in batches if batch.get("labels") is not None]
+        labelled = [batch for batch in batches if batch.get("labels") is not None]
+        self._batches = from_first_process(trainer, lambda: labelled)  # under ZeRO-3 all must make the same passes
 
     def supervised_tokens(self) -> float | None:
         """In one optimizer step. None if the rows do not tell."""

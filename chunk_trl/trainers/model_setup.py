@@ -147,7 +147,7 @@ class FreshModels(_Trainer):
         leave_files(self.model)
         self.state.global_step = 0
         self.fingerprinter.baseline = None
-        for of_the_last_model in ("_record", "_has_trained"):
+        for of_the_last_model in ("_record", "_has_trained", "_surprise"):
             self.__dict__.pop(of_the_last_model, None)
         self._set_up_model()
         self._suit_model_to_engine()

@@ -86,7 +86,8 @@ class Passes(_Trainer):
             for each in self._passes:
                 # The trainers divide a loss that is a mean over its batch by this.
                 self.current_gradient_accumulation_steps = 1 / each.share if each.share else math.inf
-                with nullcontext() if each is self._passes[-1] else self.accelerator.no_sync(model):
+                self.accelerator.sync_gradients = each is self._passes[-1]  # DeepSpeed updates in the pass that syncs
+                with nullcontext() if self.accelerator.sync_gradients else self.accelerator.no_sync(model):
                     step = partial(training_step, model, each.inputs, *args, **kwargs)
                     losses.append(self._run_pass(step, each.inputs["input_ids"].numel()))
             self.current_gradient_accumulation_steps, loss = micro_batches, torch.stack(losses).sum()

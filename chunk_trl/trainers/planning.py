@@ -27,18 +27,12 @@ from chunk_trl.planner.choice import (
     untraced_chunks,
     wanted_rows,
 )
-from chunk_trl.planner.job import SHARDING_ENGINES, Job, Machine
+from chunk_trl.planner.job import Job, Machine
 from chunk_trl.planner.plan import Plan
 from chunk_trl.planner.simulation.work import fewest_chunks
 from chunk_trl.planner.trace import TraceError
 from chunk_trl.trainers.arguments import AUTO
-from chunk_trl.trainers.workload import (
-    asked_engine,
-    describe_job,
-    describe_machine,
-    optimizer_name,
-    suits_full_assist,
-)
+from chunk_trl.trainers.workload import describe_job, describe_machine, optimizer_name, suits_full_assist
 
 _FIELDS = {
     "chunk_num": "chunk_num",
@@ -69,7 +63,8 @@ def count_chunks(trainer: Trainer) -> int:
 
 
 def choose_assist(trainer: Trainer, chunk_num: int) -> AssistRank:
-    return _assist_rank(trainer.args, trainer.model, chunk_num, _suits_full_assist(trainer))
+    asked, adapter = trainer.args.chunk_assist_rank, is_adapter(trainer.model)
+    return assist_rank(asked, chunk_num, adapter=adapter, suits_full=_suits_full_assist(trainer))
 
 
 def _suits_full_assist(trainer: Trainer) -> bool:
@@ -95,12 +90,6 @@ def plan_chunks(trainer: Trainer, steps: int) -> ChunkPlan:
         interval = needs.usual_visit(steps, chunk_num)
         if args.chunk_state not in (AUTO, AUTO_STATE):  # only then does it depend on the data
             interval = interval_for(replace(_job(trainer), steps=steps), _machine(trainer), sizes, chunk_num)
-    if (args.chunk_assist_rank == FULL or args.chunk_depth not in (AUTO, LEAST_DEPTH)) and rank not in (FULL, 0):
-        warnings.warn(
-            f"The full-rank assist does not work under {asked_engine(args, args.world_size)}, which keeps its own "
-            f"copy of the weights, so the assist has rank {rank} and chunk_depth is {LEAST_DEPTH}. DDP can run it.",
-            stacklevel=2,
-        )
     plan = ChunkPlan(
         chunk_num=chunk_num,
         interval=interval,
@@ -187,7 +176,7 @@ def resumed_plan(trainer: Trainer, steps: int, snapshot: Snapshot) -> ChunkPlan:
     for flag, name in _FIELDS.items():
         asked = getattr(args, flag)
         if name == "assist_rank" and asked != AUTO:
-            asked = _assist_rank(args, model, snapshot.plan.chunk_num, suits_full=True)
+            asked = AUTO if asked == FULL and snapshot.lacked_full_assist else choose_assist(trainer, plan.chunk_num)
         if asked not in (AUTO, saved := getattr(snapshot.plan, name)):
             raise InputError(
                 f"{snapshot.checkpoint} was trained with {flag}={saved}, not {asked}. Resume with {flag}={saved}, or "
@@ -206,13 +195,6 @@ def resumed_plan(trainer: Trainer, steps: int, snapshot: Snapshot) -> ChunkPlan:
     asked = {"chunk_depth": args.chunk_depth, "batch_tokens": args.chunk_batch_tokens}
     changes = {name: value for name, value in asked.items() if value != AUTO}
     return replace(plan, **changes, kept_layers=plan.kept_layers * args.checkpointing_is_unset)
-
-
-def _assist_rank(args: TrainingArguments, model: nn.Module, chunk_num: int, suits_full: bool) -> AssistRank:
-    sharded = asked_engine(args, args.world_size) in SHARDING_ENGINES
-    return assist_rank(
-        args.chunk_assist_rank, chunk_num, adapter=is_adapter(model), sharded=sharded, suits_full=suits_full
-    )
 
 
 def warn_of_unfinished_cycle(plan: ChunkPlan) -> None:

@@ -7,11 +7,12 @@ from statistics import median
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from chunk_trl.chunking.assist.choice import FULL, AssistRank
 from chunk_trl.models.adapted import active_config
 from chunk_trl.models.heads import task_head
-from chunk_trl.models.split_weights import full_shape, local_part, root_mean_square
+from chunk_trl.models.split_weights import full_shape, is_partitioned, layer_by_layer, local_part, root_mean_square
 from chunk_trl.models.towers import tower_weights
 from chunk_trl.planner.objective import OTHER, SFT, ObjectiveShape, objective_of
 from chunk_trl.trainers import planning
@@ -56,10 +57,24 @@ def choose_learning_rate(trainer: Any) -> float:
     work = Work(objective, chunk_num, planning.choose_assist(trainer, chunk_num))
     if objective.full_rank_assist and not active_config(trainer.model):
         sample = DataSample(trainer)
-        work = replace(work, supervised_tokens=sample.supervised_tokens())
-        if engine_name(trainer) in ("single", "ddp"):  # the others' models cannot run before training starts
-            work = replace(work, surprise=sample.surprise)
+        work = replace(work, supervised_tokens=sample.supervised_tokens(), surprise=sample.surprise)
+        if engine_name(trainer) not in ("single", "ddp"):
+            surprise = _surprise_before_sharding(trainer, sample)
+            work = replace(work, surprise=lambda: surprise)
     return from_first_process(trainer, lambda: default_learning_rate(trainer.model, work))
+
+
+def _surprise_before_sharding(trainer: Any, sample: DataSample) -> float | None:
+    """Measured once, since an evaluation may wrap the model before training starts. Only the first process gets it."""
+    weights = list(trainer.model.parameters())
+    if not hasattr(trainer, "_surprise"):
+        trainer._surprise = None
+        # ZeRO-3 needs every process to gather a weight. Under FSDP2 the others may not have loaded any.
+        runs_here = trainer.args.process_index == 0 or any(map(is_partitioned, weights))
+        if runs_here and not any(isinstance(weight, DTensor) for weight in weights):
+            with layer_by_layer(trainer.model, trainer.args.device):
+                trainer._surprise = sample.surprise()
+    return trainer._surprise
 
 
 def default_learning_rate(model: nn.Module, work: Work = _PLAIN) -> float:

@@ -11,6 +11,7 @@ from chunk_trl.data import prepare_sft, sft_settings
 from chunk_trl.models.packed_rows import keeps_rows_apart
 from chunk_trl.planner.objective import SFT
 from chunk_trl.trainers.arguments import ChunkArguments, as_config
+from chunk_trl.trainers.distributed.parallel import from_first_process
 from chunk_trl.trainers.mixin import ChunkUpdateMixin
 from chunk_trl.trainers.streams import EndlessStream
 from chunk_trl.trainers.token_batches import Batch, Layout, Sequences
@@ -65,7 +66,8 @@ class ChunkSFTTrainer(ChunkUpdateMixin, EndlessStream, SFTTrainer):
         if type(collator) is not DataCollatorForLanguageModeling or not self._keeps_methods_of(SFTTrainer):
             return None
         lengths = read_lengths(self.args, SFT, self.train_dataset).tokens
-        packs = lengths.min() < lengths.max() and keeps_rows_apart(self.model, collator)
+        uneven = lengths.min() < lengths.max()
+        packs = from_first_process(self, lambda: uneven and keeps_rows_apart(self.model, collator))
         width = self.model.config.get_text_config().hidden_size
         return Sequences(collator, packed_length=int(lengths.max()) * (packs or collator.padding_free), width=width)
 

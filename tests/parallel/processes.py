@@ -50,6 +50,7 @@ def _enter(rank, port, folder, work, engine, arguments):
         import deepspeed
 
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # an optional speed-up, 90 s to compile
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True  # slowly, on any CPU
     torch.save(work(engine, *arguments), Path(folder, str(rank)))
 
 
@@ -64,6 +65,8 @@ def _allow_fsdp_on_a_cpu():
         stock(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
             self.fsdp_plugin = fsdp_plugin
+            if self._mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(self._mixed_precision)
             self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 
     AcceleratorState.__init__ = init

@@ -6,11 +6,11 @@ import json
 import torch
 from safetensors.torch import load_file
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from transformers import TrainerCallback
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 from chunk_trl import ChunkDPOConfig, ChunkDPOTrainer, ChunkPretrainConfig, ChunkPretrainTrainer, CURLoRAConfig, cli
 from chunk_trl.models.split_weights import full_shape, local_part
-from tests.chunk_runs import make_rows, make_trainer
+from tests.chunk_runs import AfterStep, make_rows, make_trainer
 from tests.parallel.processes import engine_settings
 from tests.tiny import tiny_model
 
@@ -31,7 +31,9 @@ def train(model, folder, engine=None, resume=None, parts=None, **settings):
     """With no engine, one process takes both processes' rows."""
     holdings, rows = Holdings(), {"per_device_train_batch_size": 2 if engine else 4}
     settings = {**rows, **engine_settings(engine), **settings}
-    trainer = make_trainer(model, folder, parts={"callbacks": [holdings], **(parts or {})}, **settings)
+    trainer, passes = make_trainer(model, folder, parts=parts, **settings), []
+    trainer.add_callback(holdings)
+    trainer.add_callback(AfterStep(lambda _: passes.append(trainer._passes_in_step)))
     trainer.train(resume and str(resume))
     trainer.save_model(str(folder / "final"))
     trainer.accelerator.wait_for_everyone()
@@ -42,8 +44,19 @@ def train(model, folder, engine=None, resume=None, parts=None, **settings):
         "wrapper": type(wrapped).__name__,
         "optimizer": type(getattr(wrapped, "optimizer", None)).__name__,
         "share": holdings.share,
+        "assist": trainer.chunk_plan.assist_rank,
+        "passes": passes,
+        "gradient_norms": [entry["grad_norm"] for entry in trainer.state.log_history if "grad_norm" in entry],
         "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
     }
+
+
+def saved(run):
+    if (adapter := run["folder"] / "adapter_model.safetensors").exists():
+        return load_file(adapter)
+    model, loading = AutoModelForCausalLM.from_pretrained(run["folder"], output_loading_info=True)
+    assert not any(loading.values())
+    return model.state_dict()
 
 
 def chunked_sft(engine, folder, tied, untied):
@@ -56,8 +69,8 @@ def chunked_sft(engine, folder, tied, untied):
     }
 
 
-def other_trainers(engine, folder, models):
-    pairs = [
+def make_pairs():
+    return [
         {
             "prompt_ids": row["input_ids"][:3],
             "chosen_ids": row["input_ids"][3:],
@@ -65,8 +78,11 @@ def other_trainers(engine, folder, models):
         }
         for row in make_rows(32)
     ]
+
+
+def other_trainers(engine, folder, models):
     texts = [{"text": f"{number} and {number} make {2 * number}."} for number in range(64)]
-    dpo = dict(kind=(ChunkDPOTrainer, ChunkDPOConfig), rows=pairs, logging_steps=1)
+    dpo = dict(kind=(ChunkDPOTrainer, ChunkDPOConfig), rows=make_pairs(), logging_steps=1)
     pretrain = dict(kind=(ChunkPretrainTrainer, ChunkPretrainConfig), rows=texts, max_length=16)
     chunked = dict(RUN, max_steps=4, chunk_update_interval=1, chunk_assist_rank=2)
 
@@ -84,14 +100,6 @@ def everything(engine, folder):
     # Made ahead, since a model that is built after a ZeRO-3 configuration starts as shards, with other random values.
     tied, untied = [tiny_model("llama_tied") for _ in range(7)], tiny_model("gpt_neox")
     return chunked_sft(engine, folder, tied, untied) | other_trainers(engine, folder, tied)
-
-
-def full_rank(engine, folder):
-    settings = dict(RUN, chunk_assist_rank="full", learning_rate=1e-3, save_strategy="steps", save_steps=11)
-    settings["router_aux_loss_coef"] = 0.0  # each process would balance its own rows, as in the stock trainer
-    runs = {name: train(tiny_model(name), folder / name, engine, **settings) for name in ("llama_tied", "mixtral")}
-    checkpoint = folder / "llama_tied" / "checkpoint-11"
-    return runs | {"resumed": train(tiny_model("llama_tied"), folder / "resumed", engine, checkpoint, **settings)}
 
 
 def recipe(engine, argv):

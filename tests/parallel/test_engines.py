@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.multiprocessing import ProcessRaisedException
-from transformers import AutoModelForCausalLM
 
 from chunk_trl import cli
 from chunk_trl.errors import InputError
@@ -15,6 +14,7 @@ from tests.chunk_runs import assert_same_bits
 from tests.launch.runs import write_rows
 from tests.parallel import scenarios
 from tests.parallel.processes import ENGINES, in_two_processes
+from tests.parallel.scenarios import saved
 from tests.tiny import tiny_model
 
 pytestmark = pytest.mark.slow
@@ -26,14 +26,6 @@ REALLY_RAN = {
     "zero3": ("DeepSpeedEngine", "DeepSpeedZeroOptimizer_Stage3"),
     "fsdp2": ("FSDPLlamaForCausalLM", "NoneType"),
 }
-
-
-def saved(run):
-    if (adapter := run["folder"] / "adapter_model.safetensors").exists():
-        return load_file(adapter)
-    model, loading = AutoModelForCausalLM.from_pretrained(run["folder"], output_loading_info=True)
-    assert not any(loading.values())
-    return model.state_dict()
 
 
 @pytest.fixture(scope="module")
@@ -61,14 +53,6 @@ def test_two_processes_end_where_one_does(launch, alone):
         torch.testing.assert_close(saved(runs[name]), saved(alone[name]), atol=5e-5, rtol=0, msg=f"{name}: {{}}".format)
         if "dpo" in name:
             assert runs[name]["losses"][0] == pytest.approx(math.log(2), abs=1e-4)
-
-
-def test_two_processes_end_where_one_does_with_the_full_rank_assist_and_resume_to_the_bit(tmp_path):
-    one = scenarios.full_rank(None, tmp_path / "one")
-    two = in_two_processes(scenarios.full_rank, "ddp", tmp_path / "two")[0]
-    for family in ("llama_tied", "mixtral"):
-        torch.testing.assert_close(saved(two[family]), saved(one[family]), atol=5e-5, rtol=0)
-    assert_same_bits(saved(two["resumed"]), saved(two["llama_tied"]))
 
 
 def test_a_resume_mid_chunk_is_bit_exact_with_the_resting_state_stored_once(launch):

@@ -1,6 +1,9 @@
 """The commands whose output is stored. They run inside an archive's folder, so every path is relative."""
 
+import contextlib
 from pathlib import Path
+
+from chunk_trl import cli
 
 HERE = Path(__file__).resolve().parent
 ROOT_MARK = "{root}"  # stands in each .run.json for the folder that the archive is unpacked in
@@ -27,6 +30,13 @@ RUNS = {
         "lora": "sft chats --peft_type lora --learning_rate 1e-2",
     },
 }
+# Each in two processes, under the engine that names it. That release gave both the low-rank assist.
+SHARDED = {
+    "943627a_sharded": {
+        "fsdp2": f"sft chats {_CHUNKS} --fsdp",
+        "zero2": f"sft chats {_CHUNKS} --deepspeed zero2.json --chunk_assist_rank full",
+    }
+}
 REPORTS = {
     "plan": "plan --model_name_or_path base --dataset_name chats.jsonl --use_cpu --max_steps 8 --json",
     "inspect": "inspect --model_name_or_path base --dataset_name chats.jsonl --use_cpu --json",
@@ -37,8 +47,13 @@ def archive_of(release):
     return HERE / f"{release}.tar.xz"
 
 
+def run_in(engine, folder, argv):
+    with contextlib.chdir(folder):
+        return cli.main(argv)
+
+
 def command(release, run):
-    recipe, data, *flags = RUNS[release][run].split()
+    recipe, data, *flags = (RUNS | SHARDED)[release][run].split()
     paths = f"--model_name_or_path base --dataset_name {data}.jsonl --eval_dataset_name held_out_{data}.jsonl"
     sizes = f"--use_cpu --max_steps 8 --save_steps {STEP} --per_device_train_batch_size 2"
     return [recipe, *paths.split(), "--output_dir", run, *sizes.split(), *flags]

@@ -9,7 +9,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from chunk_trl import ChunkDPOConfig, ChunkSFTConfig, check_model, cli, merge_adapter
-from tests.released.runs import REPORTS, ROOT_MARK, RUNS, STEP, archive_of, command
+from tests.parallel.processes import in_two_processes
+from tests.released.runs import REPORTS, ROOT_MARK, RUNS, SHARDED, STEP, archive_of, command, run_in
 
 RESUME = ["--resume_from_checkpoint", "auto"]
 EVERY_RUN = [(release, run) for release, runs in RUNS.items() for run in runs]
@@ -94,6 +95,17 @@ def test_a_stored_full_rank_checkpoint_goes_on_with_its_weights_its_adam_state_a
     assert any("of an earlier release" in note for note in resumed["warnings"])
     assert resumed["chunks"]["chunk_depth"] == pytest.approx(2 / 3)
     assert files(checkpoint) == stored
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release, run", [(release, run) for release, runs in SHARDED.items() for run in runs])
+def test_a_stored_sharded_checkpoint_goes_on_with_its_low_rank_assist(release, run):
+    start, wanted = weights(Path(run, f"checkpoint-{STEP}")), weights(run)
+    leave_as_if_killed_after_the_checkpoint(run)
+
+    assert in_two_processes(run_in, run, Path.cwd(), [*command(release, run), *RESUME]) == [0, 0]
+    assert (weights(run) - wanted).norm() < 2e-3 * (wanted - start).norm()
+    assert read(f"{run}/report.json")["chunks"]["assist_rank"] == 16
 
 
 @pytest.mark.parametrize("release, run", EVERY_RUN)

@@ -91,13 +91,6 @@ def test_auto_takes_the_full_rank_assist_beside_adam(tmp_path, settings, parts, 
     assert planning.plan_chunks(trainer, 10).assist_rank == rank
 
 
-def test_a_sharding_engine_keeps_the_low_rank_assist_and_says_so(tmp_path, monkeypatch):
-    trainer = make_trainer(tiny_model(), tmp_path, chunk_num=2, chunk_assist_rank="full")
-    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
-    with pytest.warns(UserWarning, match="under fsdp2.*rank 16"):
-        assert planning.plan_chunks(trainer, 10).assist_rank == 16
-
-
 def test_the_steps_are_known_before_training(tmp_path):
     trainer = make_trainer(tiny_model(), tmp_path, max_steps=-1, num_train_epochs=0.6, gradient_accumulation_steps=3)
     assert planning._job(trainer).steps == trainer.train().global_step

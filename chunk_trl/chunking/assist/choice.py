@@ -7,15 +7,12 @@ LEAST_DEPTH, AUTO_DEPTH = 0.5, 2 / 3  # at the least, backward ends at the activ
 AssistRank = int | str  # once settled: `FULL`, a rank, or 0 for none
 
 
-def assist_rank(asked: AssistRank, chunk_num: int, *, adapter: bool, sharded: bool, suits_full: bool) -> AssistRank:
-    """`sharded` is for ZeRO and FSDP2, whose own masters a step in the backward pass would not reach.
-
-    `suits_full` says whether `auto` favours the full-rank assist for this objective and optimizer.
-    """
+def assist_rank(asked: AssistRank, chunk_num: int, *, adapter: bool, suits_full: bool) -> AssistRank:
+    """`suits_full` says whether `auto` favours the full-rank assist for this objective and optimizer."""
     if chunk_num == 1 or adapter:
         return 0
-    if asked in (AUTO, FULL):
-        return FULL if not sharded and (asked == FULL or suits_full) else LOW_RANK
+    if asked == AUTO:
+        return FULL if suits_full else LOW_RANK
     return asked
 
 

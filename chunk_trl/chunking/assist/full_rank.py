@@ -1,11 +1,12 @@
 """The full-rank assist: every weight that the backward pass crosses takes a step as soon as its gradient is there.
 
 The gradient is then freed, so no more than one is alive at a time. The head is crossed at every step. Its gradient and
-an embedding's are computed in blocks of rows.
+an embedding's are computed in blocks of rows. Several processes all compute the same step from their mean gradient, and
+each keeps the part of the result that it holds.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,6 +20,7 @@ from chunk_trl.chunking.gradients.routing import GradientRouter
 from chunk_trl.chunking.gradients.sites import Site
 from chunk_trl.chunking.partition import matrix_shape
 from chunk_trl.chunking.rounding import add_update
+from chunk_trl.models.split_weights import changing_rows, gathered
 
 BLOCK = 2**26  # a larger weight is stepped as several matrices of whole rows
 ALIGNED_ROWS = 8  # a card multiplies 16-bit matrices slowly unless their sizes and offsets are multiples of this
@@ -68,15 +70,15 @@ class FullRankAssist:
         self._shares: list[Tensor] = []
         self._size: Tensor | float = 0.0
 
-    def start(self, processes: int, seed: int) -> None:
+    def start(self, device: torch.device, processes: int, seed: int) -> None:
         places = [(name, rows) for name, shape in self._shapes.items() for rows in row_blocks(shape)]
         sizes = [(len(rows), matrix_shape(self._shapes[name])[1]) for name, rows in places]
         shapes = [size[::-1] if name in self._turned else size for (name, _), size in zip(places, sizes, strict=True)]
-        self.whiteners = Whiteners(shapes, self._router.weights[self._names[0]].device, seed)
+        self.whiteners = Whiteners(shapes, device, seed)
         self._blocks: dict[str, list[_Block]] = {name: [] for name in self._names}
         for (name, rows), whitener in zip(places, self.whiteners.each, strict=True):
             self._blocks[name].append(_Block(rows, whitener))
-        self._reduction = Reduction(processes)
+        self._device, self._reduction = device, Reduction(processes)
 
     def reach(self, lowest: str) -> None:
         """Take on the weights from `lowest` up, and the head."""
@@ -94,9 +96,8 @@ class FullRankAssist:
 
     def end_backward(self) -> Tensor | float:
         """Step the weights that are still waiting. Returns 0, or NaN if any gradient of this pass was not finite."""
-        waiting = [turn for turn in self._crossed if self._is_waiting(self._names[turn])]
-        while waiting:
-            if self._is_waiting(self._names[turn := waiting.pop()]):
+        for turn in reversed(self._crossed):
+            if self._router.sites[self._names[turn]].terms:
                 self._serve(turn)
         self._serve(-1)
         self.whiteners.orthonormalize()
@@ -105,9 +106,6 @@ class FullRankAssist:
         share = torch.stack(shares).mean() if shares else 0.0
         self._size += share
         return share * 0
-
-    def _is_waiting(self, name: str) -> bool:
-        return bool(self._router.sites[name].terms) or self._router.weights[name].grad is not None
 
     def _serve(self, turn: int) -> None:
         """Step this weight, after any higher ones that only other processes have a gradient for."""
@@ -119,16 +117,14 @@ class FullRankAssist:
     @torch.no_grad()
     def _move(self, name: str) -> None:
         weight, site, step = self._router.weights[name], self._router.sites[name], self._step
-        matrix = weight.data.view(matrix_shape(weight.shape))
-        whole = None if weight.grad is None else weight.grad.reshape(matrix.shape)
-        weight.grad = None
+        whole = None if site.whole is None else site.whole.reshape(matrix_shape(self._shapes[name])).to(weight.dtype)
+        site.whole = None
         rate = step.rate * (HEAD_GAIN if name == self._head else 1)
         keep = 1 - step.rate * step.weight_decay * (name in self._decayed) / step.passes
-        with torch.autocast(weight.device.type, enabled=False):
-            for block in self._blocks[name]:
-                rows = slice(block.rows.start, block.rows.stop)
-                values = matrix[rows]
-                gradient = _add_up(site, block.rows, values, None if whole is None else whole[rows])
+        with torch.autocast(self._device.type, enabled=False):
+            for block, values in self._open_blocks(name):
+                known = None if whole is None else whole[block.rows.start : block.rows.stop]
+                gradient = _add_up(site, block.rows, values, known)
                 _fill_slices(site, block.rows, gradient)
                 gradient = self._reduction.average(gradient)
                 if gradient.dtype == torch.float16 or gradient.device.type in SLOW_IN_BF16:
@@ -140,6 +136,14 @@ class FullRankAssist:
                 add_update(values, gradient, scales.mul_(-rate), keep, step.generator)
                 self._shares.append(share)
         site.terms.clear()
+
+    def _open_blocks(self, name: str) -> Iterator[tuple[_Block, Tensor]]:
+        """Each block with its rows of the weight, to be changed in place."""
+        weight, columns = self._router.weights[name], matrix_shape(self._shapes[name])[1]
+        with gathered(weight):
+            for block in self._blocks[name]:
+                with changing_rows(weight, block.rows, columns) as values:
+                    yield block, values
 
 
 def _add_up(site: Site, rows: range, values: Tensor, known: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Averages each gradient of the full-rank assist over the processes of DDP, as it appears."""
+"""Averages each gradient of the full-rank assist over the processes, as it appears."""
 
 from functools import cache
 

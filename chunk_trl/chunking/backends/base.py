@@ -1,6 +1,6 @@
 """How the slots meet the optimizer: directly in one process and under DDP, or through a sharding engine."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,6 +28,16 @@ class Backend:
         self.slots, self._wake = slots, wake
         slots.allocate(self.device, apart=self.sharding is not None)
 
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        """The optimizer's, one for each slot."""
+        return self.optimizer.param_groups
+
+    @property
+    def loss_scale(self) -> float | None:
+        """Under fp16, if the sharding engine scales the loss itself."""
+        return None
+
     def state(self, slot: str) -> State:
         """The optimizer state that this process has for a slot."""
         return self.optimizer.state.get(self.slots.values[slot], {})
@@ -50,8 +60,8 @@ class Backend:
     def push(self) -> None:
         """Masters to optimizer."""
 
-    def pull(self) -> None:
-        """Optimizer to masters."""
+    def pull(self, shares: Mapping[str, float]) -> None:
+        """Optimizer to masters. A slot in `shares` takes only that share of its update."""
 
     def broadcast(self, value: Tensor) -> Tensor:
         """The first process's value. The others pass any tensor of its shape and type."""

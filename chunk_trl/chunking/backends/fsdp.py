@@ -1,6 +1,6 @@
 """The slots under FSDP2, where they and their optimizer state are DTensors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from torch import Tensor, nn
@@ -16,11 +16,16 @@ class FSDPBackend(ShardedBackend):
 
     def start(self, model: nn.Module, slots: Slots, wake: Callable[[], None]) -> None:
         self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        self._head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
         super().start(model, slots, wake)
 
     @contextmanager
     def anchoring(self) -> Iterator[Callable[[], Tensor]]:
         with ExitStack() as hooks:
+            hooks.callback(self.settle)
+            if isinstance(self._head, FSDPModule):  # the full-rank assist may compute its gradient as backward ends
+                self._head.set_reshard_after_backward(False)
+                hooks.callback(self._head.set_reshard_after_backward, True)
             for unit in self._units:
                 if unit is not self.model:  # each gathers its weights into tensors of their own
                     hooks.enter_context(unit.register_forward_pre_hook(lambda *_: self._wake()))
@@ -34,7 +39,7 @@ class FSDPBackend(ShardedBackend):
         for name, value in self.slots.values.items():
             fill_local_part(value, self.slots.masters[name])  # type: ignore[arg-type]
 
-    def pull(self) -> None:
+    def pull(self, shares: Mapping[str, float]) -> None:
         for name, value in self.slots.values.items():
             with whole(value) as values:
-                self.slots.masters[name].copy_(values)
+                self.slots.masters[name].lerp_(values, shares.get(name, 1.0))

@@ -1,6 +1,6 @@
 """The slots under DeepSpeed ZeRO. This is the one place that looks inside DeepSpeed's optimizers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
@@ -22,6 +22,17 @@ class ZeroBackend(ShardedBackend):
         self.splits_weights = self.optimizer.zero_optimization_stage() == 3
         super().start(model, slots, wake)
 
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.optimizer.param_groups
+
+    @property
+    def loss_scale(self) -> float | None:
+        zero = self.optimizer.optimizer
+        if scaler := getattr(zero, "torch_autocast_gradscaler", None):
+            return scaler.get_scale()
+        return zero.loss_scale if self.optimizer.fp16_enabled() else None
+
     def state(self, slot: str) -> State:
         zero: Any = self.optimizer.optimizer
         shards = next(getattr(zero, name) for name in _SHARDS if hasattr(zero, name))
@@ -31,6 +42,6 @@ class ZeroBackend(ShardedBackend):
         for name, value in self.slots.values.items():
             safe_set_full_fp32_param(value, self.slots.masters[name])
 
-    def pull(self) -> None:
+    def pull(self, shares: Mapping[str, float]) -> None:
         for name, value in self.slots.values.items():
-            self.slots.masters[name].copy_(safe_get_full_fp32_param(value))
+            self.slots.masters[name].lerp_(safe_get_full_fp32_param(value).to(self.device), shares.get(name, 1.0))

@@ -47,6 +47,7 @@ class Site:
     factors: Factors | None = None
     step: Callable[[], None] | None = None
     terms: list[GradientTerm] = field(default_factory=list)
+    whole: Tensor | None = None  # autograd's share, until the step takes it
 
     @property
     def trains(self) -> bool:
@@ -60,6 +61,7 @@ class Site:
                 "Use DDP or DeepSpeed, or set chunk_tuning=false."
             )
         if self.step and (self.terms or weight.grad is not None):
+            self.whole, weight.grad = weight.grad, None
             self.step()
         elif weight.grad is not None:
             whole = weight.grad.reshape(matrix_shape(weight.grad.shape))

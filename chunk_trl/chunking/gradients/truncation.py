@@ -14,14 +14,15 @@ class BackwardTruncation:
     def __init__(self, model: nn.Module, order: list[str]) -> None:
         self._positions = {name: position for position, name in enumerate(order)}
         self._lowest = 0
-        self._by_id = by_id = {id(weight): self._positions[name] for name, weight in model.named_parameters()}
+        by_id = {id(weight): self._positions[name] for name, weight in model.named_parameters()}
         self._layer_ends = {
             layer: max((by_id[id(weight)] for weight in layer.parameters()), default=len(order))
             for layer in model.modules()
             if isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing
         }
         # transformers makes every embedding's output require a gradient when it turns checkpointing on.
-        self._hooks = [embedding.register_forward_hook(self._cut_if_resting) for embedding in _input_embeddings(model)]
+        self._places = {each: [by_id[id(weight)] for weight in each.parameters()] for each in _input_embeddings(model)}
+        self._hooks = [embedding.register_forward_hook(self._cut_if_resting) for embedding in self._places]
         # The reentrant kind gives no gradients to a layer whose input needs none, as the lowest active one's does.
         self._reentrant = {module: run for module in model.modules() if (run := _reentrant_function(module))}
         for module, run in self._reentrant.items():
@@ -45,13 +46,14 @@ class BackwardTruncation:
 
     def _cut_if_resting(self, embedding: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
         # A tied embedding that trains as the head must not draw the backward pass down to itself.
-        weights = (weight for weight in embedding.parameters() if not self._only_as_head(weight))
+        placed = zip(embedding.parameters(), self._places[embedding], strict=True)
+        weights = (weight for weight, place in placed if not self._only_as_head(weight, place))
         sources = (*weights, *(value for value in inputs if isinstance(value, Tensor)))
         resting = isinstance(output, Tensor) and not any(source.requires_grad for source in sources)
         return output.detach() if resting else output
 
-    def _only_as_head(self, weight: Tensor) -> bool:
-        return weight in SITES and SITES[weight].step is not None and self._by_id[id(weight)] < self._lowest
+    def _only_as_head(self, weight: Tensor, place: int) -> bool:
+        return weight in SITES and SITES[weight].step is not None and place < self._lowest
 
 
 def _input_embeddings(model: nn.Module) -> set[nn.Module]:

@@ -105,7 +105,7 @@ class FakeTraining:
         job, model = self.job, self.model
         with self.memory.charging(CHUNK):
             if job.chunked and engine_runs(model, chunk_num, sharded=sharded):
-                self.engine = self._build_engine(chunk_num, sharded)
+                self.engine = self._build_engine(chunk_num)
             self.weights = [weight for weight in model.parameters() if weight.requires_grad]
             self.optimizer = make_optimizer(job.optimizer, self.weights, self.on_gpu)
             # Every step but a run's first finds the optimizer's state, and all but a step's first batch a gradient.
@@ -167,9 +167,9 @@ class FakeTraining:
         with self.memory.charging(CHUNK), self.engine.folded() if self.engine else nullcontext():
             self.model.state_dict()
 
-    def _build_engine(self, chunk_num: int, sharded: bool) -> ChunkEngine:
+    def _build_engine(self, chunk_num: int) -> ChunkEngine:
         job, named = self.job, dict(self.model.named_parameters())
-        rank = job.assist_rank_with(chunk_num, sharded)
+        rank = job.assist_rank_with(chunk_num)
         plan = ChunkPlan(
             chunk_num=chunk_num,
             interval=_VISIT,

@@ -23,7 +23,8 @@ def samples_answers(args: TrainingArguments) -> bool:
 class EngineSteps(TrainerCallback):
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
-        self._scale, self._dropped = 1.0, 0
+        self._scale: float | None = None
+        self._dropped = 0
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         self._dropped = 0
@@ -40,7 +41,7 @@ class EngineSteps(TrainerCallback):
     def on_pre_optimizer_step(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         if engine := self.trainer._engine:
             engine.before_update()
-            if self.trainer.accelerator.scaler is None:  # a scaler must see an overflow, and skips the step itself
+            if self._scale is None:  # a scaler must see an overflow, and skips the step itself
                 self._dropped = self._dropped + 1 if engine.drop_non_finite() else 0
                 self._tell_of_dropped(state.global_step + 1)
 
@@ -48,8 +49,8 @@ class EngineSteps(TrainerCallback):
         # A step that fp16 scaling skipped does not count towards the visit. accelerate cannot tell so of a fused
         # optimizer, which is called and skips by itself; but the scale falls after such a step, and after no other.
         if engine := self.trainer._engine:
-            skipped = self.trainer.accelerator.optimizer_step_was_skipped or self._loss_scale() < self._scale
-            engine.end_step(skipped=skipped)
+            has_fallen = (self._loss_scale() or 0) < (self._scale or 0)
+            engine.end_step(skipped=self.trainer.accelerator.optimizer_step_was_skipped or has_fallen)
             engine.list_slots(False)
 
     def _tell_of_dropped(self, step: int) -> None:
@@ -61,6 +62,6 @@ class EngineSteps(TrainerCallback):
         if self._dropped == 1:
             warnings.warn(f"The gradient of step {step} was NaN or infinite, and was left out.", stacklevel=2)
 
-    def _loss_scale(self) -> float:
+    def _loss_scale(self) -> float | None:
         scaler = self.trainer.accelerator.scaler
-        return 1.0 if scaler is None else scaler.get_scale()
+        return self.trainer._engine.backend.loss_scale if scaler is None else scaler.get_scale()

@@ -12,6 +12,7 @@ from chunk_trl.planner.needs import SHARDS_WEIGHTS
 from chunk_trl.trainers.callbacks.engine_steps import copies_weights
 
 T = TypeVar("T")
+_QUANTIZED = ("weights", "nontrainable_weights")
 
 
 def engine_name(trainer: Any) -> str:
@@ -103,6 +104,7 @@ def refuse_unsupported(trainer: Any) -> None:
     zero = trainer.accelerator.state.deepspeed_plugin.hf_ds_config if trainer.is_deepspeed_enabled else None
     offload = [zero.get_value(f"zero_optimization.offload_{part}.device") for part in ("optimizer", "param") if zero]
     tensor_parallel = zero is not None and zero.get_value("tensor_parallel.autotp_size", 1) > 1
+    quantized = [zero.get_value(f"zero_optimization.zero_quantized_{part}") for part in _QUANTIZED if zero]
     if args.n_gpu > 1:
         raise InputError(
             f"This process sees {args.n_gpu} GPUs, and nn.DataParallel would leave them mostly idle. To use all, start "
@@ -111,6 +113,7 @@ def refuse_unsupported(trainer: Any) -> None:
     obstacles = {
         "DeepSpeed without ZeRO (stage 0 is what DDP does)": engine == "zero0",
         "DeepSpeed's NVMe offload (chunk_state=disk does that job)": "nvme" in offload,
+        "ZeRO++'s quantized weights": any(quantized),
         "FSDP version 1 (version 2 works)": engine == "fsdp1",
         "tensor or context parallelism": tensor_parallel or getattr(layout, "non_data_parallel_size", 1) > 1,
         "a model that was sharded while loading": getattr(trainer, "is_distributed_loading_by_transformers", False),
