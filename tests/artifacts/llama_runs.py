@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import os
 import runpy
 import sys
 
@@ -51,7 +50,7 @@ def convertible_run(folder, *, size=0.02, template=TEMPLATE, adapt=lambda model:
 
 def _as_script(argv):
     torch.set_num_threads(1)
-    sys.argv, sys.path = argv, [os.path.dirname(argv[0]), *sys.path]
+    sys.argv = argv
     runpy.run_path(argv[0], run_name="__main__")
 
 
@@ -61,7 +60,7 @@ def forking(run):
     def forked(what, command):
         if command[0] != sys.executable:
             return run(what, command)
-        process = multiprocessing.get_context("fork").Process(target=_as_script, args=(list(map(str, command[1:])),))
+        process = multiprocessing.get_context("fork").Process(target=_as_script, args=(list(map(str, command[2:])),))
         process.start()
         process.join()
         if process.exitcode:

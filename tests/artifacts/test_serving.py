@@ -165,6 +165,8 @@ def test_the_converter_knows_a_byte_level_tokenizer_with_new_words(tools, smollm
     with serving(tools.server, tmp_path / "m.gguf") as server:
         text = f"{english} habari kwa, kwanza 我在图书馆工作"
         assert server.tokenize(text, add_special=False) == tokenizer.encode(text)
+        # No flag added this special token, and no fingerprint names it.
+        assert server.forced(before, tokenizer.convert_tokens_to_ids("<gh_stars>"))["content"] == "<gh_stars>"
 
 
 def test_ollama_takes_the_vision_tower(tools, ollama, tmp_path):

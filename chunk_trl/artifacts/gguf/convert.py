@@ -56,7 +56,8 @@ def convert(
         flags.append("--no-mtp")
     with tempfile.TemporaryDirectory() as scratch:
         (listed := Path(scratch, "printed.json")).write_text(json.dumps(printed))
-        run("converter", [sys.executable, run_converter.__file__, tools.converter, listed, folder, *flags])
+        # -P keeps this folder's modules from standing in for others of their names.
+        run("converter", [sys.executable, "-P", run_converter.__file__, tools.converter, listed, folder, *flags])
 
 
 def corrections(reference: Reference) -> list[str]:

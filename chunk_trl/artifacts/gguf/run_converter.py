@@ -1,6 +1,6 @@
 """A script that runs llama.cpp's converter, with three changes that its flags cannot make.
 
-    python run_converter.py CONVERTER PRINTED.json FLAGS...
+    python -P run_converter.py CONVERTER PRINTED.json FLAGS...
 
 It imports nothing from chunk_trl, and is the only place that reaches into the converter.
 """
@@ -84,7 +84,8 @@ def _below(tokenizer: Tokenizer | None, size: int) -> Tokenizer | None:
 
 
 def main(converter: str, printed: str, *flags: str) -> None:
-    sys.path[0], sys.argv = str(Path(converter).parent), [converter, *flags]
+    sys.path.insert(0, str(Path(converter).parent))
+    sys.argv = [converter, *flags]
     spec: Any = importlib.util.spec_from_file_location("converter", converter)
     script = sys.modules["converter"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(script)
