@@ -5,7 +5,11 @@
 The planner settles each run, and the real engine takes its steps on tensors that have shapes and no data. Each call is
 priced at a 4090's peak rates, by its arithmetic or by its bytes, whichever takes longer; attention gets half the rate.
 The host launches calls while the card computes. No real kernel reaches that roofline, for either method.
+
+The last columns are what the plan of each chunk run costs this CPU, and its step time over the counted one.
 """
+
+import time
 
 import torch
 from peft import LoraConfig
@@ -14,12 +18,13 @@ from transformers import AutoModelForCausalLM
 from benchmarks.harness.jobs import JOBS
 from chunk_trl.chunking.assist.choice import AUTO
 from chunk_trl.planner.choice import Choice, choose
+from chunk_trl.planner.duration import estimate
 from chunk_trl.planner.job import GIB, Batch, Job, Machine
 from chunk_trl.planner.simulation.work import Call, Work
 from chunk_trl.planner.trace import trace_effort
 
 TARGETS = {(1, 2048): 3000, (8, 512): 3000, (8, 128): 2600}  # rows and their tokens -> tokens a second
-MOST_BYTES = 22 * GIB
+MOST_BYTES, MOST_PLAN_SECONDS, MOST_PLAN_ERROR = 22 * GIB, 8, 0.2
 HALF_FLOPS, FLOAT_FLOPS, BYTES_A_SECOND, SHORTEST_KERNEL, LAUNCH = 165e12, 83e12, 1008e9, 1.5e-6, 7e-6
 CARD = Machine(host_bytes=64 * GIB, gpu_bytes=JOBS["llama3-8b"].card_bytes)
 
@@ -57,15 +62,21 @@ def tokens_a_second(choice: Choice) -> float:
 
 
 def main() -> int:
-    print("| Rows x tokens | Chunks | Tokens a pass | Layers kept | GiB | Tokens a second | LoRA's | Ratio |")
-    print("|---" * 8 + "|")
+    print("| Rows x tokens | Chunks | Tokens a pass | Layers kept | GiB | Tokens a second | LoRA's | Ratio ", end="")
+    print("| Seconds to plan | Planned step |\n" + "|---" * 10 + "|")
     missed = []
     for (rows, length), target in TARGETS.items():
-        ours = settle(rows, length, None)
+        began = time.process_time()
+        step = estimate(ours := settle(rows, length, None)).step
+        planning = time.process_time() - began
         lora = settle(rows, length, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
         speed, peer = tokens_a_second(ours), tokens_a_second(lora)
         plan = f"{ours.chunk_num} | {ours.batch_tokens:,} | {ours.kept_layers} | {ours.device_bytes / GIB:.1f}"
-        print(f"| {rows} x {length:,} | {plan} | {speed:,.0f} | {peer:,.0f} | {speed / peer:.2f} |", flush=True)
+        over_count = step * speed / (rows * length)
+        speeds = f"{speed:,.0f} | {peer:,.0f} | {speed / peer:.2f}"
+        print(f"| {rows} x {length:,} | {plan} | {speeds} | {planning:.1f} | {over_count:.2f} |", flush=True)
+        if planning > MOST_PLAN_SECONDS or abs(over_count - 1) > MOST_PLAN_ERROR:
+            missed.append(f"MISSED: a plan in {MOST_PLAN_SECONDS} s, within {MOST_PLAN_ERROR:.0%} of the count")
         if speed < target or ours.device_bytes > MOST_BYTES:
             missed.append(f"MISSED: {target:,} tokens a second at {rows} x {length:,}, within {MOST_BYTES // GIB} GiB")
     print("\n".join(missed))

@@ -42,15 +42,15 @@ class Speed(Protocol):
 
 
 class StatedCard:
-    """About what an RTX 4090 reaches: four fifths of its data sheet."""
+    """An RTX 4090, taken to reach 85% of its data sheet."""
 
-    basis = "on a card of 130 TFLOP/s in 16 bits and 800 GB/s"
+    basis = "on a card of 140 TFLOP/s in 16 bits and 860 GB/s"
 
     def launch_seconds(self) -> float:
         return 10e-6
 
     def kernel_seconds(self, call: Call) -> float:
-        return max(call.flops / (65e12 if call.dtype == torch.float32 else 130e12), call.moved / 800e9)
+        return max(call.flops / (70e12 if call.dtype == torch.float32 else 140e12), call.moved / 860e9)
 
     def link_rate(self) -> float:
         return 24e9  # PCIe 4.0 x16

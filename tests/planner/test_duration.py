@@ -7,7 +7,8 @@ from transformers import LlamaConfig
 from chunk_trl.planner.choice import choose
 from chunk_trl.planner.duration import estimate
 from chunk_trl.planner.job import GIB, Batch, Job, Machine
-from chunk_trl.planner.trace import trace_effort
+from chunk_trl.planner.simulation.fake_tensors import FakeTensors
+from chunk_trl.planner.trace import trace, trace_effort
 
 DEEP = LlamaConfig(vocab_size=256, hidden_size=4096, intermediate_size=16384, num_hidden_layers=8)
 JOB = Job(DEEP, Batch(1, 256), 100, 256, dtype=torch.bfloat16, checkpointing=False)
@@ -28,10 +29,23 @@ def test_a_step_is_as_many_forward_passes_as_arithmetic_gives():
     assert forward_passes(JOB, 4) == pytest.approx(1 + 5 / 8 + 1 / 4, rel=0.04)
 
 
+def test_whitening_each_shape_once_changes_neither_the_work_nor_the_peak(monkeypatch):
+    config = LlamaConfig(vocab_size=256, hidden_size=512, intermediate_size=512, num_hidden_layers=2)
+    job = replace(JOB, config=config, batch=Batch(1, 4), assist_rank="full", suits_full_assist=True)
+
+    def traced():
+        step = trace_effort(job, 64, 1, False, True, False).step
+        return trace(job, 64, False, True), [+work for _, work in step]
+
+    once = traced()
+    monkeypatch.setattr(FakeTensors, "once_per_shape", lambda memory, method: method)
+    assert once == traced()
+
+
 def test_an_absent_card_gets_the_stated_rate_and_scoring_comes_on_top():
     job = replace(JOB, chunked=False, batch=Batch(16, 512), scored_batches=30)
-    found, products = estimate(choose(job, CARD)), 6 * WEIGHTS * 16 * 512 / 130e12
-    assert products < found.step < 1.5 * products and "130 TFLOP/s" in found.basis
+    found, products = estimate(choose(job, CARD)), 6 * WEIGHTS * 16 * 512 / 140e12
+    assert products < found.step < 1.5 * products and "140 TFLOP/s" in found.basis
     assert found.total == pytest.approx(100 * found.step + 10 * found.step, rel=0.02)
 
 

@@ -79,7 +79,7 @@ class FakeTensors(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.part = self.moment = self.peak_moment = ""
-        self.peak = self.live = 0
+        self.peak = self.live = self._highest = 0
         self.work, self.times = Work(), 1
         self.parts_at_peak: Counter[str] = Counter()
         self._parts: Counter[str] = Counter()
@@ -106,6 +106,25 @@ class FakeTensors(TorchDispatchMode):
         self.work = Work()
         action()
         return self.work.copy()
+
+    def once_per_shape(self, method: Callable[..., tuple[Tensor, ...]]) -> Callable[..., tuple[Tensor, ...]]:
+        """For a method whose operations depend only on its arguments' shapes. A later call has the first one's cost."""
+        known: dict[Any, tuple[Work, int, list[_New]]] = {}
+
+        def run(owner: Any, *args: Any) -> tuple[Tensor, ...]:
+            if (key := describe(args, [])) not in known:
+                outer, before, self._highest = self.work, self.live, self.live
+                with self.counting(1):
+                    self.work = Work()
+                    made = [_New.like(output) for output in method(owner, *args)]
+                known[key], self.work = (self.work, self._highest - before, made), outer
+            work, temporaries, made = known[key]
+            self.work.update({call: count * self.times for call, count in work.items()})
+            with self.counting(0):
+                torch.empty(temporaries, dtype=torch.uint8)
+                return tuple(torch.zeros(output.shape, dtype=output.dtype) for output in made)
+
+        return run
 
     def recharge(self, tensor: Tensor, part: str) -> None:
         if entry := self._live.get(key := id(tensor.untyped_storage())):
@@ -153,6 +172,7 @@ class FakeTensors(TorchDispatchMode):
             self._live[key] = (self.part, size := storage.nbytes(), weakref.ref(storage, lambda _: self._free(key)))
             self._parts[self.part] += size
             self.live += size
+            self._highest = max(self._highest, self.live)
             if self.live > self.peak:
                 self.peak, self.peak_moment, self.parts_at_peak = self.live, self.moment, self._parts.copy()
         return tensor

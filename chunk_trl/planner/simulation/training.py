@@ -14,6 +14,7 @@ from chunk_trl.chunking import rounding
 from chunk_trl.chunking.assist import full_rank
 from chunk_trl.chunking.assist.choice import depth_with
 from chunk_trl.chunking.assist.low_rank import FOLD_STEPS
+from chunk_trl.chunking.assist.whitening import Whitener
 from chunk_trl.chunking.backends.base import Backend
 from chunk_trl.chunking.engine import ChunkEngine
 from chunk_trl.chunking.gradients import head
@@ -42,6 +43,7 @@ def fake_training(job: Job, on_gpu: bool) -> Iterator["FakeTraining"]:
     with ExitStack() as stack:
         memory = stack.enter_context(FakeTensors())
         stack.enter_context(_setting(rounding, "tiles", partial(_few_tiles, rounding.tiles, memory)))
+        stack.enter_context(_setting(Whitener, "whiten", memory.once_per_shape(Whitener.whiten)))
         if on_gpu:  # fake tensors are on the CPU, which has smaller blocks than a card, and no fused kernel
             stack.enter_context(_setting(full_rank, "SLOW_IN_BF16", ()))
             stack.enter_context(_setting(head, "CPU_TILING", head.CARD_TILING))
