@@ -60,13 +60,7 @@ def share(width, layers, surprise, **work):
 @pytest.mark.parametrize("method", [{}, {"chunk_num": 1, "assist": 0}])
 @pytest.mark.parametrize(
     ("width", "layers", "surprise", "wanted"),
-    [
-        (1225, 25, 3.0, 2e-3),
-        (1225, 25, 0.5, 1e-3),
-        (1225, 4, 0.5, 2.5e-3),
-        (900, 25, None, 5e-4),
-        (4096, 32, 0.3, 5e-4),
-    ],
+    [(484, 16, 3.0, 5e-3), (484, 16, 0.5, 1.25e-3), (121, 1, 0.5, 5e-3), (484, 16, None, 5e-4), (4096, 32, 0.3, 5e-4)],
 )
 def test_the_rate_grows_with_what_is_left_to_learn_and_falls_with_size(method, width, layers, surprise, wanted):
     assert share(width, layers, lambda: surprise, **method) == pytest.approx(wanted, rel=0.07)
