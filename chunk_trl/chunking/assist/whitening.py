@@ -57,7 +57,7 @@ class Whitener:
     def whiten(self, gradient: Tensor, probes: Tensor, passes: int, loss_scale: float) -> tuple[Tensor, Tensor]:
         """Change `gradient` in place. Returns a factor for each of its rows, and its share of a usual step's square.
 
-        With those factors, the `passes` of a usual step add up to a root mean square of 1. If the gradient is zero or
+        With those factors, the `passes` of a usual step move the rows in use by a root mean square of 1. If the gradient is zero or
         not finite, they are 0 and the state stays as it was; in the second case the share is NaN.
         """
         seen, usual_gradient, usual_step = self.totals
@@ -78,7 +78,11 @@ class Whitener:
         usual_gradient.lerp_(square * passes, size_weight)
         unit = (square / usual_gradient / total).nan_to_num_(0.0, 0.0)
         self.rows.lerp_(row_squares.mul_(unit).nan_to_num_(0.0), row_weight)
-        scales = (self.rows / self.rows.mean().add_(TINY)).add_(SMALLEST_ROW).rsqrt_().mul_(unit.sqrt())[:, None]
+        relative = self.rows / self.rows.mean().add_(TINY)
+        floored = relative + SMALLEST_ROW
+        # Most rows of a vocabulary lie under the floor. Their share of the step must not go to the few that are used.
+        moving = relative.div_(floored).sum().mul_(gradient.shape[1])
+        scales = (unit / floored).sqrt_()[:, None]
         summary.mul_(scales).nan_to_num_(0.0)
         if len(basis):
             self._shrink_directions(gradient, summary, scales, direction_weight, passes)
@@ -86,7 +90,7 @@ class Whitener:
         square = summary.square().sum()
         usual_step.lerp_(square * passes, size_weight)
         largest = torch.maximum(usual_step, square / LARGEST_STEP**2).add_(TINY)
-        return scales.mul_(largest.rsqrt_().mul_(gradient.numel() ** 0.5)), unit * total
+        return scales.mul_(largest.rsqrt_().mul_(moving.sqrt_())), unit * total
 
     def _shrink_directions(
         self, gradient: Tensor, summary: Tensor, scales: Tensor, weight: Tensor, passes: int

@@ -49,7 +49,8 @@ class StatedStep:
             shrink = torch.eye(len(g)) - u.T @ torch.diag(1 - factors) @ u
             g, summary = shrink @ g, shrink @ summary
         square = summary.square().sum()
-        return g * (g.numel() / max(square, self._mean("step", square * passes, 0.2))).sqrt(), share
+        moving = (rows / (rows + 1e-3 * rows.mean())).sum() * g.shape[1]
+        return g * (moving / max(square, self._mean("step", square * passes, 0.2))).sqrt(), share
 
     def end_pass(self):
         for side in [0, 0, 1, 1]:
@@ -248,6 +249,12 @@ def test_a_spike_moves_no_further_than_a_usual_step_and_the_next_steps_keep_thei
     assert sizes[-3 * passes : -2 * passes].square().sum().item() == pytest.approx(1, abs=0.2)
     assert sizes.max() < 1.1
     assert sizes[-passes:].square().sum() > 0.5
+
+
+def test_the_rows_in_use_move_as_far_in_a_large_vocabulary_as_in_a_small_one():
+    gradients = torch.randn(10, 64, 48, generator=torch.Generator().manual_seed(0))
+    sizes = directions(torch.nn.functional.pad(gradients, (0, 0, 0, 6400)))[-1].square().mean(1).sqrt()
+    assert sizes[:64].mean().item() == pytest.approx(1, abs=0.15)
 
 
 @pytest.mark.parametrize("value", [0, math.inf, math.nan])
