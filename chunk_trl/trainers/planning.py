@@ -64,11 +64,16 @@ def count_chunks(trainer: Trainer) -> int:
 
 def choose_assist(trainer: Trainer, chunk_num: int) -> AssistRank:
     asked, adapter = trainer.args.chunk_assist_rank, is_adapter(trainer.model)
-    return assist_rank(asked, chunk_num, adapter=adapter, suits_full=_suits_full_assist(trainer))
+    suits_full = chunk_num > 1 and not adapter and _suits_full_assist(trainer)
+    return assist_rank(asked, chunk_num, adapter=adapter, suits_full=suits_full)
 
 
 def _suits_full_assist(trainer: Trainer) -> bool:
-    return suits_full_assist(trainer.args, trainer.optimizer_cls_and_kwargs)
+    args = trainer.args
+    if args.chunk_assist_rank != AUTO:
+        return False
+    job = _job(trainer)
+    return suits_full_assist(args, job.steps, job.tokens_per_step * args.world_size, trainer.optimizer_cls_and_kwargs)
 
 
 def plan_chunks(trainer: Trainer, steps: int) -> ChunkPlan:

@@ -28,6 +28,8 @@ _USUAL_LENGTH = 1024  # of a stream's rows, when no max_length bounds them
 _ROWS_SAMPLED = 256
 _CUDNN_MULTIPLE = 128
 
+LOW_RANK_RUN_TOKENS, TINY_BATCH_TOKENS = 32_000, 200
+
 
 @dataclass(frozen=True)
 class Lengths:
@@ -167,13 +169,15 @@ def describe_job(
     held_out = next(iter(held_out.values()), None) if isinstance(held_out, Mapping) else held_out
     held_lengths = read_lengths(args, objective, held_out) if held_out is not None or train is None else None
     batch = largest_batch(args, lengths, args.per_device_train_batch_size, attention)
+    batch_tokens = None if args.chunk_batch_tokens == AUTO else args.chunk_batch_tokens
     shares_prompts = objective.shares_prompts and _shares_prompts(args, config, attention)
+    tokens = max(1, int(rows * lengths.tokens.mean() * objective.sequences))
     job = Job(
         config=config,
         batch=batch,
         usual=usual_batch(args, lengths, batch, attention, shares_prompts),
         steps=steps,
-        tokens_per_step=max(1, int(rows * lengths.tokens.mean() * objective.sequences)),
+        tokens_per_step=tokens,
         held_out=largest_batch(args, held_lengths, args.per_device_eval_batch_size, attention)
         if held_lengths
         else None,
@@ -190,13 +194,9 @@ def describe_job(
         state=None if args.chunk_state == AUTO else args.chunk_state,
         strategy=args.chunk_strategy,
         assist_rank=args.chunk_assist_rank,
-        suits_full_assist=suits_full_assist(args),
+        suits_full_assist=suits_full_assist(args, steps, tokens * devices),
         depth=depth_with(FULL, args.chunk_depth),
-        batch_tokens=0
-        if not objective.regroups
-        else None
-        if args.chunk_batch_tokens == AUTO
-        else args.chunk_batch_tokens,
+        batch_tokens=batch_tokens if objective.regroups else 0,
         checkpointing=bool(args.activation_checkpointing),
         checkpointing_options=args.activation_checkpointing_kwargs or {},
         weights=DEVICE if args.chunk_weights == AUTO else args.chunk_weights,
@@ -209,11 +209,16 @@ def optimizer_name(args: TrainingArguments) -> str:
     return getattr(args.optim, "value", args.optim)
 
 
-def suits_full_assist(args: TrainingArguments, optimizer_cls_and_kwargs: Any = None) -> bool:
-    """The full-rank assist takes steps of the size that Adam's have at the same rate."""
+def suits_full_assist(args: TrainingArguments, steps: int, tokens: int, optimizer_cls_and_kwargs: Any = None) -> bool:
+    """The full-rank assist takes steps of the size that Adam's have at the same rate. `tokens` are those of a step.
+
+    A short run needs few directions, and the low-rank assist's long steps find them sooner, unless a batch is tiny.
+    """
+    if args.chunk_depth not in (AUTO, LEAST_DEPTH):
+        return True
     optimizer = optimizer_cls_and_kwargs[0].__name__ if optimizer_cls_and_kwargs else optimizer_name(args)
-    is_asked = args.chunk_depth not in (AUTO, LEAST_DEPTH)
-    return is_asked or (objective_of(args).full_rank_assist and "adam" in optimizer.lower())
+    is_short = steps * tokens <= LOW_RANK_RUN_TOKENS and tokens >= TINY_BATCH_TOKENS
+    return objective_of(args).full_rank_assist and "adam" in optimizer.lower() and not is_short
 
 
 def _scored_batches(args: TrainingArguments, job: Job, train: Lengths, held_out: Lengths | None, devices: int) -> float:

@@ -7,4 +7,4 @@ output_dir: outputs/dpo-8b
 
 beta: 0.1 # higher keeps the model nearer to the SFT run's
 num_train_epochs: 1
-per_device_train_batch_size: 16 # the pairs of a step; they go through the model in as few passes as fit
+# A step has 8 pairs, which go through the model one at a time if they do not fit at once.

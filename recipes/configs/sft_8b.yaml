@@ -5,4 +5,4 @@ output_dir: outputs/sft-8b
 
 chunk_state: reset # `cpu` keeps Adam's state between turns, at 12 bytes a weight of host memory
 num_train_epochs: 1
-per_device_train_batch_size: 8 # the rows of a step; they go through the model in as few passes as fit
+# A step has 8 rows, which go through the model in as few passes as fit.

@@ -110,3 +110,12 @@ def test_the_full_rank_assist_gets_many_chunks_and_as_many_tokens_a_pass_as_fit(
 def test_a_depth_that_cannot_be_had_is_refused(tmp_path, settings):
     with pytest.raises(InputError, match="chunk_depth"):
         ChunkSFTConfig(tmp_path, **settings)
+
+
+@pytest.mark.parametrize(("rows_per_step", "steps", "wanted"), [(10, 160, 16), (10, 161, "full"), (9, 20, "full")])
+def test_auto_gives_the_low_rank_assist_only_to_a_short_run_of_ordinary_batches(tmp_path, rows_per_step, steps, wanted):
+    rows = [{"input_ids": [5] * 20}] * 40
+    settings = dict(per_device_train_batch_size=rows_per_step, max_steps=steps, chunk_num=2, chunk_assist_rank="auto")
+    trainer = make_trainer(tiny_model(), tmp_path, rows=rows, **settings)
+    assert planning.plan_chunks(trainer, steps).assist_rank == wanted
+    assert planning._job(trainer).suits_full_assist == (wanted == "full")

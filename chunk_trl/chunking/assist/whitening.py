@@ -57,8 +57,8 @@ class Whitener:
     def whiten(self, gradient: Tensor, probes: Tensor, passes: int, loss_scale: float) -> tuple[Tensor, Tensor]:
         """Change `gradient` in place. Returns a factor for each of its rows, and its share of a usual step's square.
 
-        With those factors, the `passes` of a usual step move the rows in use by a root mean square of 1. If the gradient is zero or
-        not finite, they are 0 and the state stays as it was; in the second case the share is NaN.
+        With those factors, the `passes` of a usual step move the rows in use by a root mean square of 1. If the
+        gradient is zero or not finite, they are 0 and the state stays as it was; in the second case the share is NaN.
         """
         seen, usual_gradient, usual_step = self.totals
         if len(basis := self.inputs.basis):
