@@ -17,8 +17,12 @@ HALF = (torch.float16, torch.bfloat16)
 _ANSWER = "The kettle is on the stove"
 EXCHANGE = [{"role": "user", "content": "Where is the kettle?"}, {"role": "assistant", "content": _ANSWER}]
 _CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "The city"}}, "required": ["city"]}
-_WEATHER = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": _CITY}
-TOOLS = [{"type": "function", "function": _WEATHER}]
+_WEATHER: dict[str, Any] = {
+    "name": "get_weather",
+    "description": "Get the current weather in a city",
+    "parameters": _CITY,
+}
+TOOLS: list[dict[str, Any]] = [{"type": "function", "function": _WEATHER}]
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "get_weather", "arguments": {"city": "Paris"}}}
 TOOL_USE: list[dict[str, Any]] = [
     {"role": "user", "content": "What is the weather in Paris?"},

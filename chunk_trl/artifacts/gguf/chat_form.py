@@ -132,6 +132,7 @@ def read_form(tokenizer: PreTrainedTokenizerBase, *, tools: bool, reasoning: boo
         form.learn([_USER, asks, _RESULT, asks, _RESULT, answer, _USER, asks, _RESULT, asks, _RESULT], has_system, True)
         bare = _CALL | {"function": {"name": _mark(NAME), "arguments": {}}}
         # What a template cannot express here, it cannot have been trained on either.
+        rarer: list[list[Any]]
         rarer = [[asks | {"tool_calls": [_CALL, _CALL]}, _RESULT, _RESULT], [answer | {"tool_calls": [_CALL]}, _RESULT]]
         rarer += [[asks | {"tool_calls": [bare, bare]}, _RESULT, _RESULT]] if form.has(KEY) else []
         for turns, going_on in product(rarer, ([answer], [])):

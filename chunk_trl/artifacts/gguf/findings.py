@@ -17,7 +17,7 @@ _TOKENS_ASKED = 100
 _STANDARD_ERRORS = 3
 _TURNS = [*QUESTION, {"role": "assistant", "content": "Air scatters blue light."}, {"role": "user", "content": "Why?"}]
 _CHATS = (QUESTION, _TURNS, [{"role": "system", "content": "Answer briefly."}, *_TURNS])
-_WITH_FEATURE = {
+_WITH_FEATURE: dict[str, list[tuple[Any, Any]]] = {
     "tools": [(TOOL_USE, TOOLS), ([_CHATS[-1][0], *TOOL_USE, *_TURNS[1:]], TOOLS)],
     "reasoning": [([*REASONED, *QUESTION], None)],
 }
