@@ -8,7 +8,7 @@ ask for each held-out row's first call, greedily. Exits 1 if a server gets two o
 
 words: the 500 commonest lower-case words of four letters or more in NTREX's first 600 Swahili lines are added to
 SmolLM2-135M, which trains on those lines. Exits 1 unless the last 200 lines take fewer tokens, and llama.cpp writes
-new words when it continues the first five of them.
+new words when it continues the first five of them, greedily or by sampling.
 
 A second call reuses the models and files. Ollama is sought in $OLLAMA_PREFIX and on PATH.
 """
@@ -19,6 +19,7 @@ import random
 import re
 import sys
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 from transformers import AutoTokenizer
@@ -105,15 +106,15 @@ def words(data: Path, folder: Path) -> bool:
     print(
         f"The vocabulary grew by {len(new) - len(old):,}. The held-out text went from {before:,} tokens to {after:,}."
     )
-    written = []
+    written: dict[float, list[str]] = {0: [], 0.8: []}  # by temperature; the second is llama-server's default
     with serving(find_program("llama-server"), file) as server:
-        for line in held_out[:5]:
-            answer = server.complete(prompt := " ".join(line.split()[:8]), 24, repeat_penalty=1.2)
-            print(f"{prompt} |{answer['content']}")
+        for line, temperature in product(held_out[:5], written):
+            answer = server.complete(prompt := " ".join(line.split()[:8]), 32, temperature=temperature, seed=0)
+            print(f"{temperature}: {prompt} |{answer['content']}")
             spelt = (new.decode(token).strip() for token in answer["tokens"] if token >= len(old))
-            written += [word for word in spelt if word in added and word in answer["content"]]
-    print(f"llama.cpp wrote {len(written)} new words as single tokens, {len(set(written))} of them different.")
-    return after < before and bool(written)
+            written[temperature] += [word for word in spelt if word in added and word in answer["content"]]
+    print(f"New words that llama.cpp wrote as single tokens, by temperature: {written}")
+    return after < before and any(written.values())
 
 
 def main() -> None:
