@@ -126,7 +126,7 @@ def trainer_for(tmp_path, held_out, *, chunks=False, peft_config=None, force=Fal
     "held_out, options, said",
     [
         (UNLIKE, {}, WORSE),
-        (UNLIKE, {"chunks": True, "chunk_num": 2}, WORSE),
+        (UNLIKE, {"chunks": True, "chunk_num": 2, "max_steps": 24}, WORSE),
         (SUMS, {"peft_config": LoraConfig(), "learning_rate": 1e-4}, "not learning"),
         (None, {"learning_rate": 1e-6, "max_steps": 12}, "not learning"),
         (None, {"learning_rate": 5.0, "logging_strategy": "no"}, "diverged"),
