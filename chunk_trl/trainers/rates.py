@@ -24,7 +24,7 @@ ADAPTER_RATE = 2e-4
 SHARE_OF_SCALE = 5e-4
 NEW_TEXT_SHARE = 0.22  # over the model's size
 UNTRAINED_SHARE_TIMES_ROOT_WIDTH = 0.75
-FULL_RATE_TOKENS = 200  # in a step
+FULL_RATE_TOKENS, LARGE_STEP_TOKENS = 200, 512  # in a step
 TASK_FACTOR_TIMES_LAYERS, MOST_TASK_FACTOR = 15, 2.5
 
 
@@ -102,12 +102,13 @@ def default_learning_rate(model: nn.Module, work: Work = _PLAIN) -> float:
 
 
 def _share_for_new_text(model: Any, work: Work) -> float:
-    """A small model bears a high rate, and much to learn repays it. Only if all weights move at every step."""
+    """A small model or a large step bears a high rate, and much to learn repays it. Only if all weights move at every step."""
     config = getattr(getattr(model, "config", None), "get_text_config", lambda: None)()
     size = getattr(config, "hidden_size", 0) ** 0.5 * getattr(config, "num_hidden_layers", 0) ** 0.25
     if not size or (work.chunk_num > 1 and work.assist != FULL):
         return 0.0
-    return NEW_TEXT_SHARE / size * min(1.0, work.surprise() or 0.0) ** 2
+    batch = min(2.0, max(1.0, (work.supervised_tokens or 0) / LARGE_STEP_TOKENS) ** 0.25)
+    return NEW_TEXT_SHARE / size * batch * min(1.0, work.surprise() or 0.0) ** 2
 
 
 def _small_batch_factor(tokens: float | None) -> float:

@@ -66,6 +66,11 @@ def test_the_rate_grows_with_what_is_left_to_learn_and_falls_with_size(method, w
     assert share(width, layers, lambda: surprise, **method) == pytest.approx(wanted, rel=0.07)
 
 
+@pytest.mark.parametrize(("tokens", "wanted"), [(2592, 7.5e-3), (8192, 1e-2), (10**6, 1e-2)])
+def test_a_large_step_on_new_text_gets_up_to_twice_the_rate(tokens, wanted):
+    assert share(484, 16, lambda: 1.0, supervised_tokens=tokens) == pytest.approx(wanted, rel=0.07)
+
+
 def test_resting_weights_keep_the_low_rate_and_run_no_model():
     assert share(900, 25, lambda: 1 / 0, assist=16) == pytest.approx(5e-4, rel=0.07)
 
