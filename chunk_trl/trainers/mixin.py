@@ -186,7 +186,7 @@ class ChunkUpdateMixin(FreshModels, Records, ModelSetup, Passes, WeightStreaming
             order, steady = self._snapshot.order, self._snapshot.steady
         else:
             order, steady = parallel.from_first_process(self, partial(forward_order, self.model)), self._steady(plan)
-        self._settle_layout(plan.batch_tokens)
+        self._layout = self._token_layout() if plan.batch_tokens else None
         self._engine = ChunkEngine(self.model, plan, order, set(self.get_decay_parameter_names(self.model)), steady)
 
     def _steady(self, plan: ChunkPlan) -> list[str]:

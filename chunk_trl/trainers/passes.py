@@ -59,11 +59,6 @@ class Passes(_Trainer):
     def _passes_in_step(self) -> int:
         return len(self._passes) if self._passes else int(self.current_gradient_accumulation_steps)
 
-    def _settle_layout(self, batch_tokens: int) -> None:
-        """All processes regroup, or none: they must make the same number of passes."""
-        layout = self._token_layout() if batch_tokens else None
-        self._layout = layout if all(gather_object([layout is not None])) else None
-
     def _token_layout(self) -> Layout | None:
         """How to regroup this trainer's rows. None if that might change its loss."""
         return None
@@ -72,9 +67,12 @@ class Passes(_Trainer):
         return True
 
     def _keeps_methods_of(self, stock: type) -> bool:
-        """Whether the loss is still that of `stock`. A subclass's own may depend on what else is in its batch."""
+        """Whether the loss is still that of `stock`. A subclass's own may depend on what else is in its batch.
+
+        All processes ask, and get one answer: they must make the same number of passes.
+        """
         kept = all(getattr(type(self), name) is getattr(stock, name) for name in ("compute_loss", "training_step"))
-        return kept and "compute_loss" not in vars(self) and self.compute_loss_func is None
+        return all(gather_object([kept and "compute_loss" not in vars(self) and self.compute_loss_func is None]))
 
     def _take_micro_batch(
         self, training_step: Callable[..., Tensor], model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any
