@@ -102,7 +102,7 @@ def default_learning_rate(model: nn.Module, work: Work = _PLAIN) -> float:
 
 
 def _share_for_new_text(model: Any, work: Work) -> float:
-    """A small model or a large step bears a high rate, and much to learn repays it. Only if all weights move at every step."""
+    """A small model or a large step bears a high rate, and much to learn repays it. Resting weights do not."""
     config = getattr(getattr(model, "config", None), "get_text_config", lambda: None)()
     size = getattr(config, "hidden_size", 0) ** 0.5 * getattr(config, "num_hidden_layers", 0) ** 0.25
     if not size or (work.chunk_num > 1 and work.assist != FULL):
