@@ -36,7 +36,11 @@ def qwen3(inner, layers):
 )
 def test_default_flags_fit_8b_14b_and_32b_on_small_cards(config, card, host, place):
     found = plan_run(config, gpu_memory=card * GIB, host_memory=host * GIB, max_length=2048, max_steps=1000)
-    assert (found.fits, found.chunk_weights) == (True, place) and found.chunk_num <= 64
+    assert (
+        (found.fits, found.chunk_weights) == (True, place)
+        and found.chunk_num == 256
+        and found.chunk_batch_tokens >= 2048
+    )
 
 
 @pytest.mark.slow
@@ -59,7 +63,7 @@ def test_a_host_without_room_leaves_them_on_disk_and_the_plan_says_what_is_writt
 
 @pytest.mark.slow
 def test_a_step_is_cut_into_as_few_batches_as_fit():
-    found = plan_run(MODEL, gpu_memory="3.5GiB", max_length=1024, max_steps=200)
+    found = plan_run(MODEL, gpu_memory="3.5GiB", max_length=1024, max_steps=200, chunk_assist_rank=16)
     assert found.fits and 1 < found.per_device_train_batch_size == 8 // found.gradient_accumulation_steps < 8
 
 
