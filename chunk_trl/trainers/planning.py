@@ -64,15 +64,12 @@ def count_chunks(trainer: Trainer) -> int:
 
 def choose_assist(trainer: Trainer, chunk_num: int) -> AssistRank:
     asked, adapter = trainer.args.chunk_assist_rank, is_adapter(trainer.model)
-    suits_full = chunk_num > 1 and not adapter and _suits_full_assist(trainer)
+    suits_full = asked == AUTO and chunk_num > 1 and not adapter and _suits_full_assist(trainer, _job(trainer))
     return assist_rank(asked, chunk_num, adapter=adapter, suits_full=suits_full)
 
 
-def _suits_full_assist(trainer: Trainer) -> bool:
+def _suits_full_assist(trainer: Trainer, job: Job) -> bool:
     args = trainer.args
-    if args.chunk_assist_rank != AUTO:
-        return False
-    job = _job(trainer)
     return suits_full_assist(args, job.steps, job.tokens_per_step * args.world_size, trainer.optimizer_cls_and_kwargs)
 
 
@@ -149,9 +146,10 @@ def _traced_choice(trainer: Trainer) -> Choice | None:
     model = trainer.model
     if not isinstance(model, PreTrainedModel):
         return None
+    job = _job(trainer)
     job = replace(
-        _job(trainer),
-        suits_full_assist=_suits_full_assist(trainer),
+        job,
+        suits_full_assist=_suits_full_assist(trainer, job),
         build=type(model)._from_config,
         dtype=model.dtype,
         attention=model.config._attn_implementation,
