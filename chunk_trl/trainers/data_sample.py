@@ -8,12 +8,12 @@ import torch
 from datasets import Dataset, IterableDataset
 from transformers import Trainer
 
+from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.models.precision import fp32_products
 from chunk_trl.trainers.distributed.parallel import from_first_process
 
 SAMPLED_ROWS = 64
 SCORED_TOKENS = 500
-UNSUPERVISED = -100
 
 
 class DataSample:
@@ -30,7 +30,7 @@ class DataSample:
         """In one optimizer step. None if the rows do not tell."""
         if not self._batches:
             return None
-        args, count = self._args, sum(int((batch["labels"] != UNSUPERVISED).sum()) for batch in self._batches)
+        args, count = self._args, sum(int((batch["labels"] != IGNORED).sum()) for batch in self._batches)
         rows_per_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
         return count / len(self._batches) * rows_per_step
 
@@ -40,7 +40,7 @@ class DataSample:
         The loss alone would not do, since it is low wherever a tokenizer cuts text into small pieces.
         """
         targets = [batch["labels"][:, 1:] for batch in self._batches]
-        targets = [labels[labels != UNSUPERVISED] for labels in targets]
+        targets = [labels[labels != IGNORED] for labels in targets]
         if not any(map(len, targets)):
             return None
         counts = torch.cat(targets).unique(return_counts=True)[1]

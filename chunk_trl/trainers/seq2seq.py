@@ -10,10 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
 from transformers.integrations import is_deepspeed_zero3_enabled
 
+from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.trainers.arguments import ChunkArguments
 from chunk_trl.trainers.plain import TaskUpdateMixin
-
-_IGNORED = -100
 
 
 @dataclass
@@ -55,7 +54,7 @@ def _prompts(ids: Tensor, mask: Tensor | None, labels: Tensor | None) -> dict[st
     """Each row up to its first label, padded on the left. Labels may cover only the last positions."""
     keep = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool().clone()
     if labels is not None:
-        keep[:, -labels.shape[1] :] &= (labels != _IGNORED).cumsum(1) == 0
+        keep[:, -labels.shape[1] :] &= (labels != IGNORED).cumsum(1) == 0
     if not keep.any(1).all():
         raise ValueError("A row has no prompt to generate from: set the labels of its prompt tokens to -100.")
     rows = [row[kept] for row, kept in zip(ids, keep, strict=True)]

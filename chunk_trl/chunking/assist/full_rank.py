@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from chunk_trl.chunking.assist.reduction import Reduction
 from chunk_trl.chunking.assist.whitening import Whitener, Whiteners
+from chunk_trl.chunking.gradients.head import ALIGNED
 from chunk_trl.chunking.gradients.routing import GradientRouter
 from chunk_trl.chunking.gradients.sites import Site
 from chunk_trl.chunking.partition import matrix_shape
@@ -23,7 +24,6 @@ from chunk_trl.chunking.rounding import add_update
 from chunk_trl.models.split_weights import changing_rows, gathered
 
 BLOCK = 2**26  # a larger weight is stepped as several matrices of whole rows
-ALIGNED_ROWS = 8  # a card multiplies 16-bit matrices slowly unless their sizes and offsets are multiples of this
 SLOW_IN_BF16 = ("cpu",)
 HEAD_GAIN = 3.0  # the head's steps, in learning rates
 
@@ -49,7 +49,7 @@ class _Block:
 def row_blocks(shape: Collection[int]) -> list[range]:
     rows, columns = matrix_shape(tuple(shape))
     count = math.ceil(rows * columns / BLOCK)
-    height = ALIGNED_ROWS * math.ceil(rows / count / ALIGNED_ROWS)
+    height = ALIGNED * math.ceil(rows / count / ALIGNED)
     return [range(first, min(first + height, rows)) for first in range(0, rows, height)]
 
 

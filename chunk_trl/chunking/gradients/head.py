@@ -14,7 +14,7 @@ from torch import Tensor
 from chunk_trl.chunking.gradients.sites import Site, add_product, compute_dtype
 
 _ALL = slice(None)
-_ALIGNED = 8  # a card multiplies 16-bit matrices slowly unless their sizes and offsets are multiples of this
+ALIGNED = 8  # a card multiplies 16-bit matrices slowly unless their sizes and offsets are multiples of this
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class LogitTransform:
 
 
 def _spans(whole: range, size: int) -> Iterator[slice]:
-    size = size // _ALIGNED * _ALIGNED or max(1, size)
+    size = size // ALIGNED * ALIGNED or max(1, size)
     return (slice(start, min(start + size, whole.stop)) for start in range(whole.start, whole.stop, size))
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from chunk_trl.data.inspection import counted
 from chunk_trl.data.layouts.samples import EMPTY_ANSWER, EQUAL_ANSWERS
-from chunk_trl.data.tokenize.encoding import BEYOND_MAX_LENGTH
+from chunk_trl.data.tokenize.encoding import BEYOND_MAX_LENGTH, IGNORED
 from chunk_trl.errors import InputError
 from chunk_trl.models.adapted import active_config, unwrapped
 
@@ -25,7 +25,6 @@ FAMILIES = frozenset(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_tex
     "gpt_neox",
 }
 _LEAST_SAVING = 0.1  # attention costs more in the longer rows
-_IGNORED = -100
 _PLAIN_INPUTS = {"input_ids", "attention_mask", "labels", "use_cache", "fused_lm_head"}
 _PER_TOKEN = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
@@ -94,7 +93,7 @@ class SharedPrompts:
         if inputs.keys() != _PLAIN_INPUTS:
             return self.model(**inputs)
         ids, labels = inputs["input_ids"], inputs["labels"]
-        spans = _spans(ids, inputs["attention_mask"].bool(), labels != _IGNORED)
+        spans = _spans(ids, inputs["attention_mask"].bool(), labels != IGNORED)
         if spans is None or ids.shape[1] > self.window:
             return self.model(**inputs)
         # A token is fed only if it predicts one. The prompt's last predicts two, so it opens both answers.
@@ -108,7 +107,7 @@ class SharedPrompts:
         in_second = place >= first_end
         rows = torch.arange(pairs, device=ids.device)[:, None] + pairs * in_second
         positions = torch.where(in_second, place - first_end + shared, place) * (place < used)
-        targets = labels[rows, positions + 1].masked_fill(place >= used, _IGNORED)
+        targets = labels[rows, positions + 1].masked_fill(place >= used, IGNORED)
         hidden = in_second[:, :, None] & ((place >= shared) & ~in_second)[:, None, :]
         outputs = self.model(
             input_ids=ids[rows, positions],
@@ -118,7 +117,7 @@ class SharedPrompts:
             use_cache=False,
             fused_lm_head=True,
         )
-        scored = targets != _IGNORED
+        scored = targets != IGNORED
         where = rows[scored], positions[scored]
         for name in _PER_TOKEN:
             if (values := getattr(outputs, name)) is not None:
