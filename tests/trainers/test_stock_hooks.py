@@ -36,10 +36,8 @@ ELSEWHERE = {
     "seq2seq.py": (Seq2SeqTrainer, {"_gen_kwargs"}),
     "sft.py": (SFTTrainer, {"_prepare_dataset", "_tokenizer"}),
     "pretrain.py": (SFTTrainer, {"_prepare_dataset", "_tokenizer"}),
-    "dpo/one_model.py": (
-        DPOTrainer,
-        {"_prepare_dataset", "_precompute_ref_logps", "_tokenizer", "_metrics", "_prepare_inputs"},
-    ),
+    "dpo/one_model.py": (DPOTrainer, {"_prepare_dataset", "_tokenizer", "_metrics"}),
+    "dpo/scored_once.py": (DPOTrainer, {"_prepare_dataset", "_precompute_ref_logps", "_tokenizer", "_prepare_inputs"}),
 }
 
 
