@@ -8,30 +8,32 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from chunk_trl.criterion import REWARD, Criterion
 from chunk_trl.errors import InputError
 from chunk_trl.model_folder import files
 
 ONE_ANSWER = "held-out rows got the same answer"
 """How a task recipe's warning says it. Reports store these words, so they must not change."""
 WORSE = "the model is worse than its base on held-out data"
-_LEAST_GAIN = 0.02  # as a share of the base's loss; the verdict asks for as much
+_LEAST_GAIN = 0.02  # as a share of the base's figure; the verdict asks for as much
 
 
-def objections(report: dict[str, Any], figure: str = "loss", higher_is_better: bool = False) -> list[str]:
-    """Those that the report.json of any objective can show. `figure` is what its run is judged by."""
+def objections(report: dict[str, Any]) -> list[str]:
+    """Those that the report.json of any objective can show."""
     found, verdict = [], report.get("verdict")
-    before, after = report.get(f"eval_{figure}_before"), report.get(f"eval_{figure}_after")
+    criterion = Criterion.read(report)
+    before, after = report.get(f"{criterion.held_out}_before"), report.get(f"{criterion.held_out}_after")
     gain = 0.0
     if isinstance(before, int | float) and isinstance(after, int | float):
-        gain = after - before if higher_is_better else before - after
+        gain = after - before if criterion.higher_is_better else before - after
         saved_earlier = report.get("saved_step") not in (None, report.get("steps"))
         if saved_earlier and gain > _LEAST_GAIN * abs(before):
             verdict = None  # it tells of steps that the saved model did not take
     if verdict == "not learning":
         found.append('the verdict of the run is "not learning"')
     if gain < 0:
-        found.append(f"{WORSE} ({figure} {before:.5g} before, {after:.5g} after)")
-    if f"eval_{figure}_before" in report and before is None and after is not None:
+        found.append(f"{WORSE} ({criterion.name} {before:.5g} before, {after:.5g} after)")
+    if f"{criterion.held_out}_before" in report and before is None and after is not None:
         found.append("the model could not be compared with its base, as a resume changed the held-out data")
     if ONE_ANSWER in str(report.get("warnings")):
         found.append(f"all {ONE_ANSWER}")
@@ -58,10 +60,11 @@ def objections_to(folder: Path) -> list[str]:
         return []
     # A checkpoint of a run that was stopped, of a Python trainer, or of a release that wrote no objections into it.
     state, run = files.read_json(folder / files.TRAINER_STATE), folder.resolve().parent
-    scores = [entry for entry in state.get("log_history", []) if "eval_loss" in entry]
+    criterion = _criterion_of(folder, history := state.get("log_history", []))
+    scores = [entry for entry in history if criterion.held_out in entry]
     if scores and scores[0]["step"] == 0 < scores[-1]["step"]:
-        losses = {"eval_loss_before": scores[0]["eval_loss"], "eval_loss_after": scores[-1]["eval_loss"]}
-        if found := objections(losses):
+        key = criterion.held_out
+        if found := objections({f"{key}_before": scores[0][key], f"{key}_after": scores[-1][key]} | criterion.stored()):
             return found
     with suppress(InputError):  # its folder is not that of a recipe's finished run
         if folder.resolve().name.startswith("checkpoint-") and files.read_json(run / files.RUN_RECORD).get("finished"):
@@ -69,6 +72,13 @@ def objections_to(folder: Path) -> list[str]:
             judged_step = report.get("saved_step") or report.get("steps")
             return for_checkpoint(objections_to(run), state.get("global_step"), judged_step)
     return []
+
+
+def _criterion_of(checkpoint: Path, history: list[dict[str, Any]]) -> Criterion:
+    if any(REWARD.held_out in entry for entry in history):  # TRL's own GRPO too, whose loss says nothing of the model
+        return REWARD
+    manifest = files.read_json(path) if (path := checkpoint / files.MANIFEST).is_file() else {}
+    return Criterion.read(manifest.get("run", {}).get("settings", {}))
 
 
 def for_checkpoint(found: Sequence[str], step: int | None, judged_step: int | None) -> list[str]:

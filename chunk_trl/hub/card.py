@@ -19,6 +19,7 @@ from chunk_trl.artifacts.fingerprint import provenance
 from chunk_trl.artifacts.fingerprint.record import read_fingerprint
 from chunk_trl.artifacts.gguf.export import Checked
 from chunk_trl.artifacts.objections import objections_to
+from chunk_trl.criterion import Criterion
 from chunk_trl.errors import InputError
 from chunk_trl.hub.card_edits import Card
 from chunk_trl.model_folder import files
@@ -180,12 +181,14 @@ def _numbers(values: Any) -> dict[str, float]:
 
 
 def _results(report: dict[str, Any]) -> dict[str, float]:
-    losses = {"held-out loss before": report.get("eval_loss_before"), "held-out loss": report.get("eval_loss_after")}
-    return _numbers(losses) | _numbers(report.get("metrics"))
+    name = Criterion.read(report).name
+    before, after = (report.get(f"eval_{name}_{when}") for when in ("before", "after"))
+    return _numbers({f"held-out {name} before": before, f"held-out {name}": after}) | _numbers(report.get("metrics"))
 
 
 def _metadata(facts: Facts) -> dict[str, Any]:
-    metrics = [*(["loss"] if "held-out loss" in _results(facts.report) else []), *_numbers(facts.report.get("metrics"))]
+    figure = Criterion.read(facts.report).name
+    metrics = [figure] * (f"held-out {figure}" in _results(facts.report)) + [*_numbers(facts.report.get("metrics"))]
     method = {"CURLoRA": ["curlora"], "LoRA": ["lora"]}.get(facts.run["method"], [])
     return ModelCardData(
         library_name="transformers",

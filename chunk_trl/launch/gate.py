@@ -20,6 +20,7 @@ from chunk_trl.artifacts.check.check_model import MAX_NEW_TOKENS, Sampling
 from chunk_trl.artifacts.merge.merge_adapter import parse_dtype
 from chunk_trl.artifacts.objections import WORSE, for_checkpoint, leave_objections, objections, objections_to
 from chunk_trl.artifacts.saving import mend_generation_config, require_base_survives, require_mergeable
+from chunk_trl.criterion import LOSS
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.hub.access import check_access, validate_id
 from chunk_trl.hub.publish import PublishResult, publish, push_command
@@ -27,8 +28,7 @@ from chunk_trl.model_folder.files import forget_earlier_model
 from chunk_trl.model_folder.source import loaded_base
 from chunk_trl.models.adapted import active_config
 from chunk_trl.models.carry_over import cache_restored, carry_over
-from chunk_trl.objectives import Objective
-from chunk_trl.reporting.verdict import judge
+from chunk_trl.planner.objective import objective_of
 from chunk_trl.trainers.callbacks.engine_steps import samples_answers
 from chunk_trl.trainers.checkpoints.digests import digest_rows
 from chunk_trl.trainers.checkpoints.files import list_checkpoints, step_of
@@ -43,8 +43,8 @@ class Gate(TrainerCallback):
     A model that was worse than its base when it was `resumed` counts as that until it is compared with the base again.
     """
 
-    def __init__(self, objective: Objective, resumed: Path | None) -> None:
-        self._objective, self._criterion = objective, objective.criterion
+    def __init__(self, args: TrainingArguments, resumed: Path | None) -> None:
+        self._objective, self._criterion = objectives.of(args), objective_of(args).criterion
         self._inherited = [each for each in objections_to(resumed) if WORSE in each] if resumed else []
         self._first_step = 0
 
@@ -61,7 +61,7 @@ class Gate(TrainerCallback):
     def judge(self, report: dict[str, Any], model: Path, output_dir: Path) -> None:
         """`model` is the folder that the model of this report is saved in."""
         criterion, step = self._criterion, report.get("saved_step") or report["steps"]
-        found = objections(report, criterion.name, criterion.higher_is_better) + self._objective.objections(report)
+        found = objections(report) + self._objective.objections(report)
         if report.get(f"{criterion.held_out}_before") is None:
             found += for_checkpoint(self._inherited, step, self._first_step)
         leave_objections(model, found)
@@ -148,13 +148,13 @@ class MergeAndPushCallback(TrainerCallback):
     ) -> None:
         self._prepare(args, state, kwargs["model"], kwargs["processing_class"])
         self._trainer = _calling_trainer(state)
-        self._losses = _Losses(self._trainer)
+        self._curves = _Curves(self._trainer)
         resumed = Path(args.output_dir, f"checkpoint-{state.global_step}") if state.global_step else None
-        self._gate = Gate(objectives.of(args), resumed)
+        self._gate = Gate(args, resumed)
         self._gate.on_train_begin(args, state, control)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        self._losses.end_step()
+        self._curves.end_step()
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._gate.on_save(args, state, control)
@@ -165,7 +165,7 @@ class MergeAndPushCallback(TrainerCallback):
         folder = Path(args.output_dir)
         if state.is_world_process_zero:
             self._save(kwargs["model"], folder)
-        report = self._losses.finish()  # every process takes part in the scoring
+        report = self._curves.finish()  # every process takes part in the scoring
         if not state.is_world_process_zero:
             return
         self._gate.judge(report, folder, folder)
@@ -191,16 +191,18 @@ def _calling_trainer(state: TrainerState) -> Trainer:
     return next(owner for owner in owners if isinstance(owner, Trainer) and owner.state is state)
 
 
-class _Losses:
+class _Curves:
     """Gathers from one `train()` of any trainer what a recipe's report would hold against the run."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, held_out = trainer, trainer.eval_dataset
         self._curve: list[tuple[int, float]] = []
         self._step_loss: Any = 0.0
-        # GRPO's loss is near 0 by design, and says nothing of the model.
-        self._judges = not samples_answers(trainer.args)
-        self._key = f"eval_{next(iter(held_out))}_loss" if isinstance(held_out, Mapping) else "eval_loss"
+        self._criterion = criterion = objective_of(trainer.args).criterion
+        # The loss of a trainer such as TRL's RLOO is near 0 by design, and says nothing of the model.
+        self._judges = criterion != LOSS or not samples_answers(trainer.args)
+        part = f"{next(iter(held_out))}_" if isinstance(held_out, Mapping) else ""
+        self._key = f"eval_{part}{criterion.name}"
         self._held_out = digest_rows(held_out)
         self._asked_on_start = trainer.args.eval_on_start
         if self._judges and held_out is not None and trainer.state.global_step == 0:
@@ -226,7 +228,8 @@ class _Losses:
     def finish(self) -> dict[str, Any]:
         trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
         trainer.training_step, args.eval_on_start = self._training_step, self._asked_on_start
-        report: dict[str, Any] = {"steps": state.global_step}
+        report: dict[str, Any] = {"steps": state.global_step, **self._criterion.stored()}
+        name, figure = self._criterion.name, self._criterion.held_out
         if not self._judges:
             return report
         logged = self._scores() if trainer.eval_dataset is not None else []
@@ -236,7 +239,7 @@ class _Losses:
             last = trainer.evaluate()
             before = held_out[0][1] if held_out and held_out[0][0] == 0 else None
             metrics = {"reward_accuracy": last.get("eval_reward_accuracy", last.get("eval_rewards/accuracies"))}
-            report |= {"eval_loss_before": before, "eval_loss_after": last[self._key], "metrics": metrics}
+            report |= {f"{figure}_before": before, f"{figure}_after": last[self._key], "metrics": metrics}
             if args.load_best_model_at_end and state.best_model_checkpoint:
                 report["saved_step"] = state.best_global_step
             else:
@@ -244,14 +247,13 @@ class _Losses:
                     *(point for point in held_out if point[0] < state.global_step),
                     (state.global_step, last[self._key]),
                 ]
-        if report.get("eval_loss_before") is None:
+        if report.get(f"{figure}_before") is None:
             held_out = []
-        first = self._curve[0][0] if self._curve else state.global_step + 1
-        earlier = [
-            (entry["step"], entry["loss"]) for entry in state.log_history if "loss" in entry and entry["step"] < first
-        ]
-        train = [*earlier, *self._curve]
-        verdict = judge(train, held_out, args.learning_rate).outcome
+        watched = self._curve if self._criterion == LOSS else []
+        first = watched[0][0] if watched else state.global_step + 1
+        earlier = (entry for entry in state.log_history if entry.get(name) is not None and entry["step"] < first)
+        train = [*((entry["step"], entry[name]) for entry in earlier), *watched]
+        verdict = objectives.of(args).judge(train, held_out, args.learning_rate).outcome
         too_short = verdict == "not learning" and not held_out and len(train) < _LEAST_STEPS_JUDGED
         return report if too_short else report | {"verdict": verdict}
 

@@ -29,6 +29,7 @@ from chunk_trl.launch.sizing import follow_checkpoint, follow_plan, settle
 from chunk_trl.models.unasked import unused_packages_quiet
 from chunk_trl.planner.choice import Choice
 from chunk_trl.planner.job import gib
+from chunk_trl.planner.objective import objective_of
 from chunk_trl.planner.plan import Plan
 from chunk_trl.planner.trace import TraceError
 from chunk_trl.reporting.failures import explain, resume_hint
@@ -61,8 +62,7 @@ class Run:
 
     def __init__(self, flags: Flags, *, trains: bool = True) -> None:
         self.flags, self._trains = flags, trains
-        objective = objectives.of(flags.training)
-        self._criterion = objective.criterion
+        self._objective, self._criterion = objectives.of(flags.training), objective_of(flags.training).criterion
         self.peft_config = adapter_config(flags)
         self._main = flags.training.should_save
         self._folder = OutputFolder(flags)
@@ -70,7 +70,7 @@ class Run:
         bar, every_log = not flags.given.get("disable_tqdm"), "logging_steps" in flags.given
         self._progress = Progress(self._criterion, bar, every_log)
         self._meter = Meter()
-        self._gate = Gate(objective, self._start.checkpoint)
+        self._gate = Gate(flags.training, self._start.checkpoint)
         self._warnings: list[str] = []
         self._began = False
         self._held_signals, self._quiet = ExitStack(), ExitStack()
@@ -151,7 +151,7 @@ class Run:
         return plan
 
     def train(self, trainer: Trainer) -> None:
-        """Train or resume, with the banner, the progress bar, and the held-out loss before, during and after."""
+        """Train or resume, with the banner, the progress bar, and the held-out score before, during and after."""
         trainer.remove_callback(DEFAULT_PROGRESS_CALLBACK)
         trainer.remove_callback(PrinterCallback)
         if not self._trains:
@@ -208,7 +208,9 @@ class Run:
             trainer.save_model(str(staging))
             if self._main:
                 trainer.state.save_to_json(str(staging / "trainer_state.json"))
-                report = write_report(staging, trainer, self._meter, metrics or {}, self._warnings, self._criterion)
+                report = write_report(
+                    staging, trainer, self._meter, metrics or {}, self._warnings, self._objective.judge
+                )
                 self._gate.judge(report, staging, self._folder.path)
         if self._main:
             self.say(f"\n{summary(report, self._criterion)}")

@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from chunk_trl.errors import InputError
-from chunk_trl.reporting.verdict import LOSS, Criterion
+from chunk_trl.reporting.verdict import Verdict, judge
 
 if TYPE_CHECKING:
     from transformers import Trainer, TrainingArguments
@@ -28,7 +28,7 @@ DEFAULT = "sft"
 class Objective:
     """All that differs from one recipe to another.
 
-    The shape of its batch and its rate are its config's `objective_shape`, which the planner and the mixin read.
+    The shape of its batch, its rate and the figure that it is judged by are its config's `objective_shape`.
 
     Args:
         config: the trainer's arguments, whose fields are the command's flags.
@@ -36,7 +36,7 @@ class Objective:
         prepare: reads and tokenizes its rows, as `prepare_sft` does. `inspect` and `plan` need it.
         settings: the keywords of `prepare` that a config decides.
         task: in place of those two, a task that reads and scores its own rows.
-        criterion: the logged figure that the progress, the plot, the verdict and the push go by.
+        judge: gives the verdict from the curves of that figure. The default's rules are for a loss.
         objections: what else in a report.json keeps its model from being pushed.
         why_not_scored: why `--do_train false` makes no sense, if it does not.
         main_flags: those of its own flags that `--help` shows. Write them out: they are read without an import.
@@ -47,7 +47,7 @@ class Objective:
     prepare: Callable[..., PreparedData] | None = None
     settings: Callable[[Any], dict[str, Any]] = lambda config: {}
     task: type[Task] | None = None
-    criterion: Criterion = LOSS
+    judge: Callable[..., Verdict] = judge
     objections: Callable[[dict[str, Any]], list[str]] = lambda report: []
     why_not_scored: str | None = None
     main_flags: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""The part of an objective that the planner and the mixin need: the shape of its batch, its passes and its rate.
+"""The part of an objective that the planner and the mixin need: its batch, its passes, its rate and its criterion.
 
 A config names its own as `objective_shape`. Those here are of TRL's stock configs, which anyone may mix ours into.
 """
@@ -6,6 +6,8 @@ A config names its own as `objective_shape`. Those here are of TRL's stock confi
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
+
+from chunk_trl.criterion import LOSS, Criterion
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class ObjectiveShape:
     shares_prompts: bool = False  # a row's sequences begin alike, and its trainer computes that part once
     title: str | None = None  # on a model card
     rate_factor: float = 1.0  # the default learning rate, as a multiple of supervised fine-tuning's
+    criterion: Criterion = LOSS
 
     @property
     def sequences(self) -> int:

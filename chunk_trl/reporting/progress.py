@@ -8,13 +8,13 @@ import torch
 from tqdm.auto import tqdm
 from transformers import ProgressCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
 
+from chunk_trl.criterion import Criterion
 from chunk_trl.models.adapted import active_config
 from chunk_trl.models.adapters.targets import describe_reach
 from chunk_trl.models.adapters.untrained_tokens import describe_tokens
 from chunk_trl.models.precision import cpu_has_bf16
 from chunk_trl.models.towers import describe_towers
 from chunk_trl.reporting.report import describe_method
-from chunk_trl.reporting.verdict import Criterion
 
 _LINES_PER_RUN = 20
 _WIDTH = 100
@@ -55,8 +55,10 @@ def banner(trainer: Trainer, model_name: str) -> str:
 
 def summary(report: dict[str, Any], criterion: Criterion) -> str:
     before, after = report[f"{criterion.held_out}_before"], report[f"{criterion.held_out}_after"]
-    known = [(loss, when) for loss, when in ((before, "before"), (after, "after")) if loss is not None]
-    held_out = ", ".join(f"{loss:.4f} {when}" for loss, when in known)
+    held_out = _before_and_after(before, after, ".4f")
+    if held_out and criterion.beside:
+        (key, title), scores = criterion.beside, report["metrics"]
+        held_out += f"; {title} {_before_and_after(scores.get(f'{key}_before'), scores.get(key), '.4g')}"
     speed = [f"{report['steps']:,} steps", f"peak memory {report['peak_memory_bytes'] / 2**30:.2f} GiB"]
     if report["tokens_per_second"]:
         speed += [f"{report['tokens_per_second']:,.0f} tokens/s", f"{report['data_wait_share']:.0%} waiting for data"]
@@ -72,8 +74,13 @@ def summary(report: dict[str, Any], criterion: Criterion) -> str:
     )
 
 
+def _before_and_after(before: float | None, after: float | None, form: str) -> str:
+    known = [(value, when) for value, when in ((before, "before"), (after, "after")) if value is not None]
+    return ", ".join(f"{value:{form}} {when}" for value, when in known)
+
+
 class Progress(ProgressCallback):
-    """The stock bar with the loss beside it. A recipe logs often for the plot's sake, so few logs become lines."""
+    """The stock bar with the criterion beside it. A recipe logs often for the plot's sake, so few logs become lines."""
 
     def __init__(self, criterion: Criterion, bar: bool, every_log: bool) -> None:
         super().__init__()
@@ -95,15 +102,20 @@ class Progress(ProgressCallback):
         if self.training_bar is None:
             return
         where = f"step {step:>{len(str(state.max_steps))}}/{state.max_steps}"
-        if self._criterion.held_out in logs:
-            self.training_bar.write(f"{where}  held-out {name} {logs[self._criterion.held_out]:.4f}")
-        elif name in logs:
+        if logs.get(self._criterion.held_out) is not None:
+            self.training_bar.write(f"{where}  held-out {self._figures(logs, 'eval_')}")
+        elif logs.get(name) is not None:
             self.training_bar.set_postfix_str(f"{name} {logs[name]:.4f}", refresh=False)
             if self._every_log or step - self._printed_step >= state.max_steps / _LINES_PER_RUN:
                 self._printed_step = step
                 rest = "".join(f"  {key} {logs[key]:.3g}" for key in ("grad_norm", "learning_rate") if key in logs)
-                self.training_bar.write(f"{where}  {name} {logs[name]:.4f}{rest}")
+                self.training_bar.write(f"{where}  {self._figures(logs)}{rest}")
         sys.stdout.flush()
+
+    def _figures(self, logs: dict[str, float], prefix: str = "") -> str:
+        name, (key, title) = self._criterion.name, self._criterion.beside or (None, None)
+        beside = f"  {title} {logs[prefix + key]:.4g}" if key and prefix + key in logs else ""
+        return f"{name} {logs[prefix + name]:.4f}{beside}"
 
     def close(self) -> None:
         """Take down the bars of a run that was stopped, so that they are not drawn over the error."""

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -14,9 +14,11 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from peft import PeftModel
 from transformers import Trainer
 
+from chunk_trl.criterion import LOSS
 from chunk_trl.model_folder.files import PLOT, REPORT
+from chunk_trl.planner.objective import objective_of
 from chunk_trl.reporting.meter import Meter, peak_memory_bytes
-from chunk_trl.reporting.verdict import LOSS, Criterion, Curve
+from chunk_trl.reporting.verdict import Curve, Verdict
 
 FORMAT_VERSION = 1
 SCORES = "scores.json"
@@ -39,10 +41,11 @@ def write_report(
     meter: Meter,
     metrics: dict[str, float],
     warnings: Sequence[str],
-    criterion: Criterion,
+    judge: Callable[..., Verdict],
 ) -> dict[str, Any]:
     """Write both files, and return the report. It holds no path and none of the data, so it is safe to publish."""
     args, state, plan = trainer.args, trainer.state, trainer.chunk_plan
+    criterion = objective_of(args).criterion
     train = _loss_curve(trainer) if criterion == LOSS else _logged(state.log_history, criterion.name)
     held_out = _logged(state.log_history, criterion.held_out)
     coverage = trainer.chunk_coverage if plan else 1.0
@@ -52,14 +55,20 @@ def write_report(
     rates = _logged(state.log_history, "learning_rate")
     epochs = state.epoch if isinstance(trainer.train_dataset, Sized) else None
     judged = curve[-1:] if before is None else curve
-    verdict = criterion.judge(train, judged, args.learning_rate, coverage, rates=rates, epochs=epochs)
+    verdict = judge(train, judged, args.learning_rate, coverage, rates=rates, epochs=epochs)
     kept_best = args.load_best_model_at_end and state.best_model_checkpoint
     saved_step = state.best_global_step if kept_best else state.global_step
     if saved_step < state.global_step:
         why = "The run stopped early, and the" if trainer.stopped_early else "The"
         verdict = replace(verdict, advice=f"{why} model of step {saved_step:,} is the one saved, as it scored best.")
     cycle_steps = plan.cycle_steps if plan and plan.chunk_num > 1 else None
-    draw_losses(train, curve, cycle_steps, verdict.outcome.capitalize(), criterion.name).savefig(folder / PLOT)
+    figure = draw_losses(train, curve, cycle_steps, verdict.outcome.capitalize(), criterion.name)
+    if criterion.beside:
+        key, title = criterion.beside
+        _draw_beside(figure, _logged(state.log_history, key), title)
+        if before is not None:
+            metrics = {f"{key}_before": _logged(state.log_history, f"eval_{key}")[0][1]} | metrics
+    figure.savefig(folder / PLOT)
 
     waiting = meter.waiting / meter.seconds if meter.seconds else None
     if waiting and waiting > _DATA_WAIT_LIMIT:
@@ -79,6 +88,7 @@ def write_report(
         "verdict_advice": verdict.advice,
         "verdict_figures": verdict.figures,
         "warnings": list(warnings),
+        **criterion.stored(),
         f"{criterion.held_out}_before": before,
         f"{criterion.held_out}_after": held_out[-1][1] if held_out else None,
         "metrics": scores | metrics,
@@ -114,7 +124,8 @@ def write_scores(folder: Path, scores: dict[str, float]) -> None:
 
 def last_scores(trainer: Trainer) -> dict[str, float]:
     """What the last evaluation says of the model, without its speed."""
-    logs: Mapping[str, Any] = next((entry for entry in reversed(trainer.state.log_history) if "eval_loss" in entry), {})
+    figure = objective_of(trainer.args).criterion.held_out
+    logs: Mapping[str, Any] = next((entry for entry in reversed(trainer.state.log_history) if figure in entry), {})
     named = {key.removeprefix("eval_"): value for key, value in logs.items() if key.startswith("eval_")}
     return {name: value for name, value in named.items() if name not in _NOT_SCORES}
 
@@ -134,7 +145,7 @@ def _loss_curve(trainer: Trainer) -> Curve:
 
 
 def _logged(history: list[dict[str, Any]], key: str) -> Curve:
-    return [(entry["step"], entry[key]) for entry in history if key in entry]
+    return [(entry["step"], entry[key]) for entry in history if entry.get(key) is not None]
 
 
 def _plain(value: Any) -> Any:
@@ -185,6 +196,16 @@ def draw_losses(train: Curve, held_out: Curve, cycle_steps: int | None, title: s
     if losses:
         figure.legend(loc="outside lower center", ncols=4, frameon=False)
     return figure
+
+
+def _draw_beside(figure: Figure, curve: Curve, title: str) -> None:
+    """A second training figure, on a scale of its own at the right."""
+    if points := _thin(curve):
+        axes = figure.axes[0].twinx()
+        axes.plot(*zip(*(_smooth(points) if len(points) >= 20 else points), strict=True), color="tab:green", lw=1)
+        axes.set_ylim(bottom=0)
+        axes.set_ylabel(title, color="tab:green")
+        axes.spines["top"].set_visible(False)
 
 
 def _thin(curve: Curve) -> Curve:

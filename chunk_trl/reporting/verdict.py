@@ -1,7 +1,7 @@
 """Answer "did it converge?" from a run's loss curves. docs/evaluation.md sums up the rules."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise, takewhile
 from statistics import fmean
@@ -127,25 +127,6 @@ def judge(
     if coverage < 1:
         advice += f" Only {coverage:.0%} of the weights had a turn: leave --chunk_update_interval at auto."
     return Verdict(outcome, f"{story}. {evidence}".strip(), advice, figures)
-
-
-@dataclass(frozen=True)
-class Criterion:
-    """The figure that a run is judged by. A trainer logs it as `name`, and on held-out data as `eval_<name>`.
-
-    `judge` is called as the function of that name is, whose rules are for a loss.
-    """
-
-    name: str = "loss"
-    higher_is_better: bool = False
-    judge: Callable[..., Verdict] = judge
-
-    @property
-    def held_out(self) -> str:
-        return f"eval_{self.name}"
-
-
-LOSS = Criterion()
 
 
 def _diverged(run: _Run) -> _Finding | None:

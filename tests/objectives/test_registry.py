@@ -10,6 +10,7 @@ from datasets import Dataset
 from chunk_trl import cli, inspect_data, objectives, plan_run, run_recipe
 from chunk_trl.api import recipe
 from chunk_trl.artifacts.objections import objections_to
+from chunk_trl.hub.card import _results
 from tests.recipes.inputs import SUMS
 from tests.tiny import save_tiny
 
@@ -50,13 +51,23 @@ def test_inspect_and_plan_take_it_as_their_task(flags):
 
 
 def test_its_run_has_its_rate_and_is_judged_and_kept_back_by_its_own_figure(flags, capsys, monkeypatch):
-    run = run_recipe("recall", **flags, least_accuracy=1.0)
+    run = run_recipe("recall", **flags, least_accuracy=1.0, early_stopping_patience=9)
     before, after = (run.report[f"eval_mean_token_accuracy_{when}"] for when in ("before", "after"))
     assert after > before and run.report["verdict_reason"] == f"Held-out accuracy is {after:.0%}."
-    assert f"held-out   mean_token_accuracy {before:.4f} before" in capsys.readouterr().out
+    assert f"held-out   mean_token_accuracy {before:.4f} before, {after:.4f} after; loss 5" in capsys.readouterr().out
+    assert _results(run.report)["held-out mean_token_accuracy"] == after
+    assert json.loads((run.output_dir / "trainer_state.json").read_text())["best_metric"] == after
+    checkpoint = next(run.output_dir.glob("checkpoint-*"))  # as a run that was stopped would have left it
+    for path in (checkpoint / "objections.json", run.output_dir / ".run.json"):
+        path.rename(path.with_suffix(".away"))
+    scores = [{"step": step, "eval_loss": 9 - step, "eval_mean_token_accuracy": 1 - step} for step in (0, 1)]
+    (checkpoint / "trainer_state.json").write_text(json.dumps({"log_history": scores}))
+    assert "(mean_token_accuracy 1 before, 0 after)" in objections_to(checkpoint)[0]
     assert objections_to(run.output_dir) == ["it recalls too little"]
     assert json.loads((run.output_dir / "fingerprint.json").read_text())["run"]["settings"]["objective"] == "recall"
 
     monkeypatch.undo()
-    sft = run_recipe("sft", **flags, overwrite_output_dir=True, column_map=["cue=question", "recall=answer"])
+    sft = run_recipe(
+        "sft", **flags | {"output_dir": run.output_dir / "sft"}, column_map=["cue=question", "recall=answer"]
+    )
     assert run.report["settings"]["learning_rate"] == pytest.approx(3 * sft.report["settings"]["learning_rate"], 0.05)

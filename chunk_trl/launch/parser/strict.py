@@ -40,7 +40,8 @@ class StrictParser(TrlParser):
     """Reads the fields of some dataclasses from flags or keywords, and `--config`. Returns those that were set."""
 
     def __init__(self, classes: Sequence[type], prog: str | None) -> None:
-        self.hints = {name: hint for cls in classes for name, hint in get_type_hints(cls).items()}
+        # Where two classes have a field of one name, both get the value of the first's flag.
+        self.hints = {name: hint for cls in reversed(classes) for name, hint in get_type_hints(cls).items()}
         self.options: dict[str, argparse.Action] = {}
         self.aliases = {alias: field for alias, field in _ALIASES.items() if alias not in self.hints}
         # An abbreviation would turn a typo into another flag, and break whenever a flag is added.
@@ -54,6 +55,8 @@ class StrictParser(TrlParser):
         field = names[0].removeprefix("--")
         if field not in self.hints:
             return super().add_argument(*names, **settings)
+        if field in self.options:
+            return self.options[field]
         settings["help"] = MEANINGS.get(field, settings.get("help"))
         kinds = self._kinds(field)
         if {int, str} <= kinds:

@@ -1,4 +1,4 @@
-"""How often a recipe measures the held-out loss, when the user has not said."""
+"""How often a recipe scores the held-out data, when the user has not said."""
 
 import math
 from collections.abc import Iterator, Mapping, Sized
@@ -8,6 +8,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from chunk_trl.errors import InputError
+from chunk_trl.planner.objective import objective_of
 
 _MOST_CHECKS = 10
 _MOST_CHECKS_BY_EPOCH = 5
@@ -55,6 +56,9 @@ def any_schedule_for_best(args: Any) -> Iterator[None]:
     if not (patience or getattr(args, "load_best_model_at_end", False)):
         yield
         return
-    args.load_best_model_at_end, args.metric_for_best_model = False, args.metric_for_best_model or "loss"
+    criterion = objective_of(args).criterion
+    args.load_best_model_at_end, args.metric_for_best_model = False, args.metric_for_best_model or criterion.name
+    if args.greater_is_better is None and args.metric_for_best_model in (criterion.name, criterion.held_out):
+        args.greater_is_better = criterion.higher_is_better
     yield
     args.load_best_model_at_end = True

@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 
 from chunk_trl.errors import InputError
 from chunk_trl.model_folder.checksums import checksum, checksum_to_store, recent_checksum
-from chunk_trl.model_folder.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, INDEX
+from chunk_trl.model_folder.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, INDEX, MANIFEST
 from chunk_trl.model_folder.shards import weight_files
 from chunk_trl.trainers.checkpoints.digests import digest_value
 
@@ -26,7 +26,6 @@ STAGING = ".checkpoint"  # in output_dir; matches no tool's pattern for checkpoi
 _DISCARDED = ".discarded"
 _ABANDONED = "abandoned.txt"
 FORMAT_VERSION = 1
-MANIFEST = "checkpoint.json"
 _STATE = "trainer_state.json"
 _WITHOUT_CHECKSUMS = {"format_version", "settings", "files"}  # all that the first release wrote
 _NOT_READ_BY_A_RESUME = ("training_args.bin", CARD)

@@ -9,6 +9,7 @@ from typing import Any, Self
 from transformers import Trainer
 
 from chunk_trl.models.adapted import active_config, tuner_prefix, unwrapped
+from chunk_trl.planner.objective import objective_of
 from chunk_trl.trainers.checkpoints.digests import digest_rows, digest_value, digest_weights
 from chunk_trl.trainers.distributed.parallel import engine_name, splits_weights
 
@@ -85,7 +86,7 @@ def record_run(trainer: Trainer, base: str | None = None) -> RunRecord:
     form = [dtype, f"{bits} on {args.device.type}" if quantized else ""]
     form += [f"{engine_name(trainer)} on {args.world_size} processes"] if splits_weights(trainer) else []
     return RunRecord(
-        settings=_plain(settings | {"dtype": dtype}),
+        settings=_plain(settings | {"dtype": dtype} | objective_of(args).criterion.stored()),
         config=_plain(_flat(described, _NO_PART_OF_A_MODEL)),
         adapter=adapter and _plain(_flat(adapter.to_dict(), _NO_PART_OF_AN_ADAPTER)),
         processes=args.world_size,

@@ -3,17 +3,20 @@
 from dataclasses import dataclass, replace
 
 from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer
+from chunk_trl.criterion import Criterion
 from chunk_trl.data import prepare_sft, sft_settings
 from chunk_trl.flag import flag
 from chunk_trl.objectives import Objective
 from chunk_trl.planner.objective import SFT
-from chunk_trl.reporting.verdict import Criterion, Verdict
+from chunk_trl.reporting.verdict import Verdict
+
+ACCURACY = Criterion("mean_token_accuracy", higher_is_better=True, beside=("loss", "loss"))
 
 
 @dataclass
 class RecallConfig(ChunkSFTConfig):
     least_accuracy: float = flag("The held-out accuracy below which the model is not pushed.", 0.0)
-    objective_shape = replace(SFT, name="recall", title="recall", extra_passes=2, rate_factor=3.0)
+    objective_shape = replace(SFT, name="recall", title="recall", extra_passes=2, rate_factor=3.0, criterion=ACCURACY)
 
 
 class RecallTrainer(ChunkSFTTrainer):
@@ -40,7 +43,7 @@ OBJECTIVE = Objective(
     RecallTrainer,
     prepare,
     sft_settings,
-    criterion=Criterion("mean_token_accuracy", higher_is_better=True, judge=judge),
+    judge=judge,
     objections=objections,
     main_flags=("least_accuracy SHARE",),
 )
