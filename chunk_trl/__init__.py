@@ -18,6 +18,8 @@ _HOMES = {
     "ChunkSFTTrainer": "chunk_trl.trainers.sft",
     "ChunkDPOConfig": "chunk_trl.trainers.dpo.trainer",
     "ChunkDPOTrainer": "chunk_trl.trainers.dpo.trainer",
+    "ChunkKTOConfig": "chunk_trl.trainers.kto",
+    "ChunkKTOTrainer": "chunk_trl.trainers.kto",
     "ChunkPretrainConfig": "chunk_trl.trainers.pretrain",
     "ChunkPretrainTrainer": "chunk_trl.trainers.pretrain",
     "ChunkTrainer": "chunk_trl.trainers.plain",

@@ -86,11 +86,12 @@ def _examples(inspection: Inspection, tokenizer: PreTrainedTokenizerBase, colour
     blocks = [f"Examples; the loss falls on {on}highlighted{off} tokens."] if inspection.tally.examples else []
     for place, row in inspection.tally.examples:
         if "labels" not in row:
-            parts = [(name.removesuffix("_ids"), ids) for name, ids in row.items()]
+            parts = [(name.removesuffix("_ids"), ids) for name, ids in row.items() if name != "label"]
             body = "\n".join(
                 f"({name}, {len(ids):,} tokens)\n{show(ids, [name != 'prompt'] * len(ids))}" for name, ids in parts
             )
-            blocks.append(f"--- {_printable(place)}\n{body}")
+            verdict = (": desirable" if row["label"] else ": undesirable") if "label" in row else ""
+            blocks.append(f"--- {_printable(place)}{verdict}\n{body}")
         else:
             learned = [label != -100 for label in row["labels"]]
             title = f"--- {_printable(place)}: {len(learned):,} tokens, {sum(learned):,} supervised"

@@ -7,7 +7,7 @@ from itertools import islice
 
 from chunk_trl.data.inspection import Tally
 from chunk_trl.data.layouts.reader import Dropped, Row, SampleReader
-from chunk_trl.data.layouts.samples import Chat, Pair
+from chunk_trl.data.layouts.samples import Chat, answers_of
 from chunk_trl.data.readers.records import BadRow, Broken, Drop
 from chunk_trl.data.sources.locate import Part
 from chunk_trl.data.tokenize.encoding import Encoded, Encoder
@@ -55,8 +55,7 @@ class Pipeline:
     def _read(self, parts: list[Part]) -> Iterator[Row | Dropped | Broken]:
         for part in parts:
             for row in self.reader.read(part):
-                sample = row.sample if isinstance(row, Row) else None
-                for side in (sample.chosen, sample.rejected) if isinstance(sample, Pair) else (sample,):
+                for side in answers_of(row.sample) if isinstance(row, Row) else ():
                     if isinstance(side, Chat) and self.processes > 1:
                         self.encoder.templates.for_chat(side)  # What a worker sees never reaches the saved template.
                 yield row

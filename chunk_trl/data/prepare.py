@@ -107,7 +107,7 @@ def prepare_sft(
     encoder = SFTEncoder(tokenizer, max_length, answers_only=answers_only, keep_end=keep_end)
     reader = SampleReader(data_args, text_column=dataset_text_field)
     pipeline = Pipeline(reader, encoder, data_args.skip_bad_rows, dataset_num_proc or 1)
-    return _prepare(data_args, mixture, pipeline, row_limit, seed, show)
+    return prepare_rows(data_args, mixture, pipeline, row_limit, seed, show)
 
 
 def prepare_dpo(
@@ -127,10 +127,10 @@ def prepare_dpo(
         raise InputError(f"--truncation_mode {truncation_mode} would give a pair's answers different prompts.")
     reader, encoder = SampleReader(data_args, PAIRS), PairEncoder(tokenizer, max_length)
     pipeline = Pipeline(reader, encoder, data_args.skip_bad_rows, dataset_num_proc or 1)
-    return _prepare(data_args, mixture, pipeline, row_limit, seed, show)
+    return prepare_rows(data_args, mixture, pipeline, row_limit, seed, show)
 
 
-def _prepare(
+def prepare_rows(
     args: DataArguments, mixture: Any, pipeline: Pipeline, row_limit: RowLimit | None, seed: int, show: int
 ) -> PreparedData:
     reader, encoder, unit = pipeline.reader, pipeline.encoder, _Rows(pipeline, row_limit)

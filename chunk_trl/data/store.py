@@ -51,7 +51,7 @@ class Stored:
 
 
 def features(columns: tuple[str, ...]) -> Features:
-    return Features({column: List(Value("int32")) for column in columns})
+    return Features({column: Value("bool") if column == "label" else List(Value("int32")) for column in columns})
 
 
 def store(rows: Iterable[Kept], columns: tuple[str, ...]) -> Stored:

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from chunk_trl.data.layouts.reader import Row, SampleReader
-from chunk_trl.data.layouts.samples import Chat, Pair, Sample, Tokens
+from chunk_trl.data.layouts.samples import Chat, Sample, Tokens, answers_of
 from chunk_trl.data.readers.records import digest
 from chunk_trl.data.sources.locate import Part
 from chunk_trl.data.tokenize.documents import Passage
@@ -31,8 +31,7 @@ _DISTINCTIVE_LINE = 50  # characters; a shorter one, such as a heading, recurs b
 
 def row_digests(sample: Sample) -> tuple[int, ...]:
     """The row's digests. Those of a pair are its chosen answer's."""
-    if isinstance(sample, Pair):
-        return row_digests(sample.chosen)
+    sample = answers_of(sample)[0]
     if isinstance(sample, Tokens):
         return (digest(json.dumps(sample.input_ids).encode()),)
     if isinstance(sample, Chat):

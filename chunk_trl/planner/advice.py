@@ -68,11 +68,10 @@ def _cheap_changes(job: Job, can_checkpoint: bool) -> Iterator[Change]:
     one_held_out = " --per_device_eval_batch_size 1" * (held_out != job.held_out)
     if job.pass_rows and job.batch_tokens:
         yield Change("--chunk_batch_tokens auto", _FREE, replace(job, batch_tokens=None))
-    if job.batch.rows > 1 and not job.pass_rows:
-        rows = job.rows_per_step
-        single = replace(job.one_row_at_a_time(rows), held_out=held_out)
-        flags = f"--per_device_train_batch_size 1 --gradient_accumulation_steps {rows}{one_held_out}"
-        yield Change(flags, _FREE, single)
+    if job.batch.rows > job.objective.fewest_rows and not job.pass_rows:
+        least = replace(job.in_least_batches(job.rows_per_step), held_out=held_out)
+        flags = f"--per_device_train_batch_size {least.batch.rows} --gradient_accumulation_steps {least.accumulation}"
+        yield Change(flags + one_held_out, _FREE, least)
     elif one_held_out:
         yield Change(one_held_out.strip(), _FREE, replace(job, held_out=held_out))
     # Dense training has no fp32 master to make bf16 weights safe.

@@ -124,6 +124,10 @@ class Job:
         larger = replace(single, batch=replace(self.batch, rows=rows), usual=usual, scored_batches=scored)
         return single if rows == 1 else larger
 
+    def in_least_batches(self, rows_per_step: int) -> "Job":
+        rows = self.objective.fewest_rows
+        return self.in_batches_of(rows, math.ceil(rows_per_step / rows))
+
     def _mean_length(self) -> int:
         return max(2, self.tokens_per_step // (self.rows_per_step * self.objective.sequences))
 

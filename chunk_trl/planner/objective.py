@@ -24,6 +24,7 @@ class ObjectiveShape:
     full_rank_assist: bool = False  # what `chunk_assist_rank auto` favours
     regroups: bool = False  # its rows can be put into other batches with no change to the loss
     shares_prompts: bool = False  # a row's sequences begin alike, and its trainer computes that part once
+    fewest_rows: int = 1  # in a batch, for its loss to make sense
     title: str | None = None  # on a model card
     rate_factor: float = 1.0  # the default learning rate, as a multiple of supervised fine-tuning's
     criterion: Criterion = LOSS
@@ -51,7 +52,9 @@ DPO = replace(
     regroups=True,
     rate_factor=0.1,
 )
-KTO = replace(_TOKENS, name="kto", columns=(("prompt_ids", "completion_ids"),), has_reference=True, extra_passes=1)
+KTO = replace(
+    _TOKENS, name="kto", columns=(("prompt_ids", "completion_ids"),), has_reference=True, extra_passes=1, fewest_rows=2
+)
 REWARD = ObjectiveShape("reward", (("chosen_ids",), ("rejected_ids",)), peft_task="SEQ_CLS", labelled=False)
 OTHER = ObjectiveShape("other")  # the task recipes, and any trainer that is not known: the model's own loss
 

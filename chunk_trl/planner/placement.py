@@ -40,7 +40,7 @@ class Leeway:
 def choose_within(job: Job, machine: Machine, leeway: Leeway) -> Choice:
     """The first that fits of: the job as it is, its rows one at a time, bf16 on a CPU, and streamed weights."""
     # A sharding engine has read the batch size by now, and dense training has no fp32 master to make bf16 safe.
-    splits = bool(leeway.rows) and job.batch.rows > 1 and not machine.sharded
+    splits = bool(leeway.rows) and job.batch.rows > job.objective.fewest_rows and not machine.sharded
     narrows = leeway.dtype and not machine.on_gpu and (job.chunked or job.adapter is not None)
     narrow = replace(job, dtype=torch.bfloat16) if narrows else job
     stream = partial(choose_streamed, machine=machine, splits_batch=splits, splits_held_out=leeway.held_out_batch)
@@ -52,7 +52,7 @@ def choose_within(job: Job, machine: Machine, leeway: Leeway) -> Choice:
     jobs = [job]
     if splits:
         held_out = job.held_out and (replace(job.held_out, rows=1) if leeway.held_out_batch else job.held_out)
-        jobs.append(replace(job.one_row_at_a_time(leeway.rows), held_out=held_out))
+        jobs.append(replace(job.in_least_batches(leeway.rows), held_out=held_out))
     jobs += [replace(other, dtype=torch.bfloat16) for other in jobs if narrows]
     tried = []
     for other in jobs:
@@ -72,7 +72,7 @@ def outweighs_device(job: Job, machine: Machine) -> bool:
 def weights_fit(job: Job, machine: Machine) -> bool:
     """Whether any settings would let them all stay on the device."""
     most = job.chunk_num if job.adapter is not None else MOST_CHUNKS
-    lean = replace(job.one_row_at_a_time(1), weights=DEVICE, chunk_num=most, checkpointing=True, state=None)
+    lean = replace(job.in_least_batches(1), weights=DEVICE, chunk_num=most, checkpointing=True, state=None)
     return _has_room(choose(replace(lean, held_out=job.held_out and replace(job.held_out, rows=1)), machine))
 
 
@@ -115,7 +115,11 @@ def _in_chunks(job: Job, count: int) -> Job:
 def _batchings(job: Job, splits_batch: bool, splits_held_out: bool) -> Iterator[Job]:
     """The fastest first. Weights travel once for each batch, so a step is cut into as few as will fit."""
     rows = job.batch.rows
-    sizes = [size for size in range(rows, 0, -1) if rows % size == 0] if splits_batch else [rows]
+    sizes = (
+        [size for size in range(rows, job.objective.fewest_rows - 1, -1) if rows % size == 0]
+        if splits_batch
+        else [rows]
+    )
     tokens = job.tokens_per_step / (rows * job.accumulation)
     largest = min((size for size in sizes if size * tokens >= HIDING_TOKENS), default=rows)
     for size in (size for size in sizes if size <= largest):

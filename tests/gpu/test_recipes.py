@@ -20,6 +20,7 @@ JOBS = {
     "sft": f"sft {CHUNKS}",
     "sft_fp16_kept_state": f"sft {CHUNKS} --dtype float16 --chunk_state cpu --chunk_assist_rank 4",
     "dpo": f"dpo {CHUNKS}",
+    "kto": f"kto {CHUNKS}",
     "pretrain": f"pretrain {CHUNKS} --max_length {6 * WORDS}",
     "curlora_4bit": "sft --peft_type curlora --lora_r 16 --load_in_4bit",
     "sft_streamed": f"sft {CHUNKS} --chunk_weights cpu",
@@ -39,6 +40,9 @@ def rows_for(recipe, count, seed):
     return {
         "sft": [chat(prompt, answer) for prompt, answer, _ in triples],
         "dpo": [dict(zip(("prompt", "chosen", "rejected"), triple, strict=True)) for triple in triples],
+        "kto": [
+            {"prompt": row[0], "completion": row[1 + at % 2], "label": at % 2 == 0} for at, row in enumerate(triples)
+        ],
         "pretrain": [{"text": " ".join(triple)} for triple in triples],
     }[recipe]
 

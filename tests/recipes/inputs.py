@@ -9,6 +9,7 @@ SUMS = [(f"{a}+{b}?", f"It is {a + b}.") for a in range(4) for b in range(5)]
 RECIPES = {
     "sft": (None, [chat(*texts) for texts in SUMS], ""),
     "dpo": (None, [{"prompt": question, "chosen": answer, "rejected": "Nope"} for question, answer in SUMS], ""),
+    "kto": (None, [{"prompt": question, "chosen": answer, "rejected": "Nope"} for question, answer in SUMS], ""),
     "pretrain": (None, [{"text": " ".join(texts) * 3} for texts in SUMS], "--max_length 32"),
     "glue": ("bert", small.reviews(), ""),
     "ner": ("bert", small.sentences(), ""),

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from accelerate import Accelerator
 from transformers import MarianMTModel, PreTrainedModel, Seq2SeqTrainer, Trainer
-from trl import DPOTrainer, SFTTrainer
+from trl import DPOTrainer, KTOTrainer, SFTTrainer
 
 from chunk_trl import trainers
 from chunk_trl.trainers.stock_hooks import StockHooks
@@ -36,6 +36,7 @@ ELSEWHERE = {
     "seq2seq.py": (Seq2SeqTrainer, {"_gen_kwargs"}),
     "sft.py": (SFTTrainer, {"_prepare_dataset", "_tokenizer"}),
     "pretrain.py": (SFTTrainer, {"_prepare_dataset", "_tokenizer"}),
+    "kto.py": (KTOTrainer, {"_prepare_dataset", "_tokenizer", "_is_vision_dataset"}),
     "dpo/one_model.py": (DPOTrainer, {"_prepare_dataset", "_tokenizer", "_metrics"}),
     "dpo/scored_once.py": (DPOTrainer, {"_prepare_dataset", "_precompute_ref_logps", "_tokenizer", "_prepare_inputs"}),
 }
@@ -60,9 +61,10 @@ def test_the_private_trl_methods_that_we_extend_are_as_we_expect():
     assert (
         parameters(SFTTrainer._prepare_dataset) == "dataset processing_class args packing formatting_func dataset_name"
     )
-    assert parameters(DPOTrainer._prepare_dataset) == "dataset processing_class args dataset_name"
-    assert parameters(DPOTrainer._prepare_inputs) == "inputs"
-    assert parameters(DPOTrainer._precompute_ref_logps) == "dataset name batch_size"
+    for kind in (DPOTrainer, KTOTrainer):
+        assert parameters(kind._prepare_dataset) == "dataset processing_class args dataset_name"
+        assert parameters(kind._prepare_inputs) == "inputs"
+        assert parameters(kind._precompute_ref_logps) == "dataset name batch_size"
 
 
 @pytest.mark.parametrize("file", ELSEWHERE)

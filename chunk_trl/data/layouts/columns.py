@@ -33,11 +33,13 @@ FORMATS = tuple(_SHAPES)
 _LAST_RESORTS = ("preference", "tokens", "text", "gemini")
 PAIR_PROMPTS = ("prompt", "instruction", *_CHAT, "question", "query", "input")
 
+VERDICTS = ("kto_tag", "label", "desirable")
+
 _OF_A_CHAT: _Parts = {
     "system": ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction"),
     "tools": ("tools", "functions"),
     "options": ("chat_template_kwargs",),
-    "verdict": ("kto_tag", "label", "desirable", "train", "trainable"),
+    "verdict": (*VERDICTS, "train", "trainable"),
     "weight": ("weight", "loss_weight", "sample_weight"),
 }
 _OF_MESSAGES: _Parts = _OF_A_CHAT | {"mask": ("loss_mask",)}
@@ -65,10 +67,12 @@ class RowKind:
     format: str | None = None  # the only one that it reads
     pairs: bool = False  # of a preference row, the rejected answer is kept too
     corpus: bool = False  # rows are documents, and any text file is one
+    verdicts: bool = False  # a row that is no pair says whether its answer is desirable, and is kept either way
 
 
 ANSWERS = RowKind("sft")
 PAIRS = RowKind("dpo", "preference", pairs=True)
+JUDGED = RowKind("kto", pairs=True, verdicts=True)
 DOCUMENTS = RowKind("pretrain", "text", corpus=True)
 
 
@@ -102,6 +106,8 @@ class Layout:
 def detect(columns: Iterable[str], *, kind: RowKind, forced: str, mapped: Iterable[str]) -> Layout | None:
     """The one layout that fits these folded column names, or None. Raises `BadRow` if several fit equally well."""
     present = set(columns)
+    if kind.verdicts and forced == "auto" and (pair := detect(present, kind=kind, forced="preference", mapped=mapped)):
+        return pair  # also beside the columns of an answer, which has no verdict there
     if forced != "auto":
         groups = [[forced]]
     else:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from chunk_trl.data.layouts.columns import ANSWERS, COLUMNS, FORMATS, Layout, RowKind, detect, nothing_fits
 from chunk_trl.data.layouts.members import Renaming, as_weight, is_empty, parse_map, unused_note
 from chunk_trl.data.layouts.messages import ROLES, MessageReader
-from chunk_trl.data.layouts.samples import NOT_TO_BE_LEARNED, Builder, Chat, Pair, Sample, identity
+from chunk_trl.data.layouts.samples import NOT_TO_BE_LEARNED, Builder, Chat, Sample, answers_of, identity
 from chunk_trl.data.readers.records import BadRow, Broken, Drop, Reading, Record, fold, quoted, take_head
 from chunk_trl.data.sources.locate import Part, listed
 from chunk_trl.data.tokenize.options import read_options
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _ROWS_THAT_VOTE = 20
 _MARKED = (
     'A row with a column such as "label" or "kto_tag" false, or with a weight of 0, is not trained on. If that column '
-    "means something else, add --column_map COLUMN=unused."
+    "means something else, add --column_map COLUMN=unused. `chunk-trl kto` learns from undesirable answers too."
 )
 # In the layouts of KTO's data, 0 and 1 may be verdicts as well as classes.
 _OF_KTO = ("messages", "sharegpt", "prompt_completion")
@@ -86,13 +86,13 @@ class SampleReader:
                 continue
             try:
                 layout = layout or self._layout(voters)
-                if layout.format in _OF_KTO and not has_classes:
+                if layout.format in _OF_KTO and not (has_classes or self.kind.verdicts):
                     has_classes = _is_class(label := self._label(record))
                     if as_weight(label) == 0:
                         raise InputError(f"{record.place}: {_UNCLEAR_LABEL}")
                 yield self._row(record, layout)
             except Drop as reason:
-                if str(reason) == NOT_TO_BE_LEARNED and _MARKED not in self.reading.notes:
+                if str(reason) == NOT_TO_BE_LEARNED and not self.kind.verdicts and _MARKED not in self.reading.notes:
                     self.reading.notes.append(_MARKED)
                 yield Dropped(record.place, reason)
             except BadRow as problem:
@@ -163,9 +163,10 @@ class SampleReader:
         self.columns.leave(row, builder.columns.values())
         sample = builder.build(self.kind)
         self.columns.leave(row, builder.used)  # A layout has columns that not each of its forms can use.
-        self._refuse_unclear_verdict(row, record.place)
+        if not self.kind.verdicts:
+            self._refuse_unclear_verdict(row, record.place)
         self.unused_keys.update(keys if len(self.unused_keys) < 100 else {})
-        if isinstance(chat := sample.chosen if isinstance(sample, Pair) else sample, Chat):
+        if isinstance(chat := answers_of(sample)[0], Chat):
             self.option_names.update(dict.fromkeys(chat.options if len(self.option_names) < 100 else ()))
         return Row(record.place, sample, identity(sample), record.continues)
 

@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from chunk_trl.data.layouts.columns import LOSS_MASKS, Layout, RowKind
+from chunk_trl.data.layouts.columns import LOSS_MASKS, VERDICTS, Layout, RowKind
 from chunk_trl.data.layouts.members import as_text, as_weight, is_empty, plain
 from chunk_trl.data.layouts.messages import MEDIA, Message, MessageReader, is_chat
 from chunk_trl.data.layouts.tools import has_arrow_nulls, number_calls, read_tools
@@ -57,12 +57,31 @@ class Pair:
     rejected: Chat | Raw
 
 
-Sample = Chat | Raw | Tokens | Pair
+@dataclass(frozen=True)
+class Judged:
+    """One answer, with a verdict on it."""
+
+    answer: Chat | Raw
+    desirable: bool
+
+
+Sample = Chat | Raw | Tokens | Pair | Judged
+
+
+def answers_of(sample: Sample) -> tuple[Chat | Raw | Tokens, ...]:
+    """Each with its prompt, the chosen one first."""
+    if isinstance(sample, Pair):
+        return sample.chosen, sample.rejected
+    return (sample.answer if isinstance(sample, Judged) else sample,)
 
 
 def identity(sample: Sample) -> int:
     """A 64-bit hash of what the sample says. Raises `BadRow` if it is not text that a tokenizer can take."""
-    return digest(utf8(json.dumps(sample, default=vars, ensure_ascii=False)))
+    text = utf8(json.dumps(sample, default=vars, ensure_ascii=False))
+    if isinstance(sample, Judged):  # by its prompt alone, so that the answers to one prompt are held out together
+        answer = sample.answer
+        text = json.dumps(answer.prompt if isinstance(answer, Raw) else answer.messages[: answer.answers[0]]).encode()
+    return digest(text)
 
 
 class Builder:
@@ -74,13 +93,16 @@ class Builder:
         if has_arrow_nulls(row):
             row = {column: without_nulls(value) for column, value in row.items()}
         self.format, self.columns, self.row, self.from_table = layout.format, layout.parts(row), row, from_table
-        self.reader, self.options = reader, options
+        self.layout, self.reader, self.options = layout, reader, options
         self.used = {column for column in self.columns.values() if is_empty(row[column])}
 
     def build(self, kind: RowKind) -> Sample:
         """Raises `BadRow` or `Drop`."""
+        desirable = self.take_verdict() if kind.verdicts and self.format != "preference" else None
         self.heed_marks()
         sample = self.sample(self.format, kind)
+        if desirable is not None:
+            sample = Judged(_last_answer(sample), desirable)
         # A column of images may not have been decoded, and then holds None.
         media = [column for column in self.row if MEDIA.fullmatch(column) and self.row[column] not in ([], "")]
         if media and not kind.corpus and (found := _PLACEHOLDER.search(json.dumps(sample, default=vars))):
@@ -89,6 +111,21 @@ class Builder:
                 f"To train on it as it is, add --column_map {media[0]}=unused"
             )
         return sample
+
+    def take_verdict(self) -> bool:
+        """Whether the answer is desirable. The column is then left out, since it is no mark against the row."""
+        column = next((name for name in VERDICTS if not is_empty(self.row.get(name))), None)
+        if column is None:
+            raise BadRow(
+                'the row has no "label" that says whether its answer is desirable, and is no pair of "chosen" and '
+                '"rejected". If another column says so, add --column_map YOUR_COLUMN=label'
+            )
+        if (verdict := as_weight(self.row[column])) not in (0, 1):
+            raise BadRow(f'"{column}" is {quoted(self.row[column])}; write true or 1 if desirable, else false or 0')
+        self.used.add(column)
+        self.row = {name: value for name, value in self.row.items() if name not in VERDICTS}
+        self.columns = self.layout.parts(self.row)
+        return bool(verdict)
 
     def heed_marks(self) -> None:
         """KTO's data has a verdict on each answer. A number under `label` is a class, and other weights are unused."""
@@ -247,6 +284,16 @@ class Builder:
         masks = [lists[part] for part in LOSS_MASKS if part in lists]
         kept = [at for at, attended in enumerate(lists.get("attention_mask", [1] * len(ids))) if attended]
         return Tokens([ids[at] for at in kept], [labels[at] != -100 and all(m[at] for m in masks) for at in kept])
+
+
+def _last_answer(sample: Sample) -> Chat | Raw:
+    """A verdict is on what follows the user's last message."""
+    if isinstance(sample, Chat):
+        asked = max((at for at, message in enumerate(sample.messages) if message["role"] == "user"), default=0)
+        return replace(sample, answers=[at for at in sample.answers if at > asked])
+    if isinstance(sample, Raw) and sample.prompt:
+        return sample
+    raise BadRow("the row is one text, and a verdict needs a prompt and an answer to it")
 
 
 def _raw(prompt: str, answer: str) -> Raw:

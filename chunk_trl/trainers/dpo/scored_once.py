@@ -39,6 +39,17 @@ _HOW_TO_SCORE_ALL = (
 _Trainer: Any = object  # stands for the trainer that follows
 
 
+def require_reference_settings(args: Any) -> None:
+    if args.precompute_ref_batch_size is not None and args.precompute_ref_batch_size < 1:
+        raise InputError(f"precompute_ref_batch_size is {args.precompute_ref_batch_size}; use 1 or more.")
+    if args.sync_ref_model and args.chunk_tuning:
+        raise InputError(
+            "sync_ref_model moves the reference during the run, so it needs a live second copy of the model, and "
+            "here the reference is scored once. Drop it, or set chunk_tuning=false for TRL's trainer, at the cost "
+            "of that copy and of optimizer state for every weight."
+        )
+
+
 class ScoredOnce(_Trainer):
     """Scores the rows once with the starting weights, so that no second model is needed.
 

@@ -11,6 +11,7 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference
 from chunk_trl.errors import InputError
 from chunk_trl.trainers.arguments import ChunkArguments, as_config
 from chunk_trl.trainers.dpo.one_model import OneModelDPOTrainer
+from chunk_trl.trainers.dpo.scored_once import require_reference_settings
 from chunk_trl.trainers.mixin import ChunkUpdateMixin
 from chunk_trl.trainers.token_batches import Layout, Pairs
 
@@ -35,14 +36,7 @@ class ChunkDPOConfig(ChunkArguments, DPOConfig):
             raise InputError(f"f_divergence_type is {self.f_divergence_type!r}; use one of {', '.join(divergences)}.")
         if not self.beta > 0 and self.loss_type != ["sft"]:
             raise InputError(f"beta is {self.beta:g}, with which the chosen answers are not learned; try 0.1.")
-        if self.precompute_ref_batch_size is not None and self.precompute_ref_batch_size < 1:
-            raise InputError(f"precompute_ref_batch_size is {self.precompute_ref_batch_size}; use 1 or more.")
-        if self.sync_ref_model and self.chunk_tuning:
-            raise InputError(
-                "sync_ref_model moves the reference during the run, so it needs a live second copy of the model, and "
-                "here the reference is scored once. Drop it, or set chunk_tuning=false for TRL's own DPO, at the cost "
-                "of that copy and of optimizer state for every weight."
-            )
+        require_reference_settings(self)
 
 
 class ChunkDPOTrainer(ChunkUpdateMixin, OneModelDPOTrainer):
