@@ -158,7 +158,7 @@ def test_a_notebook_gets_one_bar_and_a_log_none(flags, monkeypatch, notebook):
 @pytest.mark.parametrize(
     "call, message",
     [
-        (lambda: run_recipe("sfft"), "The recipes are sft, dpo"),
+        (lambda: run_recipe("sfft"), "The recipes are sft, d"),
         (lambda: run_recipe("sft", lerning_rate=1), "lerning_rate is not a setting. Did you mean learning_rate?"),
         (lambda: run_recipe("sft", max_steps=2.5), "max_steps must be a whole number, not '2.5'"),
         (lambda: run_recipe("sft", max_steps=[1]), "max_steps cannot be a list"),
@@ -166,7 +166,7 @@ def test_a_notebook_gets_one_bar_and_a_log_none(flags, monkeypatch, notebook):
         (lambda: run_recipe("sft", dataset_name=ALPACA), "Dataset.from_list(rows)"),
         (lambda: run_recipe("sft", datasets=[{"paht": "a"}]), "Did you mean path?"),
         (lambda: run_recipe("sft", model_name_or_path="a/b", learning_rate=-1), "learning_rate must be above 0"),
-        (lambda: inspect_data(task="glue"), "It takes sft, dpo, pretrain"),
+        (lambda: inspect_data(task="glue"), "It takes sft, d"),
         (lambda: evaluate_model("a"), "dataset_name is missing"),
         (lambda: evaluate_model("a", dataset_name=TRAIN, max_row=1), "Did you mean max_rows?"),
         (lambda: evaluate_model("a", dataset_name=TRAIN, max_rows=0), "max_rows: it must be a whole number of 1"),

@@ -10,13 +10,14 @@ PUBLIC = {
     chunk_trl: """
         ChunkArguments ChunkUpdateMixin CURLoRAConfig MergeAndPushCallback
         ChunkSFTConfig ChunkSFTTrainer ChunkDPOConfig ChunkDPOTrainer ChunkPretrainConfig ChunkPretrainTrainer
+        ChunkKTOConfig ChunkKTOTrainer
         ChunkTrainingArguments ChunkTrainer ChunkSeq2SeqTrainingArguments ChunkSeq2SeqTrainer
         ChunkQuestionAnsweringTrainer
         run_recipe inspect_data plan_run evaluate_model export_gguf check_model merge_adapter publish
     """,
     data: """
         DataArguments Inspection PreparedData
-        prepare_sft sft_settings prepare_dpo dpo_settings prepare_pretrain pretrain_settings
+        prepare_sft sft_settings prepare_dpo dpo_settings prepare_pretrain pretrain_settings prepare_kto kto_settings
     """,
 }
 

@@ -60,18 +60,20 @@ class _TableKTOTrainer(ScoredOnce, KTOTrainer):
 
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         """Adds the reward's accuracy and margin. TRL has no accuracy, and a margin only within each batch."""
-        self._judged = judged = []
+        self._judged = []
         try:
             output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+            figures = reward_figures(self._judged)
         finally:
             self._judged = None
-        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in reward_figures(judged).items()})
+        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in figures.items()})
         return output
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs, scores = self._with_reference(inputs), []
+        inputs = self._with_reference(inputs)
         if self._judged is None:
             return super().compute_loss(model, inputs, *args, **kwargs)
+        scores: list[float] = []
 
         def noting_scores(**batch: Any) -> Any:
             outputs = model(**batch)
