@@ -20,6 +20,8 @@ _HOMES = {
     "ChunkDPOTrainer": "chunk_trl.trainers.dpo.trainer",
     "ChunkKTOConfig": "chunk_trl.trainers.kto",
     "ChunkKTOTrainer": "chunk_trl.trainers.kto",
+    "ChunkGRPOConfig": "chunk_trl.objectives.grpo",
+    "ChunkGRPOTrainer": "chunk_trl.objectives.grpo",
     "ChunkPretrainConfig": "chunk_trl.trainers.pretrain",
     "ChunkPretrainTrainer": "chunk_trl.trainers.pretrain",
     "ChunkTrainer": "chunk_trl.trainers.plain",

@@ -10,7 +10,8 @@ class Criterion:
     """A trainer logs the figure as `name`, and on held-out data as `eval_<name>`.
 
     The progress, the plot, the verdict, early stopping, the push gate and the card all go by it. `beside` is another
-    logged figure that is shown with it, as its key and its title.
+    logged figure that is shown with it, as its key and its title. The verdict reads a standard error from
+    `eval_<name>_error`, if that is logged.
     """
 
     name: str = "loss"

@@ -10,7 +10,7 @@ PUBLIC = {
     chunk_trl: """
         ChunkArguments ChunkUpdateMixin CURLoRAConfig MergeAndPushCallback
         ChunkSFTConfig ChunkSFTTrainer ChunkDPOConfig ChunkDPOTrainer ChunkPretrainConfig ChunkPretrainTrainer
-        ChunkKTOConfig ChunkKTOTrainer
+        ChunkKTOConfig ChunkKTOTrainer ChunkGRPOConfig ChunkGRPOTrainer
         ChunkTrainingArguments ChunkTrainer ChunkSeq2SeqTrainingArguments ChunkSeq2SeqTrainer
         ChunkQuestionAnsweringTrainer
         run_recipe inspect_data plan_run evaluate_model export_gguf check_model merge_adapter publish

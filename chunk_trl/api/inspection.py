@@ -10,6 +10,7 @@ from chunk_trl import objectives
 from chunk_trl.api import Result, leaving_no_trace
 from chunk_trl.api.recipe import parse_for_task
 from chunk_trl.data.inspection import CorpusInspection, Inspection
+from chunk_trl.data.prompts import ROW, shown_columns
 from chunk_trl.errors import InputError
 from chunk_trl.flag import flag
 from chunk_trl.launch.flags import Flags
@@ -86,10 +87,11 @@ def _examples(inspection: Inspection, tokenizer: PreTrainedTokenizerBase, colour
     blocks = [f"Examples; the loss falls on {on}highlighted{off} tokens."] if inspection.tally.examples else []
     for place, row in inspection.tally.examples:
         if "labels" not in row:
-            parts = [(name.removesuffix("_ids"), ids) for name, ids in row.items() if name != "label"]
+            parts = [(name.removesuffix("_ids"), ids) for name, ids in row.items() if name.endswith("_ids")]
             body = "\n".join(
                 f"({name}, {len(ids):,} tokens)\n{show(ids, [name != 'prompt'] * len(ids))}" for name, ids in parts
             )
+            body += f"\n(columns)\n{_printable(shown_columns(row))}" if ROW in row else ""
             verdict = (": desirable" if row["label"] else ": undesirable") if "label" in row else ""
             blocks.append(f"--- {_printable(place)}{verdict}\n{body}")
         else:

@@ -16,6 +16,7 @@ _FIGURES = {
     "exact_match": ("exact match", ".1%", True),
     "token_f1": ("token F1", ".1%", True),
     "final_answer_match": ("final answer", ".1%", True),
+    "valid_json": ("valid JSON", ".1%", True),
     "tool_call_valid": ("valid tool call", ".1%", True),
     "tool_name_match": ("right function", ".1%", True),
     "tool_arguments_match": ("right arguments", ".1%", True),

@@ -14,6 +14,7 @@ from chunk_trl.data.trained_rows import among
 from chunk_trl.errors import RunError
 from chunk_trl.model_folder.atomic import scratch_folder
 
+JSON_COLUMN = "row_json"
 _TOKENS_PER_BATCH = 200_000
 _SIZES = np.dtype([(name, np.uint32) for name in ("sequences", "length", "tokens", "supervised_tokens", "digests")])
 
@@ -51,7 +52,8 @@ class Stored:
 
 
 def features(columns: tuple[str, ...]) -> Features:
-    return Features({column: Value("bool") if column == "label" else List(Value("int32")) for column in columns})
+    others = {"label": Value("bool"), JSON_COLUMN: Value("large_string")}
+    return Features({column: others.get(column, List(Value("int32"))) for column in columns})
 
 
 def store(rows: Iterable[Kept], columns: tuple[str, ...]) -> Stored:

@@ -1,5 +1,6 @@
 """Score one generated turn against its reference, and give the 95% interval of a difference between two models."""
 
+import json
 import math
 import re
 import threading
@@ -15,7 +16,7 @@ from chunk_trl.models.responses import Response
 from chunk_trl.tasks.answers import answer_scores
 
 CALL_SCORES = ("tool_call_valid", "tool_name_match", "tool_arguments_match")
-SCORES = ("exact_match", "token_f1", "final_answer_match", *CALL_SCORES, "stopped")
+SCORES = ("exact_match", "token_f1", "final_answer_match", "valid_json", *CALL_SCORES, "stopped")
 _BOXED = regex.compile(r"\\boxed\s*(?<group>\{(?:[^{}]++|(?&group))*+\})")
 _HASHES = re.compile(r"####([^\n]+)\s*\Z")
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+|/[1-9]\d*)?")
@@ -39,12 +40,22 @@ def turn_scores(answer: Response, reference: Response) -> dict[str, bool | float
         return {"exact_match": right and same_text, "token_f1": float(right), **scores}
     f1 = answer_scores([answer.text], [[reference.text]])["f1"]
     text_scores = {"exact_match": same_text and not answer.calls, "token_f1": f1}
+    if is_json(reference.text):
+        text_scores["valid_json"] = is_json(answer.text)
     # Most texts hold some number, and few of them are answers to a sum.
     marked = (pattern.search(reference.text) for pattern in (_HASHES, _BOXED, _ENDS_IN_A_NUMBER))
     if not any(marked) or (wanted := final_answer(reference.text)) is None:
         return text_scores
     found = final_answer(answer.text)
     return text_scores | {"final_answer_match": found is not None and same_answer(found, wanted)}
+
+
+def is_json(text: str) -> bool:
+    """Whether the whole text is one object or array. A bare number would be too easy a way to a reward."""
+    try:
+        return isinstance(json.loads(text, parse_constant=int), dict | list)  # `int` refuses NaN, as JSON does
+    except (ValueError, RecursionError):
+        return False
 
 
 def _same_calls(found: list[dict[str, Any]], wanted: list[dict[str, Any]]) -> bool:

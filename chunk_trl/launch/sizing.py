@@ -94,7 +94,8 @@ def job_of(
         dtype=stored if dtype == "auto" else getattr(torch, dtype, stored),
         adapter=adapter,
         bits=_bits(flags, config) if adapter is not None else None,
-        reference_model=job.objective.has_reference and adapter is None and not scores_once,
+        reference_model=adapter is None and (job.reference_model or (job.objective.has_reference and not scores_once)),
+        streams_reference=job.streams_reference and adapter is None,
         checkpointing=None if is_free and not flags.given.keys() & CHECKPOINTING_FLAGS else job.checkpointing,
     )
 
@@ -108,6 +109,7 @@ def choose_for(flags: Flags, job: Job, machine: Machine) -> Choice:
         rows=0 if given & BATCH_FLAGS[:2] else args.per_device_train_batch_size,
         held_out_batch=BATCH_FLAGS[2] not in given,
         dtype="dtype" not in given,
+        answers_at_once="answers_at_once" not in given,
         streaming=args.chunk_weights == AUTO and not obstacle(args, machine.engine),
     )
     return choose_within(job, machine, leeway)
@@ -122,6 +124,8 @@ def follow_plan(flags: Flags, choice: Choice) -> None:
     if job.accumulation != args.gradient_accumulation_steps:
         args.per_device_train_batch_size, args.gradient_accumulation_steps = job.batch.rows, job.accumulation
         args.per_device_eval_batch_size = flags.given.get("per_device_eval_batch_size", job.batch.rows)
+    if job.generation:
+        args.answers_at_once = job.generation.at_once
     if job.checkpointing_options.get("offload"):
         args.activation_checkpointing_kwargs = dict(job.checkpointing_options)
     if args.chunk_tuning:
@@ -142,6 +146,7 @@ def follow_checkpoint(flags: Flags, checkpoint: Path) -> None:
     kept = ["chunk_weights", "kept_weight_bytes"] if args.chunk_weights == AUTO else []
     if not given & BATCH_FLAGS[:2]:
         kept += [name for name in BATCH_FLAGS if name not in given]
+    kept += ["answers_at_once"] * ("answers_at_once" not in given)
     for name in saved.keys() & kept:
         setattr(args, name, saved[name])
 

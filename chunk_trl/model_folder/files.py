@@ -26,6 +26,7 @@ CHECK_RECORD = "check.json"
 TRAINED_ROWS = "_trained_rows.npz"  # never pushed; `Trainer.push_to_hub` too leaves out a name that starts so
 OBJECTIONS = "objections.json"
 TRAINER_STATE = "trainer_state.json"
+ANSWERS = "answers.jsonl"  # holds some of the data, and is never pushed
 MANIFEST = "checkpoint.json"
 RUN_RECORD = ".run.json"
 MODEL = "the model"  # the key of the base's checksum among that record's inputs

@@ -1,5 +1,6 @@
 """Other ways to run a job: the changes that would make it fit, and other methods to compare it with. All traced."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from chunk_trl.chunking.streaming.units import CPU, DEVICE, DISK
 from chunk_trl.curlora import CURLoRAConfig
 from chunk_trl.errors import InputError
 from chunk_trl.planner.choice import MOST_CHUNKS, Choice, choose
-from chunk_trl.planner.job import Job, Machine
+from chunk_trl.planner.job import Generation, Job, Machine
 from chunk_trl.planner.trace import TraceError
 
 NF4_BITS = 4.5  # with an fp32 scale for each 64 weights
@@ -55,7 +56,8 @@ def changes_that_fit(choice: Choice) -> list[Change]:
 
 
 def _joined(first: Change, dearer: Change) -> Change:
-    return Change(f"{first.flags} {dearer.flags}".strip(), dearer.cost, dearer.job)
+    earlier = re.sub(rf"{dearer.flags.split()[0]} \d+ ?", "", first.flags)  # a count may be lowered twice
+    return Change(f"{earlier.strip()} {dearer.flags}".strip(), dearer.cost, dearer.job)
 
 
 def _cheap_changes(job: Job, can_checkpoint: bool) -> Iterator[Change]:
@@ -84,6 +86,8 @@ def _cheap_changes(job: Job, can_checkpoint: bool) -> Iterator[Change]:
     if not job.chunked:
         chunked = replace(job, chunked=True, reference_model=False)
         yield Change("--chunk_tuning true", "chunks learn a little less a step", chunked)
+    if job.generation and (fewer := job.generation.at_once // 2):
+        yield Change(f"--answers_at_once {fewer}", f"{_FREE}, more slowly", job.answering(fewer))
 
 
 def _streamed(job: Job, machine: Machine) -> Iterator[Change]:
@@ -113,10 +117,20 @@ def _without_assist(job: Job) -> Iterator[Change]:
 
 
 def _shorter(job: Job) -> Iterator[Change]:
+    if job.generation:
+        yield from _shorter_answers(job, job.generation)
+        return
     for power in range((job.batch.length - 1).bit_length() - 1, _SHORTEST.bit_length() - 2, -1):
         held_out = job.held_out and replace(job.held_out, length=min(2**power, job.held_out.length))
         cut = replace(job, batch=replace(job.batch, length=2**power), held_out=held_out)
         yield Change(f"--max_length {2**power}", "longer rows are cut", cut)
+
+
+def _shorter_answers(job: Job, generation: Generation) -> Iterator[Change]:
+    for power in range((generation.answer_length - 1).bit_length() - 1, _SHORTEST.bit_length() - 2, -1):
+        batch = replace(job.batch, length=generation.prompt_length + 2**power)
+        cut = replace(job, batch=batch, generation=replace(generation, answer_length=2**power))
+        yield Change(f"--max_completion_length {2**power}", "longer answers are cut", cut)
 
 
 def _fits(job: Job, machine: Machine) -> bool:
@@ -132,7 +146,7 @@ def _fits(job: Job, machine: Machine) -> bool:
 def alternatives(job: Job, machine: Machine) -> list[Alternative]:
     """Each method at its defaults, with the job's batch and precision. One that this model cannot take is left out."""
     job = replace(job, adapter=None, bits=None, reference_model=False, chunked=True, chunk_num=None, state=None)
-    job = replace(job, weights=DEVICE)
+    job = replace(job, weights=DEVICE, streams_reference=False)
     methods = {
         "dense": replace(job, chunked=False),
         "lora": replace(job, adapter=_lora(job)),

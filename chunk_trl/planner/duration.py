@@ -197,6 +197,14 @@ def _duration(choice: Choice, effort: Effort, speed: Speed, *, overlaps: bool) -
         step += 2 * job.passes * offloaded / speed.link_rate()
     scored_passes = job.scored_batches * job.passes / job.accumulation
     step, scoring = step + waiting, scored_passes * (forward + _TRAINER_CALLS * launch)
+    if (generation := job.generation) and (answering := choice.peak.answering):
+        fetching = choice.streaming.forward / _rates(choice, speed)[0]  # again for every token
+        answer = generation.answer_length * max(seconds(answering.token), fetching) / generation.at_once
+        prompts = generation.answers / generation.group
+        step += generation.per_step * (generation.answers * answer + prompts * seconds(answering.reading))
+        step += generation.is_scored * job.passes * forward
+        waiting += generation.per_step * generation.answers * answer * (fetching > seconds(answering.token))
+        scoring = job.evaluations * generation.held_out * (answer + seconds(answering.reading))
     return Duration(step, scoring, job.steps * step + scoring, speed.basis, waiting)
 
 

@@ -29,6 +29,24 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Generation:
+    """The answers that one device generates for a step or for several, `at_once` of them together."""
+
+    answers: int
+    at_once: int
+    group: int  # answers to one prompt
+    prompt_length: int  # the longest
+    answer_length: int  # the limit
+    per_step: float = 1.0  # how often that is done
+    held_out: int = 0  # prompts, each of which is answered in every evaluation
+    is_scored: bool = False  # each micro-batch also goes through a model without gradients
+
+    @property
+    def prompts_at_once(self) -> int:
+        return self.at_once if self.held_out else min(self.at_once, math.ceil(self.at_once / self.group))
+
+
+@dataclass(frozen=True)
 class Job:
     """A field that may be None is then left to the planner."""
 
@@ -39,6 +57,7 @@ class Job:
     held_out: Batch | None = None
     usual: Batch | None = None  # the average batch, if it is not the largest
     scored_batches: float = 0  # usual batches' worth of evaluations and of a reference pass, in the whole run
+    evaluations: int = 0
     objective: ObjectiveShape = SFT
     build: Callable[..., Any] = AutoLanguageModel.from_config
     dtype: torch.dtype = torch.float32
@@ -50,6 +69,8 @@ class Job:
     adapter: Any = None  # a PEFT config
     bits: float | None = None  # that a weight of a quantized linear layer takes, with its share of the scales
     reference_model: bool = False
+    streams_reference: bool = False  # a frozen twin of the model is read from its files, layer by layer
+    generation: Generation | None = None
     optimizer: str = "adamw_torch_fused"
     accumulation: int = 1
     checkpoints: int = 0  # the most that are on the disk at once
@@ -127,6 +148,9 @@ class Job:
     def in_least_batches(self, rows_per_step: int) -> "Job":
         rows = self.objective.fewest_rows
         return self.in_batches_of(rows, math.ceil(rows_per_step / rows))
+
+    def answering(self, at_once: int) -> "Job":
+        return replace(self, generation=self.generation and replace(self.generation, at_once=at_once))
 
     def _mean_length(self) -> int:
         return max(2, self.tokens_per_step // (self.rows_per_step * self.objective.sequences))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -135,6 +135,11 @@ def streaming(job: Job, machine: Machine, sizes: Sizes) -> Streaming:
     return Streaming.of(job, sizes.units, machine.on_gpu)
 
 
+def reference_streaming(job: Job, machine: Machine, sizes: Sizes) -> Streaming:
+    """Its weights are only read, as those under an adapter are."""
+    return streaming(replace(job, weights=DISK, kept_bytes=0, adapter=True), machine, sizes)
+
+
 def active_bytes(job: Job, machine: Machine, has_master: bool = True) -> float:
     """What each device holds for one weight that is training."""
     width = 4 if has_master or job.adapter is not None else job.dtype.itemsize
@@ -159,6 +164,8 @@ def device_parts(job: Job, machine: Machine, sizes: Sizes, peak: Peak, checkpoin
         parts[WEIGHTS] = parts[WEIGHTS] // machine.devices + sizes.gathered_bytes
     streamed = streaming(job, machine, sizes)
     parts[WEIGHTS] += streamed.window - streamed.resting
+    if job.streams_reference:
+        parts[WEIGHTS] += reference_streaming(job, machine, sizes).window
     if machine.on_gpu and checkpointing:
         parts[ACTIVATIONS] = max(0, parts[ACTIVATIONS] - offloaded_activations(job)[0])
     return parts

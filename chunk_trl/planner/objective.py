@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from chunk_trl.criterion import LOSS, Criterion
+from chunk_trl.criterion import REWARD as BY_REWARD
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class ObjectiveShape:
     title: str | None = None  # on a model card
     rate_factor: float = 1.0  # the default learning rate, as a multiple of supervised fine-tuning's
     criterion: Criterion = LOSS
+    generates: bool = False  # a row is a prompt, which the model answers in up to `max_completion_length` tokens
 
     @property
     def sequences(self) -> int:
@@ -36,7 +38,7 @@ class ObjectiveShape:
 
     @property
     def row(self) -> str:
-        return "pair" if self.sequences == 2 else "row"
+        return "answer" if self.generates else "pair" if self.sequences == 2 else "row"
 
 
 _TOKENS = ObjectiveShape("", peft_task="CAUSAL_LM", fused_head=True)
@@ -54,6 +56,9 @@ DPO = replace(
 )
 KTO = replace(
     _TOKENS, name="kto", columns=(("prompt_ids", "completion_ids"),), has_reference=True, extra_passes=1, fewest_rows=2
+)
+GRPO = replace(
+    _TOKENS, name="grpo", title="GRPO", columns=(("prompt_ids",),), generates=True, regroups=True, criterion=BY_REWARD
 )
 REWARD = ObjectiveShape("reward", (("chosen_ids",), ("rejected_ids",)), peft_task="SEQ_CLS", labelled=False)
 OTHER = ObjectiveShape("other")  # the task recipes, and any trainer that is not known: the model's own loss

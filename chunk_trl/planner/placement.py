@@ -1,5 +1,6 @@
 """What the planner does when the defaults do not fit: smaller batches, bf16 on a CPU, and weights that stream."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,9 +22,11 @@ from chunk_trl.planner.choice import (
 )
 from chunk_trl.planner.job import Job, Machine
 from chunk_trl.planner.simulation.work import fewest_chunks
+from chunk_trl.planner.trace import trace_answering
 
 MOST_CHUNKS_FOR_SPEED = 64  # a larger batch is not worth more
 CHUNKS_BESIDE_KEPT_LAYERS = 32  # memory that would buy fewer goes to layers that stay
+SHARE_FOR_CACHE = 0.8  # of the memory beside the weights
 OFFLOADED = {"offload": True}  # transformers' option
 
 
@@ -35,10 +38,12 @@ class Leeway:
     held_out_batch: bool = False
     dtype: bool = False
     streaming: bool = False
+    answers_at_once: bool = False
 
 
 def choose_within(job: Job, machine: Machine, leeway: Leeway) -> Choice:
     """The first that fits of: the job as it is, its rows one at a time, bf16 on a CPU, and streamed weights."""
+    job = _with_room_for_cache(job, machine) if leeway.answers_at_once else job
     # A sharding engine has read the batch size by now, and dense training has no fp32 master to make bf16 safe.
     splits = bool(leeway.rows) and job.batch.rows > job.objective.fewest_rows and not machine.sharded
     narrows = leeway.dtype and not machine.on_gpu and (job.chunked or job.adapter is not None)
@@ -62,6 +67,22 @@ def choose_within(job: Job, machine: Machine, leeway: Leeway) -> Choice:
     if may_stream and not any(each.has_room for each in tried) and not weights_fit(narrow, machine):
         return stream(narrow)
     return tried[0] if tried[0].has_room else choice
+
+
+def _with_room_for_cache(job: Job, machine: Machine) -> Job:
+    """Halve the answers that are generated at once, until they leave some room for the chunk."""
+    if not job.generation or machine.sharded:  # there, every process must call `generate` equally often
+        return job
+    sizes = needs.measure(job)
+    room = needs.room_beside_weights(machine, sizes, SHARE_OF_HOST)
+    if room <= 0 or job.weights != DEVICE:  # they will stream
+        room = (room + sizes.model_bytes) / 2
+    while job.generation and job.generation.at_once > 1:
+        answering = trace_answering(job, machine.on_gpu)
+        if answering.cache_bytes + answering.other_bytes <= SHARE_FOR_CACHE * room:
+            break
+        job = job.answering(math.ceil(job.generation.at_once / 2))
+    return job
 
 
 def outweighs_device(job: Job, machine: Machine) -> bool:

@@ -57,6 +57,8 @@ class Plan:
     chunk_batch_tokens: int = 0
     streamed_bytes: int = 0
     disk_written_bytes: int = 0  # of streamed weights, in the whole run
+    answers_at_once: int | None = None
+    cache_bytes: int = 0  # the key-value cache of those answers
 
     @classmethod
     def of(cls, choice: Choice, compare: bool = False) -> "Plan":
@@ -75,6 +77,8 @@ class Plan:
             chunk_weights=choice.job.weights,
             streamed_bytes=choice.streaming.resting,
             disk_written_bytes=choice.job.steps * choice.written_bytes * (choice.job.weights == DISK),
+            answers_at_once=choice.job.generation.at_once if choice.job.generation else None,
+            cache_bytes=choice.peak.answering.cache_bytes if choice.peak.answering else 0,
             activation_checkpointing=choice.checkpointing,
             dtype=str(choice.job.dtype).removeprefix("torch."),
             per_device_train_batch_size=choice.job.batch.rows,
@@ -166,12 +170,15 @@ def _table(choice: Choice, duration: Duration | None) -> str:
         "host": gib(choice.host_bytes) + (f" of {gib(machine.host_bytes)}" if machine.host_bytes < math.inf else ""),
         "disk": f"{gib(choice.disk_bytes)}, for the result and {_count(job.checkpoints, 'checkpoint')}",
     }
+    if (generation := job.generation) and choice.peak.answering:
+        answers = f"{_count(generation.at_once, 'answer')} at once, of up to {generation.answer_length:,} tokens"
+        lines["generates"] = f"{answers}; the key-value cache grows to {gib(choice.peak.answering.cache_bytes)}"
     if job.weights != DEVICE:
         lines |= _streaming(choice, duration)
     if duration:
         scoring = f", and {_time(duration.scoring)} of scoring" * (duration.scoring > 0)
         lines["time"] = f"about {_time(duration.total)}: {_time(duration.step)} a step{scoring}"
-        lines[" "] = f"an estimate, {duration.basis}"
+        lines[" "] = f"an estimate{' for answers that all run to the limit' * bool(generation)}, {duration.basis}"
     if machine.engine != "single":
         lines["engine"] = f"{machine.engine} on {_count(machine.devices, 'device')}: estimated from a trace of one"
     return "\n".join(f"{name:<11}{text}" for name, text in lines.items())

@@ -18,11 +18,13 @@ from chunk_trl.chunking.engine import ChunkEngine
 from chunk_trl.chunking.streaming.units import DEVICE
 from chunk_trl.errors import InputError
 from chunk_trl.planner.job import Job
-from chunk_trl.planner.simulation.training import PARTS, FakeTraining, fake_training
+from chunk_trl.planner.simulation.answering import Answering
+from chunk_trl.planner.simulation.training import CACHE, PARTS, FakeTraining, fake_training
 from chunk_trl.planner.simulation.work import Work
 
 _TIMED_CHUNKS = 4
 _Answer = TypeVar("_Answer")
+_answerings: dict[object, Answering] = {}
 
 
 class TraceError(Exception):
@@ -37,6 +39,7 @@ class Peak:
     moment: str
     active: int  # weights that have a gradient and optimizer state
     has_master: bool
+    answering: Answering | None = None
 
     @property
     def total(self) -> int:
@@ -52,7 +55,18 @@ class Effort:
 
 
 def trace(job: Job, chunk_num: int, checkpointing: bool, on_gpu: bool, sharded: bool = False) -> Peak:
-    return _ask(_peak, job, chunk_num, checkpointing, on_gpu, sharded)
+    answering = trace_answering(job, on_gpu) if job.generation else None
+    return _ask(partial(_peak, answering=answering), job, chunk_num, checkpointing, on_gpu, sharded)
+
+
+def trace_answering(job: Job, on_gpu: bool) -> Answering:
+    """It does not depend on how the model trains, so a search asks for the same again and again."""
+    key = (str(job.config), job.generation, job.dtype, job.autocast, job.attention, job.bits, str(job.adapter), on_gpu)
+    if key not in _answerings:
+        with tracing(), fake_training(job, on_gpu) as training:
+            training.load(checkpointing=False)
+            _answerings[key] = training.trace_answering()
+    return _answerings[key]
 
 
 def trace_effort(job: Job, chunk_num: int, interval: int, checkpointing: bool, on_gpu: bool, sharded: bool) -> Effort:
@@ -93,7 +107,7 @@ def _ask(
         return answer(every_layer=True)  # one layer may hand another more than its output
 
 
-def _peak(training: FakeTraining, chunk_num: int) -> Peak:
+def _peak(training: FakeTraining, chunk_num: int, answering: Answering | None) -> Peak:
     memory, job = training.memory, training.job
     for chunk in _worst_chunks(training.engine) if training.engine else [0]:
         memory.moment = f"a step on chunk {chunk + 1}" if chunk_num > 1 else "a step"
@@ -103,13 +117,20 @@ def _peak(training: FakeTraining, chunk_num: int) -> Peak:
         if chunk == 0:  # these are the same on every chunk
             training.fold()
             training.end_visit()
+    if answering:
+        memory.moment = "generation"
+        training.generate(answering)
+    if job.generation and job.generation.is_scored:
+        memory.moment = "scoring the answers"
+        training.evaluate(job.batch)
     if job.held_out:
         memory.moment = "evaluation"
         training.evaluate(job.held_out)
     memory.moment = "saving"
     training.save()
-    parts = {part: memory.parts_at_peak[part] for part in PARTS}
-    return Peak(parts, memory.peak_moment, sum(map(Tensor.numel, training.weights)), training.engine is not None)
+    parts = {part: memory.parts_at_peak[part] for part in (*PARTS, *[CACHE] * bool(answering))}
+    active = sum(map(Tensor.numel, training.weights))
+    return Peak(parts, memory.peak_moment, active, training.engine is not None, answering)
 
 
 def _worst_chunks(engine: ChunkEngine) -> list[int]:
@@ -134,5 +155,5 @@ def _effort(training: FakeTraining, chunk_num: int, interval: int) -> Effort:
         step.append((job.passes / count, work_of(partial(training.passes, batch))))
         step.append((1 / count, work_of(training.update)))
     step += [(1 / FOLD_STEPS, work_of(training.fold)), (visits, work_of(training.end_visit))]
-    scores = job.scored_batches or job.weights != DEVICE  # a forward pass's time hides its transfers
+    scores = job.scored_batches or job.generation or job.weights != DEVICE  # a forward pass's time hides its transfers
     return Effort(step, work_of(partial(training.evaluate, batch)) if scores else Work())

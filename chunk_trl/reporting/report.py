@@ -27,7 +27,7 @@ _SWITCH_WAIT_LIMIT = 0.05
 _SETTINGS = (
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay", "max_grad_norm", "seed"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "max_length", "packing", "bf16", "fp16"),
-    "activation_checkpointing",
+    *("activation_checkpointing", "num_generations", "max_completion_length", "temperature", "beta"),
 )
 # Keys of an evaluation that describe its speed or the training so far, not the model.
 _NOT_SCORES = ("runtime", "samples_per_second", "steps_per_second", "model_preparation_time", "num_tokens")
@@ -55,7 +55,8 @@ def write_report(
     rates = _logged(state.log_history, "learning_rate")
     epochs = state.epoch if isinstance(trainer.train_dataset, Sized) else None
     judged = curve[-1:] if before is None else curve
-    verdict = judge(train, judged, args.learning_rate, coverage, rates=rates, epochs=epochs)
+    error = max((error for _, error in _logged(state.log_history, f"{criterion.held_out}_error")), default=0.0)
+    verdict = judge(train, judged, args.learning_rate, coverage, rates=rates, epochs=epochs, error=error)
     kept_best = args.load_best_model_at_end and state.best_model_checkpoint
     saved_step = state.best_global_step if kept_best else state.global_step
     if saved_step < state.global_step:

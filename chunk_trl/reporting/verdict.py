@@ -63,11 +63,11 @@ class _Run:
     def start(self) -> _Level:
         """The first few steps, up to the first that an update has already thrown off."""
         calm = list(takewhile(lambda point: point[1] <= self.ceiling, self.train))
-        return _level(calm, 0, min(self.steps / 5, 8))
+        return level(calm, 0, min(self.steps / 5, 8))
 
     @property
     def end(self) -> _Level:
-        return _level(self.train, self.steps * 5 / 6, self.steps)
+        return level(self.train, self.steps * 5 / 6, self.steps)
 
     @property
     def halfway(self) -> float:
@@ -104,6 +104,7 @@ def judge(
     *,
     rates: Curve = (),
     epochs: float | None = 1.0,
+    **_: float,
 ) -> Verdict:
     """Judge `(step, loss)` curves. `held_out` may be empty; if not, its first point should be from before training.
 
@@ -138,7 +139,7 @@ def _diverged(run: _Run) -> _Finding | None:
     if run.held_out_change > _BLOWN_UP and not start.above(end):
         return "diverged", "", advice
     if len(run.train) >= 30 and not (run.held_out and run.held_out[-1] == run.best):
-        tenths = (_level(run.train, run.steps * i / 10, run.steps * (i + 1) / 10) for i in range(10))
+        tenths = (level(run.train, run.steps * i / 10, run.steps * (i + 1) / 10) for i in range(10))
         lowest = min(tenths, key=lambda level: level.mean)
         if end.above(lowest, 0.5) and end.mean - lowest.mean > (start.mean - lowest.mean) / 2:
             return "diverged", f"At its lowest, training loss was {lowest.mean:.3f}.", advice
@@ -149,7 +150,7 @@ def _overfitting(run: _Run) -> _Finding | None:
     if not run.held_out:
         return None
     step, best = run.best
-    at_best = _level(run.train, step - run.steps / 12, step + run.steps / 12) if step else run.start
+    at_best = level(run.train, step - run.steps / 12, step + run.steps / 12) if step else run.start
     rose = run.held_out[-1][1] - best > _OVERFIT * max(best, _NEAR_ZERO_RISE * run.held_out[0][1])
     memorised = run.held_out_change > -_FLAT and run.start.above(run.end, 0.25)
     if not (memorised or (rose and at_best.above(run.end))):
@@ -187,7 +188,7 @@ def _learning(run: _Run) -> _Finding:
         source, since, first, last = "held-out", max(early), run.held_out[0][1], late[-1]
         fall, error = max(late[0], fmean(late[:-1])) - last, 0.0  # One check may be low by chance.
     else:
-        before = _level(run.train, halfway - run.steps / 12, halfway + run.steps / 12)
+        before = level(run.train, halfway - run.steps / 12, halfway + run.steps / 12)
         source, since, first, last = "training", round(halfway), run.start.mean, run.end.mean
         fall, error = before.mean - last, math.hypot(before.error, run.end.error)
         if not run.held_out:
@@ -211,7 +212,7 @@ def _learning(run: _Run) -> _Finding:
     return "converged", f"{evidence}.", advice
 
 
-def _level(curve: Curve, after: float, until: float) -> _Level:
+def level(curve: Curve, after: float, until: float) -> _Level:
     """The level of the losses in a range of steps, or of the nearest loss if the range has none."""
     inside = [index for index, (step, _) in enumerate(curve) if after < step <= until]
     inside = inside or [min(range(len(curve)), key=lambda index: abs(curve[index][0] - until))]

@@ -154,7 +154,7 @@ def _traced_choice(trainer: Trainer) -> Choice | None:
         dtype=model.dtype,
         attention=model.config._attn_implementation,
         frozen=frozenset(name for name, weight in model.named_parameters() if not weight.requires_grad),
-        reference_model=getattr(trainer, "ref_model", None) is not None,
+        reference_model=getattr(trainer, "ref_model", None) is not None and not job.streams_reference,
         weights=trainer.chunk_weights,
     )
     if job.checkpointing and _may_keep_layers(trainer.args):

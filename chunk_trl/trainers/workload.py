@@ -19,7 +19,7 @@ from chunk_trl.chunking.streaming.units import DEVICE
 from chunk_trl.errors import InputError
 from chunk_trl.models.precision import autocast_dtype
 from chunk_trl.planner.host import card_memory, host_memory
-from chunk_trl.planner.job import Batch, Job, Machine
+from chunk_trl.planner.job import Batch, Generation, Job, Machine
 from chunk_trl.planner.objective import ObjectiveShape, objective_of
 from chunk_trl.trainers.arguments import AUTO
 from chunk_trl.trainers.callbacks.held_out import held_out_interval
@@ -164,14 +164,18 @@ def describe_job(
     """All that the arguments and the data decide. Without data, every row is taken to have `max_length` tokens."""
     objective = objective_of(args, column_names(train))
     lengths = read_lengths(args, objective, train)
-    steps = steps or _steps(args, lengths.count, devices)
-    rows = args.per_device_train_batch_size * args.gradient_accumulation_steps
     held_out = next(iter(held_out.values()), None) if isinstance(held_out, Mapping) else held_out
     held_lengths = read_lengths(args, objective, held_out) if held_out is not None or train is None else None
+    generation = _generation(args, lengths, held_lengths, devices) if objective.generates else None
+    if generation:
+        lengths = _answered(args, lengths, generation, devices)
+    steps = steps or _steps(args, lengths.count, devices)
+    rows = args.per_device_train_batch_size * args.gradient_accumulation_steps
     batch = largest_batch(args, lengths, args.per_device_train_batch_size, attention)
     batch_tokens = None if args.chunk_batch_tokens == AUTO else args.chunk_batch_tokens
     shares_prompts = objective.shares_prompts and _shares_prompts(args, config, attention)
     tokens = max(1, int(rows * lengths.tokens.mean() * objective.sequences))
+    keeps_reference = getattr(args, "keeps_reference", False)
     job = Job(
         config=config,
         batch=batch,
@@ -179,8 +183,11 @@ def describe_job(
         steps=steps,
         tokens_per_step=tokens,
         held_out=largest_batch(args, held_lengths, args.per_device_eval_batch_size, attention)
-        if held_lengths
+        if held_lengths and not generation
         else None,
+        generation=generation,
+        streams_reference=keeps_reference and can_stream_reference(args),
+        reference_model=keeps_reference and not can_stream_reference(args),
         objective=objective,
         dropout=not getattr(args, "disable_dropout", False),
         autocast=autocast_dtype(args),
@@ -202,7 +209,40 @@ def describe_job(
         weights=DEVICE if args.chunk_weights == AUTO else args.chunk_weights,
         kept_bytes=args.kept_weight_bytes,
     )
+    job = replace(job, evaluations=_evaluations(args, job, lengths, held_lengths, devices))
     return replace(job, scored_batches=float(_scored_batches(args, job, lengths, held_lengths, devices)))
+
+
+def can_stream_reference(args: Any) -> bool:
+    """Whether a reference can stay in its files. TRL's own copy must serve where it is to move, or to be sharded."""
+    is_whole = asked_engine(args, args.world_size) in ("single", "ddp") and args.device.type in ("cpu", "cuda")
+    return args.chunk_tuning and not getattr(args, "sync_ref_model", False) and is_whole
+
+
+def _generation(args: Any, train: Lengths, held_out: Lengths | None, devices: int) -> Generation:
+    """`train` and `held_out` are the prompts'."""
+    rows = args.per_device_train_batch_size * args.gradient_accumulation_steps
+    answers = (getattr(args, "generation_batch_size", None) or rows * args.world_size) // args.world_size
+    per_step = rows / (answers * getattr(args, "num_iterations", 1))
+    most = max(answers, args.eval_batch_size if held_out else 0)
+    return Generation(
+        answers=answers,
+        at_once=min(most, getattr(args, "answers_at_once", None) or most),
+        group=getattr(args, "num_generations", 1),
+        prompt_length=int(max(each.tokens.max() for each in (train, held_out) if each)),
+        answer_length=args.max_completion_length or _USUAL_LENGTH,
+        per_step=per_step,
+        held_out=math.ceil((held_out.count or 1) / devices) if held_out else 0,
+        is_scored=getattr(args, "keeps_reference", False) or per_step < 1,
+    )
+
+
+def _answered(args: Any, prompts: Lengths, generation: Generation, devices: int) -> Lengths:
+    """The rows that an epoch learns from, each with an answer of the full length. A last, short batch is left out."""
+    answers = generation.answers * devices
+    generations = prompts.count and max(1, prompts.count * generation.group // answers)
+    count = generations and generations * answers * getattr(args, "num_iterations", 1)
+    return Lengths(count, prompts.tokens + generation.answer_length, scored=generation.answer_length)
 
 
 def optimizer_name(args: TrainingArguments) -> str:
@@ -221,6 +261,17 @@ def suits_full_assist(args: TrainingArguments, steps: int, tokens: int, optimize
     return objective_of(args).full_rank_assist and "adam" in optimizer.lower() and not is_short
 
 
+def _evaluations(args: TrainingArguments, job: Job, train: Lengths, held_out: Lengths | None, devices: int) -> int:
+    if not (held_out and held_out.count):
+        return 0
+    rows = job.accumulation * args.per_device_train_batch_size * devices
+    epochs = math.ceil(job.steps * rows / train.count) if train.count else 1
+    checks = {"epoch": epochs, "steps": job.steps // _every(args.eval_steps or 1, job.steps)}.get(args.eval_strategy)
+    if checks is None:  # as a recipe spaces them
+        checks = round(job.steps / held_out_interval(job.steps, rows, epochs, held_out.count))
+    return 1 + max(1, checks)
+
+
 def _scored_batches(args: TrainingArguments, job: Job, train: Lengths, held_out: Lengths | None, devices: int) -> float:
     """How many of the training's batches the reference pass and the evaluations come to, on one device."""
     rows = args.per_device_train_batch_size * devices
@@ -229,11 +280,7 @@ def _scored_batches(args: TrainingArguments, job: Job, train: Lengths, held_out:
     reference = (train.count / rows if train.count else trained) if job.objective.has_reference and is_once else 0
     if not (held_out and held_out.count):
         return reference
-    epochs = math.ceil(trained * rows / train.count) if train.count else 1
-    checks = {"epoch": epochs, "steps": job.steps // _every(args.eval_steps or 1, job.steps)}.get(args.eval_strategy)
-    if checks is None:  # as a recipe spaces them
-        checks = round(job.steps / held_out_interval(job.steps, rows * job.accumulation, epochs, held_out.count))
-    passes = 1 + max(1, checks) + bool(reference)
+    passes = job.evaluations + bool(reference)
     return reference + passes * held_out.count * held_out.tokens.mean() / train.tokens.mean() / rows
 
 

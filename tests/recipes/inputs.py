@@ -1,15 +1,24 @@
 """For each recipe, a tiny model and a few model-written rows."""
 
+from pathlib import Path
+
 from tests.launch.runs import chat, write_rows
 from tests.tasks import small
 from tests.tiny import save_tiny
 
 SUMS = [(f"{a}+{b}?", f"It is {a + b}.") for a in range(4) for b in range(5)]
+LOW_TOKENS = f"{Path(__file__).with_name('rewards.py')}:low_tokens"
 # Recipe -> the family of its model (None: a Llama that reads bytes), its rows, and its own flags.
 RECIPES = {
     "sft": (None, [chat(*texts) for texts in SUMS], ""),
     "dpo": (None, [{"prompt": question, "chosen": answer, "rejected": "Nope"} for question, answer in SUMS], ""),
     "kto": (None, [{"prompt": question, "chosen": answer, "rejected": "Nope"} for question, answer in SUMS], ""),
+    "grpo": (
+        None,
+        [{"question": question} for question, _ in SUMS],
+        f"--reward_funcs {LOW_TOKENS} --num_generations 2 --max_completion_length 3 --max_cut_share 1 "
+        "--num_generations_eval 2",
+    ),
     "pretrain": (None, [{"text": " ".join(texts) * 3} for texts in SUMS], "--max_length 32"),
     "glue": ("bert", small.reviews(), ""),
     "ner": ("bert", small.sentences(), ""),

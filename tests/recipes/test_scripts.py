@@ -26,7 +26,8 @@ def test_a_recipe_trains_and_saves_as_a_script(name, tmp_path, monkeypatch):
 
     report = json.loads((out / "report.json").read_text())
     assert (report["steps"], report["coverage"]) == (4, 1)
-    assert report["eval_loss_after"] != report["eval_loss_before"]
+    figure = f"eval_{report['criterion']['name']}"
+    assert report[f"{figure}_after"] != report[f"{figure}_before"]
     assert name == "sft" or report["metrics"]
     assert load_file(out / "model.safetensors")
 

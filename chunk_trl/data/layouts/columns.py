@@ -10,8 +10,8 @@ from chunk_trl.data.readers.records import BadRow, fold, quoted
 
 # For each part, the names it goes by. The first is the usual one.
 _CHAT = ("messages", "conversations", "conversation")
-_QUESTION = ("question", "prompt", "query", "problem", "input", "user")
-_ANSWER = ("answer", "response", "output", "completion", "solution", "assistant")
+QUESTION_NAMES = ("question", "prompt", "query", "problem", "input", "user")
+ANSWER_NAMES = ("answer", "response", "output", "completion", "solution", "assistant")
 _Parts = dict[str, tuple[str, ...]]
 _PAIR: _Parts = {
     "chosen": ("chosen", "preferred_output", "chosen_response"),
@@ -22,7 +22,7 @@ _SHAPES: dict[str, _Parts] = {
     "sharegpt": {"chat": _CHAT[1:]},
     "prompt_completion": {"prompt": ("prompt",), "answer": ("completion",)},
     "alpaca": {"prompt": ("instruction",), "answer": ("output", "response", "answer", "completion")},
-    "question_answer": {"prompt": _QUESTION, "answer": _ANSWER},
+    "question_answer": {"prompt": QUESTION_NAMES, "answer": ANSWER_NAMES},
     "preference": _PAIR,
     "tokens": {"input_ids": ("input_ids",)},
     "text": {"text": ("text",)},
@@ -118,7 +118,7 @@ def detect(columns: Iterable[str], *, kind: RowKind, forced: str, mapped: Iterab
     fits = [(rank, fit) for rank, group in enumerate(groups) for name in group for fit in _fits(name, present)]
     if not fits and kind.pairs:
         # ms-swift adds the rejected answer to a row that is made for SFT.
-        shape = _PAIR | {"chosen": _ANSWER if present.intersection(_ANSWER) else _CHAT}
+        shape = _PAIR | {"chosen": ANSWER_NAMES if present.intersection(ANSWER_NAMES) else _CHAT}
         fits = [(0, fit) for fit in _fits("preference", present, shape)]
     if not fits:
         return None
@@ -149,7 +149,7 @@ def _fits(name: str, present: set[str], shape: _Parts | None = None) -> list[Lay
         return [Layout(name, (("prompt", prompts[0]), *layout.required)) for layout in layouts]
     if name == "question_answer":
         # Beside an instruction or a question, `input` is more of the prompt and not a rival to it.
-        beside = present.intersection(("instruction", *_QUESTION)) - {"input"}
+        beside = present.intersection(("instruction", *QUESTION_NAMES)) - {"input"}
         layouts = [layout for layout in layouts if not (beside and ("prompt", "input") in layout.required)]
     return layouts
 

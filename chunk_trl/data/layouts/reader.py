@@ -128,9 +128,10 @@ class SampleReader:
                 doubt = doubt or f"{record.place}: {ambiguity}."
         if votes:
             return votes.most_common(1)[0][0]
-        first = records[0]
-        misfit = nothing_fits(first.fields, kind=self.kind, forced=self.forced, from_table=first.from_table)
-        raise InputError(doubt or f"{first.place}: {misfit}.")
+        raise InputError(doubt or f"{records[0].place}: {self._misfit(records[0])}.")
+
+    def _misfit(self, record: Record) -> str:
+        return nothing_fits(record.fields, kind=self.kind, forced=self.forced, from_table=record.from_table)
 
     def _label(self, record: Record) -> Any:
         """The row's `label`, unless that is true or false, or another column has the verdict."""

@@ -36,7 +36,8 @@ def every_row(dataset: Any) -> Iterator[dict[str, Any]]:
 
 def _wanted(columns: list[str], reading: Reading) -> list[str]:
     """Unused columns are not decoded: they may hold images, or values that Python cannot represent."""
-    return [column for column in columns if fold(column) in reading.columns | reading.marks] or columns[:1]
+    wanted = [column for column in columns if reading.every_column or fold(column) in reading.columns | reading.marks]
+    return wanted or columns[:1]
 
 
 def _records(rows: Iterable[dict[str, Any]], columns: list[str], name: str) -> Iterator[Record | Broken]:

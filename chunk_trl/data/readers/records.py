@@ -63,6 +63,7 @@ class Reading:
     numbered_columns: bool = False  # a table has no header, and its columns are named 1, 2, ...
     corpus: bool = False  # for pretraining: a text file is one text, not a row a line
     marks: frozenset[str] = frozenset()  # more columns to decode, whose names are too common to find a header by
+    every_column: bool = False  # is decoded, as for rewards, which may read any
     endings: tuple[str, ...] = ()  # of files that a task reads by itself
     renames: Mapping[str, str] = field(default_factory=dict)
     found: list[str] = field(default_factory=list)  # every file and split in the places that were opened

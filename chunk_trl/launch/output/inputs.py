@@ -46,6 +46,9 @@ def find_inputs(flags: Flags) -> list[Input]:
     for name in (*(flags.model.add_tokens or ()), *(flags.model.add_special_tokens or ())):
         if os.path.isfile(place := Path(name).expanduser()):
             found.append(Input(f"the new tokens of {place.name}", name, place, (place,)))
+    for name in dict.fromkeys(reward.rpartition(":")[0] for reward in given.get("reward_funcs") or ()):
+        if os.path.isfile(place := Path(name).expanduser()):
+            found.append(Input(f"the rewards of {place.name}", name, place, (place,)))
     names = [flags.data.dataset_name, *(name for entry in flags.mixture.datasets for name in _named_in(entry))]
     for number, name in enumerate(filter(None, names)):
         found.append(_data(DATA + f", part {number + 1}" * bool(number), name, output))

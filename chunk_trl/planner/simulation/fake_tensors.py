@@ -102,10 +102,16 @@ class FakeTensors(TorchDispatchMode):
         finally:
             self.times = before
 
-    def work_of(self, action: Callable[[], None]) -> Work:
+    def work_of(self, action: Callable[[], object]) -> Work:
         self.work = Work()
         action()
         return self.work.copy()
+
+    def growth_of(self, action: Callable[[], object]) -> int:
+        """The most bytes that are live during it, beyond those at its start."""
+        before = self._highest = self.live
+        action()
+        return self._highest - before
 
     def once_per_shape(self, method: Callable[..., tuple[Tensor, ...]]) -> Callable[..., tuple[Tensor, ...]]:
         """For a method whose operations depend only on its arguments' shapes. A later call has the first one's cost."""

@@ -26,12 +26,14 @@ from chunk_trl.chunking.schedule import ChunkPlan
 from chunk_trl.models import precision
 from chunk_trl.models.adapted import unwrapped
 from chunk_trl.planner.job import Batch, Job
+from chunk_trl.planner.simulation.answering import Answering, trace_answering
 from chunk_trl.planner.simulation.fake_tensors import FakeTensors
 from chunk_trl.planner.simulation.repeats import RepeatedLayers
 from chunk_trl.planner.simulation.skeleton import build_on_meta, make_fake, make_inputs
 from chunk_trl.planner.simulation.work import make_optimizer
 
 PARTS = WEIGHTS, CHUNK, ACTIVATIONS, HEAD = "weights", "chunk", "activations", "head"
+CACHE = "cache"  # a part only of a job that generates
 _VISIT = 2 * FOLD_STEPS + 1  # so that a visit's first step, its last and a fold are three different steps
 _orders: dict[Any, list[str]] = {}
 
@@ -165,6 +167,19 @@ class FakeTraining:
         with torch.no_grad(), self._products():
             self._loss(batch)
 
+    def trace_answering(self) -> Answering:
+        """Call it after `load` and before `start`, so that every layer runs."""
+        assert self.job.generation
+        self.model.eval()
+        with self._products(), self._autocast():
+            return trace_answering(self.inner, self.job.generation, self.memory)
+
+    def generate(self, answering: Answering) -> None:
+        with self.memory.charging(CACHE):
+            cache = torch.empty(answering.cache_bytes, dtype=torch.uint8)
+        with self.memory.charging(ACTIVATIONS):
+            torch.empty(answering.other_bytes, dtype=cache.dtype)
+
     def save(self) -> None:
         with self.memory.charging(CHUNK), self.engine.folded() if self.engine else nullcontext():
             self.model.state_dict()
@@ -202,9 +217,12 @@ class FakeTraining:
     def _products(self) -> Any:
         return nullcontext() if self.on_gpu else precision.fp32_products(self.model)
 
+    def _autocast(self) -> Any:
+        return torch.autocast("cpu", self.job.autocast, enabled=self.job.autocast is not None)
+
     def _loss(self, batch: Batch) -> Tensor:
         job = self.job
-        with self.memory.charging(ACTIVATIONS), torch.autocast("cpu", job.autocast, enabled=job.autocast is not None):
+        with self.memory.charging(ACTIVATIONS), self._autocast():
             inputs = make_inputs(job, self.inner, batch)
             outputs = self.model(**inputs)
             loss = outputs.loss if job.objective.labelled else outputs.logits.sum()

@@ -16,8 +16,8 @@ def copies_weights(args: TrainingArguments) -> bool:
 
 
 def samples_answers(args: TrainingArguments) -> bool:
-    """Whether the trainer learns from its model's own answers, as GRPO and RLOO do."""
-    return hasattr(args, "num_generations")
+    """Whether the trainer learns from its model's own answers, as in GRPO, RLOO and distillation."""
+    return hasattr(args, "max_completion_length")
 
 
 class EngineSteps(TrainerCallback):

@@ -30,7 +30,7 @@ from chunk_trl.trainers.distributed.parallel import splits_weights
 
 _PLANNED = (
     *("activation_checkpointing", "gradient_accumulation_steps"),
-    *("per_device_train_batch_size", "per_device_eval_batch_size"),
+    *("per_device_train_batch_size", "per_device_eval_batch_size", "answers_at_once"),
 )
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # safetensors and tokenizers pass the system's words on in errors of their own; torch.save has only its own words.
@@ -222,7 +222,8 @@ class CrashSafety(Resuming):
     def _settings_to_keep(self) -> dict[str, Any]:
         dtype = str(getattr(self.model, "dtype", "")).removeprefix("torch.")
         limit = getattr(self.args, "row_limit", None)  # what an unset max_length came to, in a recipe
-        return {"dtype": dtype, "row_limit": limit} | {name: getattr(self.args, name) for name in _PLANNED}
+        planned = {name: getattr(self.args, name) for name in _PLANNED if hasattr(self.args, name)}
+        return {"dtype": dtype, "row_limit": limit} | planned
 
     def _rotate(self, newest: Path) -> None:
         """As the stock trainer does, but a checkpoint loses its name before its first file."""

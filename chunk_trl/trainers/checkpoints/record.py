@@ -39,6 +39,7 @@ _DEFINE_A_RUN = (
     *("chat_template_kwargs", "completion_only_loss", "assistant_only_loss", "label_smoothing_factor"),
     *("loss_type", "loss_weights", "beta", "label_smoothing", "ld_alpha", "use_weighting", "discopop_tau"),
     *("f_divergence_type", "f_alpha_divergence_coef", "desirable_weight", "undesirable_weight"),
+    *("num_generations", "num_iterations", "reward_funcs", "reward_weights"),
 )
 # The checkpoint's tensors mean something else under another value of these.
 _DEFINE_AN_ADAPTER = ("peft_type", "r", "lora_alpha", "alpha", "use_rslora", "use_dora", "num_virtual_tokens")

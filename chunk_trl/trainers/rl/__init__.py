@@ -1,0 +1,1 @@
+"""Trainers that learn from their model's own answers."""

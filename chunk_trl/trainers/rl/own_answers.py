@@ -1,0 +1,96 @@
+"""`OwnAnswers`: what GRPO and distillation share. It goes before TRL's trainer, and after `ChunkUpdateMixin`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+
+from chunk_trl.data.prompts import ROW, column_names, unpack
+from chunk_trl.trainers.distributed.parallel import splits_weights
+from chunk_trl.trainers.rl.generation import generating, without_checkpointing
+
+ANSWERS_AT_ONCE = "The most answers that are generated together. Unset: all of a step, or as many as fit the memory."
+_Trainer: Any = object  # stands for the trainer that follows
+
+
+@contextmanager
+def setting(owner: Any, **values: Any) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)
+
+
+class OwnAnswers(_Trainer):
+    """Takes rows from `prepare_prompts` as well as TRL's own, and generates faster."""
+
+    _step: int
+    _buffered_inputs: Any
+    _prompt_ids: list[list[int]] | None = None
+    _columns: list[str] | None = None
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
+        self._prompt_ids = None
+        if ROW in inputs[0]:
+            if self._columns is None:
+                self._columns = column_names(self.train_dataset)
+            self._prompt_ids, inputs = [row["prompt_ids"] for row in inputs], unpack(inputs, self._columns)
+        with without_checkpointing(self.model):
+            return super()._generate_and_score_completions(inputs)
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> Any:
+        return (self._prompt_ids, None, {}) if self._prompt_ids else super()._tokenize_prompts(prompts)
+
+    def _generate_single_turn(self, prompts: Any, images: Any, fields: Any, *args: Any, **kwargs: Any) -> Any:
+        generate = super()._generate_single_turn
+        if self.use_vllm:
+            return generate(prompts, images, fields, *args, **kwargs)
+        at_once = len(prompts) if images or fields else self.args.answers_at_once or len(prompts)
+        answers = []
+        for start in range(0, len(prompts), at_once):
+            with self._generating():
+                found, *others = generate(prompts[start : start + at_once], images, fields, *args, **kwargs)
+            answers += found
+        return answers, *others  # only vLLM gives any others
+
+    @contextmanager
+    def _generating(self) -> Iterator[None]:
+        config, was_training = deepcopy(self.generation_config), self.model.training
+        config.use_cache = config.use_cache is not False  # a trainer turns the model's own default off
+        paged = getattr(self, "use_transformers_continuous_batching", False)
+        plain = (config.num_beams or 1) == 1 and not (paged or splits_weights(self))
+        stops = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        # For continuous batching TRL would cast the model, and with it fp32 weights and the rotary frequencies.
+        uncast = setting(self.args, bf16=False, fp16=False)
+        with uncast, setting(self, generation_config=config), generating(self.model, stops, fewer_rows=plain):
+            yield
+        if paged:
+            self.model.train(was_training)
+
+    @contextmanager
+    def _greedily(self) -> Iterator[None]:
+        config = deepcopy(self.generation_config)
+        config.update(do_sample=False, temperature=None, top_p=None, top_k=None, min_p=None)
+        with setting(self, generation_config=config):
+            yield
+
+    def _save_answers(self, checkpoint: Path, batches_per_generation: int) -> None:
+        """Answers that later steps have still to learn from. Other weights gave them, so no resume could."""
+        if self._step % batches_per_generation:
+            torch.save(send_to_device(self._buffered_inputs, "cpu"), self._answers_file(checkpoint))
+
+    def _load_answers(self, checkpoint: Path) -> None:
+        if (path := self._answers_file(checkpoint)).is_file():
+            self._buffered_inputs = torch.load(path, self.args.device, weights_only=True)
+            self._step = self.state.global_step * self.args.gradient_accumulation_steps
+
+    def _answers_file(self, checkpoint: Path) -> Path:
+        """Under another batch size or number of processes they are not found, and TRL generates anew."""
+        args = self.args
+        return checkpoint / f"answers_{args.process_index}_of_{args.world_size}x{args.train_batch_size}.pt"

@@ -1,0 +1,45 @@
+"""A frozen model that stays in its files: GRPO's reference."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, TrainingArguments
+
+from chunk_trl.chunking.offload.settings import OffloadSettings
+from chunk_trl.chunking.streaming.stream import stream_weights
+from chunk_trl.chunking.streaming.units import CPU
+from chunk_trl.errors import InputError
+from chunk_trl.model_folder.source import loaded_base
+from chunk_trl.model_folder.working_copies import loading_to_disk
+
+
+def streamed_base(model: Any, args: TrainingArguments) -> PreTrainedModel:
+    """The weights that `model` was loaded with. Any that must be converted go to nameless files in `output_dir`."""
+    options = getattr(args, "model_init_kwargs", None) or {}
+    base = loaded_base(model.name_or_path, options.get("revision") or getattr(model, "loaded_revision", None))
+    if base is None:
+        raise InputError(
+            "With a beta, the reference is read from the files of the model, and this one was not loaded from any. "
+            "Save it and load it again, train an adapter, or set beta to 0."
+        )
+    folder, attention = Path(str(args.output_dir)), model.config._attn_implementation
+    with torch.random.fork_rng(devices=[]), loading_to_disk(folder) as limit:
+        reference, report = type(model).from_pretrained(
+            base.folder,
+            config=type(model.config).from_dict(model.config.to_dict()),
+            dtype=model.dtype,
+            attn_implementation=attention,
+            use_kernels=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    if report["mismatched_keys"]:
+        raise InputError(
+            f"With a beta, the reference is read from {base.name}, which has other shapes than the model, as after "
+            "adding tokens. Add them in a run of `chunk-trl sft` first, or set beta to 0."
+        )
+    limit.attach(reference.requires_grad_(False).eval(), read_only=True)
+    if args.device.type == "cuda":
+        stream_weights(reference, CPU, args.device, folder, OffloadSettings(pin_memory=False))
+    return reference.to(args.device)
