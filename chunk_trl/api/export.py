@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,17 +52,19 @@ def export_gguf(model: str | os.PathLike[str], path: str | os.PathLike[str], **f
     del options["json"]
     sampling = Sampling(*map(options.pop, ("prompts", "system", "max_new_tokens")))
     checked, written = export.export_gguf(os.fspath(model), os.fspath(path), **options, sampling=sampling)
-    result = Result(**checked.to_json(), files=list(map(str, written)), page=_page(checked.check, written))
+    result = Result(
+        **checked.to_json(), files=list(map(str, written)), page=_page(checked.check, written, checked.server_flags)
+    )
     if not written:
         raise ExportError(result)
     return result
 
 
-def _page(check: CheckResult, written: list[Path]) -> str:
+def _page(check: CheckResult, written: list[Path], tower_flags: Sequence[str]) -> str:
     if not written:
         return f"{check}\nNothing was written."
     model, modelfile = (shlex.quote(str(path)) for path in written[:2])
-    tower = f" --mmproj {shlex.quote(str(written[2]))}" if written[2:] else ""
+    tower = f" {shlex.join(['--mmproj', str(written[2]), *tower_flags])}" if written[2:] else ""
     thinking = f" {NO_THINKING}" if any(NO_THINKING in row.detail for row in check.findings) else ""
     return (
         f"{check}\n\nWrote {', '.join(map(str, written))}. To run it:\n"

@@ -11,6 +11,7 @@ from chunk_trl.api import Result, leaving_no_trace
 from chunk_trl.api.recipe import parse_for_task
 from chunk_trl.data.inspection import CorpusInspection, Inspection
 from chunk_trl.data.prompts import ROW, shown_columns
+from chunk_trl.data.tokenize.images import DETAILS, shortened
 from chunk_trl.errors import InputError
 from chunk_trl.flag import flag
 from chunk_trl.launch.flags import Flags
@@ -80,12 +81,17 @@ def _examples(inspection: Inspection, tokenizer: PreTrainedTokenizerBase, colour
             before = tokenizer.decode(ids[max(start - 1, 0) : start])
             text = tokenizer.decode(ids[max(start - 1, 0) : end])
             text = _printable(text[len(before) :] if text.startswith(before) else tokenizer.decode(ids[start:end]))
+            text = shortened(text) if inspection.tally.image_tokens else text
             pieces.append(f"{on}{text}{off}" if supervised else text)
             start = end
         return "".join(pieces)
 
     blocks = [f"Examples; the loss falls on {on}highlighted{off} tokens."] if inspection.tally.examples else []
     for place, row in inspection.tally.examples:
+        images = "".join(
+            f"\n(image {number}: {image['width']:,} by {image['height']:,} pixels, {image['tokens']:,} tokens)"
+            for number, image in enumerate(row.get(DETAILS, ()), 1)
+        )
         if "labels" not in row:
             parts = [(name.removesuffix("_ids"), ids) for name, ids in row.items() if name.endswith("_ids")]
             body = "\n".join(
@@ -93,11 +99,11 @@ def _examples(inspection: Inspection, tokenizer: PreTrainedTokenizerBase, colour
             )
             body += f"\n(columns)\n{_printable(shown_columns(row))}" if ROW in row else ""
             verdict = (": desirable" if row["label"] else ": undesirable") if "label" in row else ""
-            blocks.append(f"--- {_printable(place)}{verdict}\n{body}")
+            blocks.append(f"--- {_printable(place)}{verdict}{images}\n{body}")
         else:
             learned = [label != -100 for label in row["labels"]]
             title = f"--- {_printable(place)}: {len(learned):,} tokens, {sum(learned):,} supervised"
-            blocks.append(f"{title}\n{show(row['input_ids'], learned)}")
+            blocks.append(f"{title}{images}\n{show(row['input_ids'], learned)}")
     return blocks
 
 

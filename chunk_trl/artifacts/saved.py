@@ -24,6 +24,7 @@ from chunk_trl.model_folder import files, shards
 from chunk_trl.model_folder.source import Base, is_hub_id, loading, locate
 from chunk_trl.models.adapters.internals import prevent_repacking
 from chunk_trl.models.own_class import auto_class, dequantizing, on_meta
+from chunk_trl.models.vision import Vision, takes_images
 
 _BESIDE_WEIGHTS = (*files.TOKENIZER, *files.PROCESSOR, files.GENERATION_CONFIG, files.FINGERPRINT, files.CARD)
 _FP32_SHARE = 0.4  # of free memory; a comparison may hold two models
@@ -70,6 +71,14 @@ class SavedModel:
             raise InputError(f"{self.name} has no tokenizer; copy the tokenizer's files from the run's output.")
         with _loading(owner.name):
             return transformers.AutoTokenizer.from_pretrained(owner.folder, trust_remote_code=False)
+
+    def vision(self) -> Vision:
+        """Its processor, which has the run's limit on pixels."""
+        if not takes_images(self.config()):
+            raise InputError(f"{self.name} takes no images. Give a model that does, or only text.")
+        owner = self if any((self.folder / name).is_file() for name in files.PROCESSOR) else self.whole
+        with loading(owner.name, "The processor of"):
+            return Vision.load(owner.folder, trust_remote_code=False)
 
     def taught_stops(self, tokenizer: Any) -> list[int]:
         """The tokens that ended answers in training or, for another tool's model, that its template ends one with."""

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from chunk_trl.models.precision import fp32_products
 from chunk_trl.models.split_weights import is_partitioned
+from chunk_trl.models.towers import tower_weights
 
 
 class _FirstUses(TorchFunctionMode):
@@ -31,8 +32,9 @@ class _FirstUses(TorchFunctionMode):
 def forward_order(model: nn.Module) -> list[str]:
     """Every parameter's name, a tied one once, by first use in a pass over the model's `dummy_inputs`.
 
-    A parameter that the pass does not use stays behind the one listed before it. The order decides only how short
-    the backward pass is, never a gradient, so a model that cannot run such a pass keeps its listed order.
+    The pass has no image, and the towers come first. Any other parameter that it does not use stays behind the one
+    listed before it. The order decides only how short the backward pass is, never a gradient, so a model that cannot
+    run such a pass keeps its listed order.
     """
     if any(map(is_partitioned, model.parameters())):
         with suppress(Exception), torch.device("meta"):  # the model itself cannot run until ZeRO-3 has wrapped it
@@ -54,4 +56,5 @@ def forward_order(model: nn.Module) -> list[str]:
     keys, position = {}, -1
     for name in uses.names.values():
         keys[name] = position = uses.positions.get(name, position)
+    keys |= {uses.names[id(weight)]: -2 for weight in tower_weights(model).values()}
     return sorted(keys, key=keys.__getitem__)

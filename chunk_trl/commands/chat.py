@@ -11,10 +11,11 @@ from chunk_trl.artifacts.fingerprint.record import rewrites_base
 from chunk_trl.artifacts.placement import free_room
 from chunk_trl.artifacts.saved import find_model
 from chunk_trl.errors import InputError
-from chunk_trl.evaluation.chat import Dialogue, read_tools_file
+from chunk_trl.evaluation.chat import Dialogue, read_image, read_tools_file
 from chunk_trl.evaluation.speaker import base_speaker, tuned_speaker
 from chunk_trl.launch.parser.command import CommandParser, positive, text_flag
 from chunk_trl.model_folder import files
+from chunk_trl.models.vision import takes_images
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -24,6 +25,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("model", metavar="MODEL", help="a model or an adapter: a folder or a Hub id")
     parser.flag("system", "the system prompt", type=text_flag)
     parser.flag("tools", "tools that the model may call; the line after a call is its result", metavar="FILE.json")
+    parser.flag("image", "an image to talk about; give the flag once for each", action="append", metavar="PATH")
     parser.flag("compare", "show the base's answer after each answer", action="store_true")
     parser.flag("base", "the base's folder or Hub id (default: the one that the run recorded)")
     parser.flag("max_new_tokens", "the longest answer (default: %(default)s)", type=positive, default=512)
@@ -61,6 +63,7 @@ def _open(
     model: str,
     system: str | None,
     tools: str | None,
+    image: list[str] | None,
     compare: bool,
     base: str | None,
     max_new_tokens: int,
@@ -68,14 +71,20 @@ def _open(
     load_in_4bit: bool | None,
 ) -> dict[str, Dialogue]:
     listed = read_tools_file(tools) if tools else []
+    pictures = list(map(read_image, image or ()))
     saved = find_model(model, base=base)
+    if pictures and not takes_images(saved.config()):
+        raise InputError(f"--image needs a model that takes images, and {model} does not.")
     tuned = tuned_speaker(saved)
     other = base_speaker(tuned, base) if compare else None
-    if listed and not tuned.tokenizer.chat_template:
-        raise InputError(f"--tools needs a chat model, and {model} has no chat template. Tune it on conversations.")
+    if (listed or pictures) and not tuned.tokenizer.chat_template:
+        flag = "--tools" if listed else "--image"
+        raise InputError(f"{flag} needs a chat model, and {model} has no chat template. Tune it on conversations.")
     if not tuned.tokenizer.chat_template:
         _note("The model has no chat template, so it continues each line as text and remembers no earlier one.")
-    dialogue = partial(Dialogue, system=system, tools=listed, max_new_tokens=max_new_tokens, temperature=temperature)
+    dialogue = partial(
+        Dialogue, system=system, tools=listed, pictures=pictures, max_new_tokens=max_new_tokens, temperature=temperature
+    )
     is_under = other is not None and other.saved == saved.under
     is_second = other is not None and (
         not is_under or rewrites_base(files.read_json(saved.folder / files.ADAPTER_CONFIG))

@@ -10,6 +10,7 @@ import numpy as np
 
 from chunk_trl.data.readers.records import Drop
 from chunk_trl.data.tokenize.encoding import Encoded
+from chunk_trl.data.tokenize.images import DETAILS, FILES
 from chunk_trl.data.tokenize.remarks import Remark
 
 BAD_ROW = "bad row"
@@ -65,7 +66,8 @@ class Tally:
     first_of_length: dict[int, str] = field(default_factory=dict)
     bad_rows: list[str] = field(default_factory=list)
     stops: Counter[str] = field(default_factory=Counter)
-    examples: list[tuple[str, dict[str, list[int]]]] = field(default_factory=list)
+    examples: list[tuple[str, dict[str, list[Any]]]] = field(default_factory=list)
+    image_tokens: Counter[int] = field(default_factory=Counter)  # how many images have so many
 
     @property
     def read(self) -> int:
@@ -80,6 +82,7 @@ class Tally:
         self.supervised_tokens += encoded.supervised_tokens
         self.lengths[encoded.length] += 1
         self.first_of_length.setdefault(encoded.length, place)
+        self.image_tokens.update(image["tokens"] for image in encoded.sequences[-1].get(DETAILS, ()))
         self.stops.update(sorted(encoded.stops))
         for remark in encoded.remarks:
             self.remarks[remark] += 1
@@ -191,6 +194,10 @@ class Inspection:
             f"({tally.supervised_tokens / tally.tokens:.0%}). A row has {tally.length_at(0.5):,} at the median "
             f"and {max(tally.lengths):,} at most.",
         ]
+        if sizes := tally.image_tokens:
+            least, most = min(sizes), max(sizes)
+            each = f"{most:,}" if least == most else f"{least:,} to {most:,}"
+            lines.append(f"Images: {sizes.total():,}, of {each} tokens each; --max_pixels sets the most.")
         if self.stop_tokens:
             lines.append(f"Stop token: {', '.join(f'{token} (id {id_})' for token, id_ in self.stop_tokens.items())}.")
         return lines
@@ -217,7 +224,8 @@ class Inspection:
             "lengths": {"median": tally.length_at(0.5), "max": tally.length_at(1), "histogram": tally.histogram()},
             "notes": self.notes,
             "warnings": self.warnings,
-            "examples": [sequence for _, sequence in tally.examples],
+            "images": tally.image_tokens.total(),
+            "examples": [{name: value for name, value in row.items() if name != FILES} for _, row in tally.examples],
         }
 
 

@@ -1,6 +1,6 @@
 """The entry points that recipes and `chunk-trl inspect` share: flags and a tokenizer in, token data sets out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from datasets import Dataset, IterableDataset
 
 from chunk_trl.data.arguments import DataArguments
+from chunk_trl.data.image_batches import keep_with
 from chunk_trl.data.inspection import Inspection, Tally
 from chunk_trl.data.layouts.columns import PAIRS
 from chunk_trl.data.layouts.reader import SampleReader
@@ -19,10 +20,12 @@ from chunk_trl.data.sources.locate import Part
 from chunk_trl.data.sources.selection import FEWEST_ROWS
 from chunk_trl.data.store import Stored
 from chunk_trl.data.tokenize.encoding import PairEncoder, SFTEncoder
+from chunk_trl.data.tokenize.images import IMAGE_FEATURES, with_vision_if_needed
 from chunk_trl.data.tokenize.options import unread_options, with_defaults
 from chunk_trl.data.tokenize.templates import FEATURES
 from chunk_trl.data.trained_rows import TrainedRows, among
 from chunk_trl.errors import InputError
+from chunk_trl.models.vision import Vision
 
 STREAM_ROWS_INSPECTED = 1000
 
@@ -36,7 +39,7 @@ class PreparedData:
     trained_rows: TrainedRows
     # The tokenizer, and the --chat_template_kwargs that become its template's defaults.
     template_defaults: tuple[Any, dict[str, Any]] | None = None
-    # Which of "tools", "reasoning" and "system" the conversations have. The fingerprint records it for the checks.
+    # Which of "tools", "reasoning", "system" and "images" the rows have. The fingerprint records it for the checks.
     chat_features: frozenset[str] = frozenset()
 
     def configure(self, model: Any, config: Any) -> None:
@@ -93,21 +96,27 @@ def prepare_sft(
     dataset_num_proc: int | None = None,
     show: int = 0,
     row_limit: RowLimit | None = None,
+    load_vision: Callable[[], Vision] | None = None,
 ) -> PreparedData:
     """Read, check and tokenize data into `input_ids` and `labels`. A tokenizer that needs a chat template gets one.
 
     `mixture` is TRL's `DatasetMixtureConfig`; `show` is the number of rows that the inspection keeps as examples.
     With a `row_limit`, no row is cut: it takes the place of `max_length`, and `inspection.max_length` is what it chose.
+    `load_vision` is for a model that takes images, and is called if a row has one.
 
     Example:
         data = prepare_sft(DataArguments(dataset_name="train.jsonl"), tokenizer, **sft_settings(config))
         print(data.inspection.summary())
     """
     answers_only, keep_end = completion_only_loss is not False, truncation_mode == "keep_end"
-    encoder = SFTEncoder(tokenizer, max_length, answers_only=answers_only, keep_end=keep_end)
-    reader = SampleReader(data_args, text_column=dataset_text_field)
-    pipeline = Pipeline(reader, encoder, data_args.skip_bad_rows, dataset_num_proc or 1)
-    return prepare_rows(data_args, mixture, pipeline, row_limit, seed, show)
+
+    def prepare(vision: Vision | None) -> PreparedData:
+        encoder = SFTEncoder(tokenizer, max_length, vision, answers_only=answers_only, keep_end=keep_end)
+        reader = SampleReader(data_args, text_column=dataset_text_field, images=bool(load_vision))
+        pipeline = Pipeline(reader, encoder, data_args.skip_bad_rows, dataset_num_proc or 1)
+        return prepare_rows(data_args, mixture, pipeline, row_limit, seed, show)
+
+    return with_vision_if_needed(prepare, load_vision)
 
 
 def prepare_dpo(
@@ -121,13 +130,21 @@ def prepare_dpo(
     dataset_num_proc: int | None = None,
     show: int = 0,
     row_limit: RowLimit | None = None,
+    load_vision: Callable[[], Vision] | None = None,
 ) -> PreparedData:
     """As `prepare_sft`, for preference pairs: the columns are `prompt_ids`, `chosen_ids` and `rejected_ids`."""
     if truncation_mode != "keep_start":
         raise InputError(f"--truncation_mode {truncation_mode} would give a pair's answers different prompts.")
-    reader, encoder = SampleReader(data_args, PAIRS), PairEncoder(tokenizer, max_length)
-    pipeline = Pipeline(reader, encoder, data_args.skip_bad_rows, dataset_num_proc or 1)
-    return prepare_rows(data_args, mixture, pipeline, row_limit, seed, show)
+
+    def prepare(vision: Vision | None) -> PreparedData:
+        reader, encoder = (
+            SampleReader(data_args, PAIRS, images=bool(load_vision)),
+            PairEncoder(tokenizer, max_length, vision),
+        )
+        pipeline = Pipeline(reader, encoder, data_args.skip_bad_rows, dataset_num_proc or 1)
+        return prepare_rows(data_args, mixture, pipeline, row_limit, seed, show)
+
+    return with_vision_if_needed(prepare, load_vision)
 
 
 def prepare_rows(
@@ -156,6 +173,9 @@ def prepare_rows(
         inspection.warnings.append(
             f"The model is made for {most:,} tokens and some rows are longer. Use --max_length {most}."
         )
+    if encoder.vision:
+        features |= {"images"}
+        keep_with(encoder.vision, sides.train, sides.held_out)
     defaults = (tokenizer, reader.options) if templated and reader.options else None
     return PreparedData(sides.train, sides.held_out, list(stops.values()), inspection, unit.trained, defaults, features)
 
@@ -167,7 +187,8 @@ class _Rows:
 
     def __init__(self, pipeline: Pipeline, row_limit: RowLimit | None) -> None:
         self.read, self._encoder, self._row_limit = pipeline.run, pipeline.encoder, row_limit
-        self.columns, self.trained = self._encoder.columns, TrainedRows()
+        self.columns = (*self._encoder.columns, *(IMAGE_FEATURES if self._encoder.vision else ()))
+        self.trained = TrainedRows()
         self.streamed = (STREAM_ROWS_INSPECTED, STREAM_ROWS_INSPECTED)
         if row_limit:
             self._encoder.max_length, self._encoder.too_long = row_limit.positions, BEYOND_THE_MODEL
@@ -185,6 +206,8 @@ class _Rows:
             return np.ones(len(lengths), bool)
         if tally.dropped[BEYOND_THE_MODEL] > tally.kept:
             raise InputError(f"Most rows are {BEYOND_THE_MODEL}. {self._how_to_cut()}")
+        if self._encoder.vision:
+            keep_with(self._encoder.vision, stored.dataset)
         limit, beyond = self._row_limit.choose(lengths, source_of, lambda length: stored.select(lengths <= length))
         self._row_limit = None  # A stream pickles this object, and `fits` may hold a whole run.
         for reason, rows in beyond.items():
@@ -215,6 +238,8 @@ class _Rows:
         return message
 
     def _how_to_cut(self) -> str:
+        if self._encoder.vision:
+            return f"A row may have {self._encoder.max_length:,} tokens. Give images fewer with --max_pixels."
         return (
             f"A row may have {self._encoder.max_length:,} tokens. Give --max_length to cut rows at a length, or, for "
             "long plain text, use `chunk-trl pretrain`."

@@ -4,12 +4,14 @@ import os
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset, Features, List, Value
 
 from chunk_trl.data.pipeline import Kept
+from chunk_trl.data.tokenize.images import FILES, IMAGE_FEATURES, pictures_of
 from chunk_trl.data.trained_rows import among
 from chunk_trl.errors import RunError
 from chunk_trl.model_folder.atomic import scratch_folder
@@ -52,7 +54,7 @@ class Stored:
 
 
 def features(columns: tuple[str, ...]) -> Features:
-    others = {"label": Value("bool"), JSON_COLUMN: Value("large_string")}
+    others = IMAGE_FEATURES | {"label": Value("bool"), JSON_COLUMN: Value("large_string")}
     return Features({column: others.get(column, List(Value("int32"))) for column in columns})
 
 
@@ -61,7 +63,7 @@ def store(rows: Iterable[Kept], columns: tuple[str, ...]) -> Stored:
     folder = scratch_folder()
     path, schema = os.path.join(folder, "rows.arrow"), features(columns).arrow_schema
     identities, sizes, digests = array("Q"), array("I"), array("Q")
-    batch: list[dict[str, list[int]]] = []
+    batch: list[dict[str, list[Any]]] = []
     tokens = 0
     with pa.OSFile(path, "wb") as file, pa.ipc.new_stream(file, schema) as writer:
 
@@ -81,6 +83,8 @@ def store(rows: Iterable[Kept], columns: tuple[str, ...]) -> Stored:
             sizes.extend(
                 (len(encoded.sequences), encoded.length, encoded.tokens, encoded.supervised_tokens, len(row.digests))
             )
+            for sequence in encoded.sequences if FILES in columns else ():
+                sequence[FILES] = [picture.on_disk(folder).file for picture in pictures_of(sequence)]
             batch += encoded.sequences
             tokens += encoded.tokens
             if tokens >= _TOKENS_PER_BATCH:

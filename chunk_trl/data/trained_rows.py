@@ -45,7 +45,8 @@ def _answer_digests(chat: Chat) -> tuple[int, ...]:
     so_far, answers, digests = blake2b(digest_size=8), set(chat.answers), []
     for at, message in enumerate(chat.messages):
         calls = [json.dumps(call["function"], sort_keys=True) for call in message.get("tool_calls", ())]
-        so_far.update(_words(" ".join([message["content"], *calls])))
+        images = [picture.digest for picture in message.get("images", ())]
+        so_far.update(_words(" ".join([message["content"], *calls, *images])))
         if at in answers:
             digests.append(int.from_bytes(so_far.digest()))
     return tuple(digests)

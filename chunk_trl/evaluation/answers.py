@@ -10,10 +10,13 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from chunk_trl.chunking.streaming.stream import stream_of
+from chunk_trl.data.image_batches import Shown
+from chunk_trl.data.readers.pictures import Picture
 from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.errors import RunError
 from chunk_trl.models.adapted import unwrapped
 from chunk_trl.models.precision import fp32_products
+from chunk_trl.models.vision import Vision
 
 _POSITIONS_IN_FP32 = 256
 _BATCH_TOKENS = 8192  # of prompts, padding included
@@ -26,6 +29,19 @@ _STREAMED_ROWS, _SCORED_TOKENS, _CACHED_TOKENS = 256, 4096, 16384
 _COLDEST, _HOTTEST = 1e-5, 1e5
 Labelled = tuple[list[int], list[int]]
 """Tokens, and their labels."""
+
+
+class WithImages(list[int]):
+    """Tokens, with the images that some of them stand for. It goes wherever tokens do."""
+
+    def __init__(self, ids: list[int], vision: Vision, pictures: list[Picture]) -> None:
+        super().__init__(ids)
+        self.vision, self.pictures = vision, pictures
+
+
+def _images(rows: Sequence[list[int]], padded: torch.Tensor) -> dict[str, torch.Tensor]:
+    vision = next((row.vision for row in rows if isinstance(row, WithImages)), None)
+    return Shown(vision, [getattr(row, "pictures", ()) for row in rows]).inputs(padded) if vision else {}
 
 
 @dataclass(frozen=True)
@@ -60,8 +76,9 @@ def _score(model: Any, batch: list[Labelled]) -> list[tuple[float, int]]:
     targets = padded((labels for _, labels in batch), IGNORED)[:, first:]
     inputs = padded((ids for ids, _ in batch), 0).to(model.device)
     mask, kept = padded(([1] * len(ids) for ids, _ in batch), 0).to(model.device), targets.shape[1] + 1
+    options = {"use_cache": False, "logits_to_keep": kept, **_images([ids for ids, _ in batch], inputs)}
     with fp32_products(model):
-        logits = model(input_ids=inputs, attention_mask=mask, use_cache=False, logits_to_keep=kept).logits[:, -kept:-1]
+        logits = model(input_ids=inputs, attention_mask=mask, **options).logits[:, -kept:-1]
     scores = []
     for row, wanted in zip(logits, targets, strict=True):
         pieces = zip(row.split(_POSITIONS_IN_FP32), wanted.to(row.device).split(_POSITIONS_IN_FP32), strict=True)
@@ -84,7 +101,7 @@ def generate(
         eos_token_id=stops or None, pad_token_id=pad, max_new_tokens=limit, use_cache=True, **sampling
     )
     with fp32_products(model):
-        output = model.generate(input_ids=ids, attention_mask=mask, streamer=streamer)
+        output = model.generate(input_ids=ids, attention_mask=mask, streamer=streamer, **_images(prompts, ids))
     answers = []
     for tokens in output[:, width:].tolist():
         end = next((at for at, token in enumerate(tokens) if token in stops), None)

@@ -13,17 +13,21 @@ from typing import Any
 from transformers import TextStreamer
 
 from chunk_trl.console import is_text
+from chunk_trl.data.layouts.images import place_images
 from chunk_trl.data.layouts.messages import Message
 from chunk_trl.data.layouts.samples import Chat
 from chunk_trl.data.layouts.tools import number_calls, read_tools
+from chunk_trl.data.readers.pictures import Picture, find_picture
 from chunk_trl.data.readers.records import BadRow
+from chunk_trl.data.tokenize.images import RowImages
 from chunk_trl.data.tokenize.templates import Templates
 from chunk_trl.data.tokenize.turns import Conversation
 from chunk_trl.data.tokenize.vocabulary import Vocabulary
 from chunk_trl.errors import InputError
-from chunk_trl.evaluation.answers import generate
+from chunk_trl.evaluation.answers import WithImages, generate
 from chunk_trl.evaluation.speaker import Speaker
 from chunk_trl.models.responses import own_response_template, parse_response
+from chunk_trl.models.vision import Vision
 
 
 class _Streamer(TextStreamer):
@@ -74,6 +78,14 @@ def read_tools_file(path: str) -> list[dict[str, Any]]:
     return tools
 
 
+def read_image(path: str) -> Picture:
+    try:
+        (picture := find_picture(path, Path())).open()
+    except BadRow as problem:
+        raise InputError(f"--image: {str(problem).partition('; give a path from')[0]}.") from None
+    return picture
+
+
 @dataclass
 class Dialogue:
     speaker: Speaker
@@ -85,6 +97,12 @@ class Dialogue:
     """Entered around each answer: an adapter's base is the same model, with the adapter off."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     turns: list[Message] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
+    """Shown with the first turn that the model still holds."""
+
+    @cached_property
+    def _vision(self) -> Vision | None:
+        return self.speaker.saved.vision() if self.pictures else None
 
     @cached_property
     def _templates(self) -> Templates:
@@ -100,9 +118,13 @@ class Dialogue:
         messages = [*opening, *deepcopy(turns), {"role": "assistant", "content": ""}]
         number_calls(messages, {})
         try:
-            chat = Chat(messages, [len(messages) - 1], self.tools)
-            conversation = Conversation(chat, self._templates.for_chat(chat), set())
-            return self._templates.vocabulary.encode(conversation.prompt(chat.answers[0]))
+            place_images(messages, [picture.file for picture in self.pictures], Path())
+            images = RowImages(self._vision, chat := Chat(messages, [len(messages) - 1], self.tools))
+            images.require_all_in(
+                text := Conversation(chat, self._templates.for_chat(chat), set()).prompt(chat.answers[0])
+            )
+            ids = self._templates.vocabulary.encode(images.expand(text))
+            return WithImages(ids, self._vision, images.pictures) if self._vision else ids
         except BadRow as error:
             raise InputError(f"On this turn, {error}.") from None
 

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from statistics import fmean
 from typing import Any, TypeVar
@@ -17,8 +18,9 @@ from chunk_trl.artifacts.fingerprint.record import read_fingerprint
 from chunk_trl.data import DataArguments
 from chunk_trl.data.inspection import counted
 from chunk_trl.data.tokenize.encoding import IGNORED
+from chunk_trl.data.tokenize.images import shortened, with_vision_if_needed
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.evaluation.answers import Answer, generate_all, surprises
+from chunk_trl.evaluation.answers import Answer, WithImages, generate_all, surprises
 from chunk_trl.evaluation.rows import BLOCK_TOKENS, Case, Turn, read_general_text, read_held_out
 from chunk_trl.evaluation.scores import (
     CALL_SCORES,
@@ -31,6 +33,7 @@ from chunk_trl.evaluation.scores import (
 )
 from chunk_trl.evaluation.speaker import Speaker, trained_rows
 from chunk_trl.models.responses import parse_response
+from chunk_trl.models.vision import takes_images
 
 USUAL_MAX_LENGTH = 4096
 _LONGEST_SHARED_LIMIT = 1024
@@ -86,12 +89,20 @@ class _Scores:
 def compare(tuned: Speaker, base: Speaker, data: DataArguments, settings: Settings) -> Comparison:
     """All data is read before any weights, and one model is in memory at a time."""
     same_tokens, positions = base.tokenizer is tuned.tokenizer, min(tuned.positions, base.positions)
-    tokenizers = [tuned.tokenizer] if same_tokens else [tuned.tokenizer, base.tokenizer]
+    speakers = [tuned] if same_tokens else [tuned, base]
     trained = trained_rows(tuned.saved, base.saved)
     max_length = min(settings.max_length or max(USUAL_MAX_LENGTH, _trained_length(tuned)), positions)
-    held = read_held_out(
-        data, tokenizers, max_length, settings.max_rows, trained.digests, keep_trained=settings.score_trained_rows
+    read = partial(
+        read_held_out,
+        data,
+        [speaker.tokenizer for speaker in speakers],
+        max_length,
+        settings.max_rows,
+        trained.digests,
+        keep_trained=settings.score_trained_rows,
+        takes_images=takes_images(tuned.saved.config()),
     )
+    held = with_vision_if_needed(lambda visions: read(visions=visions), lambda: [s.saved.vision() for s in speakers])
     notes, blocks = [*held.notes], list[list[int]]()
     if not same_tokens:
         notes.append("The base has another vocabulary, so each model had its own template.")
@@ -166,7 +177,8 @@ def _answer_bytes(speaker: Speaker, case: Case) -> int:
 
 
 def _text(speaker: Speaker, tokens: list[int]) -> str:
-    return speaker.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+    text = speaker.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+    return shortened(text) if isinstance(tokens, WithImages) else text
 
 
 def _progress(items: Iterable[_Item], total: int, title: str) -> Iterator[_Item]:

@@ -1,8 +1,8 @@
 """Held-out rows and general text, read and tokenized as training would have."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import groupby, islice, zip_longest
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,12 @@ from chunk_trl.data.sources.selection import held_out_split
 from chunk_trl.data.tokenize.blocks import DocumentEncoder, pack
 from chunk_trl.data.tokenize.documents import Passage
 from chunk_trl.data.tokenize.encoding import IGNORED, Encoded, Encoder, PairEncoder, SFTEncoder
+from chunk_trl.data.tokenize.images import DETAILS, image_spans, pictures_of
 from chunk_trl.data.trained_rows import among, row_digests, untrained_text
 from chunk_trl.errors import InputError
+from chunk_trl.evaluation.answers import WithImages
+from chunk_trl.model_folder.atomic import scratch_folder
+from chunk_trl.models.vision import Vision
 
 BLOCK_TOKENS = 512
 TRAINED_ON, COPY = "trained on", "copy of an earlier row"
@@ -69,18 +73,26 @@ def read_held_out(
     trained: np.ndarray,
     *,
     keep_trained: bool,
+    takes_images: bool = False,
+    visions: Sequence[Vision] | None = None,
 ) -> HeldOut:
-    """The first `max_rows` different rows that every tokenizer can take, and whose digests are not in `trained`."""
-    scout = SampleReader(args)
+    """The first `max_rows` different rows that every tokenizer can take, and whose digests are not in `trained`.
+
+    If the models take images and a row has one, it raises `HasImages` unless each tokenizer has its `visions`.
+    """
+    scout = SampleReader(args, images=takes_images)
     parts = _parts(name_of(args.dataset_name), args.dataset_config, args.dataset_test_split, scout)
     for part in parts:
         next((row for row in scout.read(part) if isinstance(row, Row)), None)
     pairs = bool(scout.formats) and all(name.startswith("preference") for name in scout.formats)
-    reader = SampleReader(args, PAIRS if pairs else ANSWERS)
+    reader = SampleReader(args, PAIRS if pairs else ANSWERS, images=takes_images)
     encoders: list[Encoder] = [
-        PairEncoder(each, max_length) if pairs else SFTEncoder(each, max_length, answers_only=True, keep_end=False)
-        for each in tokenizers
+        PairEncoder(each, max_length, vision)
+        if pairs
+        else SFTEncoder(each, max_length, vision, answers_only=True, keep_end=False)
+        for each, vision in zip_longest(tokenizers, visions or ())
     ]
+    folder = scratch_folder() if visions else ""
     tally, places, seen, kept_trained = Tally(), [], set(), 0
     cases: list[list[Case]] = [[] for _ in encoders]
     for row in (row for part in parts for row in reader.read(part)):
@@ -102,7 +114,7 @@ def read_held_out(
             places.append(row.place)
             kept_trained += was_trained
             for own, encoder, encoded in zip(cases, encoders, outcome, strict=True):
-                own.append(_case(row.sample, encoded, encoder))
+                own.append(_case(row.sample, encoded, encoder, folder))
         if tally.kept == max_rows:
             break
     if not tally.kept:
@@ -147,14 +159,24 @@ def _encode(place: str, sample: Sample, encoders: list[Encoder]) -> list[Encoded
         return Broken(place, str(problem))
 
 
-def _case(sample: Sample, encoded: Encoded, encoder: Encoder) -> Case:
+def _case(sample: Sample, encoded: Encoded, encoder: Encoder, folder: str) -> Case:
+    longest = max(encoded.sequences, key=lambda sequence: len(sequence.get(DETAILS, ())))  # each has the first few
+    pictures = [picture.on_disk(folder) for picture in pictures_of(longest)]
+
+    def with_images(ids: list[int]) -> list[int]:
+        if not (encoder.vision and pictures):
+            return ids
+        sizes = [(image["width"], image["height"]) for image in longest[DETAILS]]
+        shown = image_spans(ids, map(encoder.vision.expansion, sizes))
+        return WithImages(ids, encoder.vision, pictures[: len(shown)])
+
     rejected = None
     if isinstance(encoder, PairEncoder):
         prompt, *answers = (encoded.sequences[0][column] for column in encoder.columns)
-        chosen, rejected = ((prompt + answer, [IGNORED] * len(prompt) + answer) for answer in answers)
+        chosen, rejected = ((with_images(prompt + answer), [IGNORED] * len(prompt) + answer) for answer in answers)
         wanted = [chosen]
     else:
-        wanted = [(sequence["input_ids"], sequence["labels"]) for sequence in encoded.sequences]
+        wanted = [(with_images(sequence["input_ids"]), sequence["labels"]) for sequence in encoded.sequences]
     stops = {encoder.vocabulary.tokenizer.eos_token_id, *map(encoder.vocabulary.id_of, encoded.stops)}
     chat = sample.chosen if isinstance(sample, Pair) else sample
     calls = iter(["tool_calls" in chat.messages[at] for at in chat.answers] if isinstance(chat, Chat) else [])
@@ -163,7 +185,8 @@ def _case(sample: Sample, encoded: Encoded, encoder: Encoder) -> Case:
         for start, end in _labelled_spans(labels):
             if rejected:  # A pair's answer of several turns is one span, and its first turn is generated.
                 end = next((at + 1 for at in range(start, end) if ids[at] in stops), end)
-            turns.append(Turn(ids[:start], ids[start : end - (ids[end - 1] in stops)], next(calls, False)))
+            reference = ids[start : end - (ids[end - 1] in stops)]
+            turns.append(Turn(with_images(ids[:start]), reference, next(calls, False)))
     return Case(wanted, rejected, turns, chat.tools if isinstance(chat, Chat) else [])
 
 

@@ -255,9 +255,8 @@ def write_card(facts: Facts, check: CheckResult, repo_id: str, revision: str | N
         block(_usage(facts, repo_id, revision, wants_parts=check.wants_parts), "python"),
     ]
     if _task(facts.config)[1] in _MULTIMODAL:
-        parts.append(
-            "For input other than text, load `AutoProcessor` in place of the tokenizer. Only text was checked."
-        )
+        checked = "Text and an image were" if any(row.name == "image" for row in check.findings) else "Only text was"
+        parts.append(f"For input other than text, load `AutoProcessor` in place of the tokenizer. {checked} checked.")
 
     # The report has the values that the trainer chose where the user left them at "auto".
     settings = facts.run["settings"] | _numbers({"steps": facts.report.get("steps")})

@@ -39,21 +39,21 @@ class WantedGGUF:
 
     def add_to(self, staged: Path, repo_id: str, check: CheckResult, limit: int) -> dict[str, Checked]:
         """Each file's result, by its name in the repo. A file that fails is never sent, not even with --force."""
-        name, results = repo_id.rpartition("/")[2], {}
-        conversion = Conversion(self.tools, self.source, staged, staged.parent)
+        name, results = repo_id.rpartition("/")[2], dict[str, Checked]()
+        conversion, tower = Conversion(self.tools, self.source, staged, staged.parent), staged / f"mmproj-{name}.gguf"
         for type_ in self.types:
             file = staged / f"{name}-{type_}.gguf"
-            results[file.name] = checked = conversion.make(type_, file, check, limit)
+            checked = conversion.make(type_, file, check, limit)
+            if checked.check.passed and not results:
+                checked = conversion.make_tower(tower, file, checked)
+            results[file.name] = checked
             print(f"\n{file.name}\n{checked.check}")
             if failures := checked.check.failures:
                 raise RunError(
                     f"Nothing was sent to {repo_id}, because the {type_} file failed its check in llama.cpp "
                     f"({failures[0].name}: {failures[0].detail}). {failures[0].cause} Or push without --gguf {type_}."
                 )
-        first = next(iter(results))
-        tower = f"mmproj-{name}.gguf"
-        has_tower = conversion.make_tower(staged / tower, staged / first)
-        conversion.make_modelfile(staged / modelfile.NAME, *([first, tower] if has_tower else [first]))
+        conversion.make_modelfile(staged / modelfile.NAME, next(iter(results)), *[tower.name] if tower.exists() else [])
         for note in conversion.notes:
             print(note)
         return results

@@ -92,7 +92,7 @@ class Flags:
 
 _POSITIVE = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "max_length"),
-    *("learning_rate", "lora_r", "lora_alpha", "adam_epsilon", "dataset_num_proc"),
+    *("learning_rate", "lora_r", "lora_alpha", "adam_epsilon", "dataset_num_proc", "max_pixels"),
     *("max_train_samples", "max_eval_samples", "max_predict_samples", "max_source_length", "max_target_length"),
     *("max_answer_length", "generation_num_beams", "generation_max_length"),
 )

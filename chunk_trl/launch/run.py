@@ -16,6 +16,7 @@ from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from chunk_trl import objectives
 from chunk_trl.artifacts.saving import require_mergeable
 from chunk_trl.data import PreparedData
+from chunk_trl.data.image_batches import image_files
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.hub.access import check_access
 from chunk_trl.hub.publish import publish, push_command
@@ -116,6 +117,8 @@ class Run:
             self.flags, prepare, tokenizer, settings, plan=plan if self._trains else None, checkpoint=checkpoint
         )
         self.say(data.inspection.summary())
+        if self._main:
+            self._folder.add_images(image_files(data.train, data.eval))
         return data
 
     def plan(self, train: Any, held_out: Any, *, auto_class: Any = None, config: Any = None) -> Plan | None:

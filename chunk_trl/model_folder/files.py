@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from chunk_trl.errors import InputError
+from ..errors import InputError  # relative, for the check's fresh process
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"

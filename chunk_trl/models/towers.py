@@ -1,8 +1,9 @@
-"""What does not train: the image and audio parts that text never reaches, and the layers of `--freeze_layers`."""
+"""What does not train: the image and audio parts that `--train_towers` leaves, and the layers of `--freeze_layers`."""
 
 import difflib
 import re
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 from torch import nn
@@ -12,7 +13,9 @@ from chunk_trl.errors import InputError
 from chunk_trl.models.adapted import unwrapped
 from chunk_trl.models.split_weights import full_shape
 
+TRAIN_TOWERS = ("auto", "none", "projector", "all")
 _EMBEDDINGS = "embeddings"
+_PROJECTOR = re.compile("merger|projector|connector|adapter")  # Qwen and Llama 4 keep theirs inside the encoder
 
 
 def towers(model: Any) -> list[str]:
@@ -44,10 +47,39 @@ def tower_weights(model: Any) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in unwrapped(model).named_parameters() if parts and lies_in(name, parts)}
 
 
-def freeze_towers(model: Any) -> None:
-    """A weight that needs no gradient stays out of the chunks, the optimizer and the plan's count."""
-    for weight in tower_weights(model).values():
-        weight.requires_grad_(False)
+def resting_towers(model: Any, train_towers: str = "none") -> list[str]:
+    """Like `towers`, without the image parts that train. Those for sound always rest."""
+    parts = towers(model)
+    if train_towers == "none" or not parts:
+        return parts
+    resting, model = [part for part in parts if "audio" in part], unwrapped(model)
+    encoder = model.get_encoder("image")
+    if train_towers == "all" or not (name := next((n for n in parts if _module(model, n) is encoder), None)):
+        return resting
+    children = [child for child, _ in (*encoder.named_children(), *encoder.named_parameters(recurse=False))]
+    own = [f"{name}.{child}" for child in children if not _PROJECTOR.search(child)]
+    return resting + (own if len(own) < len(children) else [name])
+
+
+def _module(model: Any, name: str) -> Any:
+    return attrgetter(name)(model)
+
+
+def freeze_towers(model: Any, resting: list[str] | None = None) -> None:
+    """All, or these. A weight that needs no gradient stays out of the chunks, the optimizer and the plan's count."""
+    for name, weight in tower_weights(model).items():
+        if resting is None or lies_in(name, resting):
+            weight.requires_grad_(False)
+
+
+def spare_encoder_a_graph(model: Any) -> None:
+    """For checkpointing, transformers makes the output of every embedding that it finds require a gradient."""
+    encoder = unwrapped(model).get_encoder("image")
+    if encoder is not unwrapped(model):
+        weights = encoder.named_parameters()
+        if not any(weight.requires_grad and not _PROJECTOR.search(name.partition(".")[0]) for name, weight in weights):
+            for part in filter(lambda part: isinstance(part, PreTrainedModel), encoder.modules()):
+                part.get_input_embeddings = type(None)  # called, it gives None
 
 
 def expose_backbone(model: Any) -> None:
@@ -60,16 +92,16 @@ def expose_backbone(model: Any) -> None:
             vars(model)[model.base_model_prefix] = backbone  # not as a submodule, which would rename its weights
 
 
-def describe_towers(model: Any) -> str | None:
+def describe_towers(model: Any, train_towers: str = "none") -> str | None:
     """For the banner: the frozen ones. That leaves out what training has attached to the model, such as slots."""
     weights = tower_weights(model)
-    training = [name for name, weight in weights.items() if weight.requires_grad]
-    frozen = [part for part in towers(model) if not any(lies_in(name, [part]) for name in training)]
+    frozen = resting_towers(model, train_towers)
+    frozen = [part for part in frozen if not any(w.requires_grad and lies_in(n, [part]) for n, w in weights.items())]
     if not frozen:
         return None
     names = ", ".join(part.rpartition(".")[2] for part in frozen)
     count = sum(full_shape(weight).numel() for name, weight in weights.items() if lies_in(name, frozen))
-    return f"{names} ({count:,} weights) frozen and kept as in the base, as text does not reach them"
+    return f"{names} ({count:,} weights) frozen and kept as in the base"
 
 
 def _beside(module: nn.Module, text: set[nn.Module], prefix: str) -> Iterator[str]:

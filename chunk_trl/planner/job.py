@@ -17,6 +17,14 @@ SHARDING_ENGINES = ("zero1", "zero2", "zero3", "fsdp2")
 ENGINES = ("single", "ddp", *SHARDING_ENGINES)
 
 
+@dataclass(frozen=True, eq=False)
+class RowOfImages:
+    """The tokens of one row's images, and what the processor gives for them. Of floats, only the shape is kept."""
+
+    ids: list[int]
+    inputs: dict[str, torch.Tensor]
+
+
 @dataclass(frozen=True)
 class Batch:
     """A batch that one device sees. The objective says how many sequences a row has."""
@@ -26,6 +34,7 @@ class Batch:
     target_length: int = 0  # of an encoder-decoder model
     flattened: bool = False  # the rows are joined into one, without padding
     scored: float = 1.0  # the share of its places that the loss is taken on
+    images: RowOfImages | None = None  # that each row has
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,7 @@ class Job:
     attention: str | None = None
     frozen: frozenset[str] = frozenset()  # weights, by name
     freeze_layers: tuple[str, ...] = ()  # as the flag gives them; they apply to an adapter too
+    train_towers: str = "none"
     dropout: bool = True
     adapter: Any = None  # a PEFT config
     bits: float | None = None  # that a weight of a quantized linear layer takes, with its share of the scales

@@ -36,7 +36,7 @@ def banner(trainer: Trainer, model_name: str) -> str:
     parts = {
         "adapter": describe_reach(model),
         "tokens": describe_tokens(model, trainer.processing_class),
-        "towers": describe_towers(model),
+        "towers": describe_towers(model, getattr(trainer, "train_towers", "none")),
     }
     return _table(
         {

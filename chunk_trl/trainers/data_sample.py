@@ -8,12 +8,14 @@ import torch
 from datasets import Dataset, IterableDataset
 from transformers import Trainer
 
+from chunk_trl.data.image_batches import SHOWN, Shown, without_pixels
 from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.models.precision import fp32_products
 from chunk_trl.trainers.distributed.parallel import from_first_process
 
 SAMPLED_ROWS = 64
 SCORED_TOKENS = 500
+SCORED_IMAGES = 8
 
 
 class DataSample:
@@ -22,8 +24,11 @@ class DataSample:
     def __init__(self, trainer: Trainer) -> None:
         self._model, self._args = trainer.model, trainer.args
         with torch.random.fork_rng([]):  # a collator may draw masks
-            batches = [trainer.data_collator([row]) for row in _rows(trainer.train_dataset) if "input_ids" in row]
+            collate = without_pixels(trainer.data_collator)
+            batches = [collate([row]) for row in _rows(trainer.train_dataset) if "input_ids" in row]
         labelled = [batch for batch in batches if batch.get("labels") is not None]
+        self._vision = getattr(trainer, "vision", None)
+        labelled = [batch | {SHOWN: batch[SHOWN].pictures} if self._vision else batch for batch in labelled]
         self._batches = from_first_process(trainer, lambda: labelled)  # under ZeRO-3 all must make the same passes
 
     def supervised_tokens(self) -> float | None:
@@ -51,12 +56,15 @@ class DataSample:
     @torch.no_grad()
     def _loss(self, counts: list[int]) -> float:
         modes = {module: module.training for module in self._model.modules()}
-        total, scored = 0.0, 0
+        total, scored, images = 0.0, 0, 0
         self._model.eval()
         try:
             for batch, count in zip(self._batches, counts, strict=True):
-                if count and scored < SCORED_TOKENS:
+                if count and scored < SCORED_TOKENS and images < SCORED_IMAGES:
                     inputs = {name: _to(value, self._args.device) for name, value in batch.items()}
+                    if self._vision:
+                        images += len((pictures := inputs.pop(SHOWN))[0])
+                        inputs |= Shown(self._vision, pictures).inputs(inputs["input_ids"])
                     with fp32_products(self._model):
                         total += count * float(self._model(**inputs, use_cache=False).loss)
                     scored += count

@@ -80,6 +80,7 @@ class Fingerprinter:
                 datasets=self.datasets,
                 revision=self._revision(model, args),
                 base_losses=self._base_losses,
+                vision=getattr(trainer, "vision", None),
                 write=args.should_save,
             )
 

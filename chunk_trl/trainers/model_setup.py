@@ -20,9 +20,11 @@ from chunk_trl.models.adapters.untrained_tokens import train_untrained
 from chunk_trl.models.carry_over import carry_over, fetch_companions
 from chunk_trl.models.own_class import on_meta, read_config
 from chunk_trl.models.packed_rows import require_rows_apart
-from chunk_trl.models.towers import expose_backbone, freeze_towers
+from chunk_trl.models.towers import expose_backbone, freeze_towers, resting_towers, spare_encoder_a_graph, tower_weights
+from chunk_trl.models.vision import takes_images
 from chunk_trl.trainers.checkpoints.trained_parts import train_same_parts
 from chunk_trl.trainers.distributed.parallel import splits_weights
+from chunk_trl.trainers.images import take_images
 
 _Trainer: Any = object  # stands for the trainer that follows
 _MEDIA = ("image", "pixel", "video", "audio", "input_features")
@@ -32,18 +34,20 @@ _WORDS_OR_NUMBERS = ("chunk_num", "chunk_update_interval", "chunk_assist_rank", 
 
 
 class ModelSetup(_Trainer):
-    """Text trains the language model alone, an adapter gets targets that fit, and a saved model is a whole one."""
+    """The rows decide which towers train, an adapter gets targets that fit, and a saved model is a whole one."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = (*args, *kwargs.values())
         options: dict[str, Any] = next(filter(None, (getattr(value, "model_init_kwargs", None) for value in given)), {})
-        text_only = _is_text(given, kwargs)
+        asked = next((value.train_towers for value in given if hasattr(value, "train_towers")), "all")
+        self.train_towers = "none" if (text_only := _is_text(given, kwargs)) else asked
         model = kwargs.get("model", args and args[0])
         _suit_fused_head(model)  # DPO runs the model in its constructor
         if kwargs.get("peft_config") and (model := _modules_of(model, given, options)):
-            kwargs["peft_config"] = aim_adapter(kwargs["peft_config"], model, text_only=text_only)
+            kwargs["peft_config"] = aim_adapter(kwargs["peft_config"], model, self.train_towers)
         super().__init__(*args, **kwargs)
         self._text_only, self._asked_revision = text_only, options.get("revision")
+        self.vision = take_images(self)
         self._set_up_model()
 
     def _set_up_model(self) -> None:
@@ -51,8 +55,7 @@ class ModelSetup(_Trainer):
         if not isinstance(inner := unwrapped(self.model), PreTrainedModel):
             return
         _suit_fused_head(inner)
-        if self._text_only and active_config(self.model) is None:
-            freeze_towers(inner)
+        self._choose_towers(inner)
         if self.args.should_save and self.model is inner:
             revision = self._asked_revision or getattr(inner, "loaded_revision", None)
             self._loaded_base = loaded_base(inner.name_or_path, revision)
@@ -66,6 +69,19 @@ class ModelSetup(_Trainer):
             with self.accelerator.autocast():
                 require_rows_apart(inner, self.data_collator)
 
+    def _choose_towers(self, inner: PreTrainedModel) -> None:
+        if active_config(self.model) is None:
+            for weight in tower_weights(inner).values() if self.vision else ():
+                weight.requires_grad_(True)  # `load_model` froze them, not knowing the rows
+            may_hear = not (self._text_only or self.vision)
+            resting = resting_towers(inner, self.train_towers)
+            freeze_towers(inner, [part for part in resting if not (may_hear and "audio" in part)])
+        if not self._text_only and takes_images(inner.config):
+            spare_encoder_a_graph(inner)
+            if self.args.activation_checkpointing:  # TRL has done this already for an adapter, encoder included
+                inner.disable_input_require_grads()
+                inner.enable_input_require_grads()
+
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint and isinstance(unwrapped(self.model), PreTrainedModel):
             train_same_parts(self.model, resume_from_checkpoint, Path(self.args.output_dir))
@@ -75,6 +91,8 @@ class ModelSetup(_Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
         base, folder = self._loaded_base, Path(output_dir or self.args.output_dir)
+        if self.vision and self.args.should_save and folder.is_dir():
+            self.vision.save(folder)
         # A checkpoint holds the tensors as they are in memory, which is how a resume takes them.
         if base and not _internal_call and all((place / files.CONFIG).is_file() for place in (base.folder, folder)):
             carry_over(self.model, base, folder)

@@ -95,7 +95,8 @@ class Records(_Trainer):
 
     def _add_rows(self, record: TrainedRows, rows: Dataset) -> bool:
         rows = rows.remove_columns([name for name in rows.column_names if name.endswith("_ids") or name == "labels"])
-        reader = SampleReader(DataArguments(), text_column=getattr(self.args, "dataset_text_field", "text"))
+        text_column = getattr(self.args, "dataset_text_field", "text")
+        reader = SampleReader(DataArguments(), text_column=text_column, images=not self._text_only)
         try:
             return bool(rows.column_names) and record.add_part(
                 reader, Part("rows", partial(read_dataset, rows, "rows"))

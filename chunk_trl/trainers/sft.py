@@ -12,6 +12,7 @@ from chunk_trl.models.packed_rows import keeps_rows_apart
 from chunk_trl.planner.objective import SFT
 from chunk_trl.trainers.arguments import ChunkArguments, as_config
 from chunk_trl.trainers.distributed.parallel import from_first_process
+from chunk_trl.trainers.images import ImageArguments
 from chunk_trl.trainers.mixin import ChunkUpdateMixin
 from chunk_trl.trainers.streams import EndlessStream
 from chunk_trl.trainers.token_batches import Batch, Layout, Sequences
@@ -25,7 +26,7 @@ _PLAIN_INPUTS = {
 
 
 @dataclass
-class ChunkSFTConfig(ChunkArguments, SFTConfig):
+class ChunkSFTConfig(ChunkArguments, ImageArguments, SFTConfig):
     """TRL's `SFTConfig` with the fields of `ChunkArguments`."""
 
 

@@ -19,10 +19,11 @@ from chunk_trl.chunking.streaming.units import DEVICE
 from chunk_trl.errors import InputError
 from chunk_trl.models.precision import autocast_dtype
 from chunk_trl.planner.host import card_memory, host_memory
-from chunk_trl.planner.job import Batch, Generation, Job, Machine
+from chunk_trl.planner.job import Batch, Generation, Job, Machine, RowOfImages
 from chunk_trl.planner.objective import ObjectiveShape, objective_of
 from chunk_trl.trainers.arguments import AUTO
 from chunk_trl.trainers.callbacks.held_out import held_out_interval
+from chunk_trl.trainers.images import rows_of_images
 
 _USUAL_LENGTH = 1024  # of a stream's rows, when no max_length bounds them
 _ROWS_SAMPLED = 256
@@ -38,9 +39,16 @@ class Lengths:
     targets: np.ndarray | None = None  # likewise, in the labels
     scored: float | None = None  # tokens of a sequence that the loss is taken on, on average
     joined: np.ndarray | None = None  # in a pair that has its prompt once
+    most_images: RowOfImages | None = None
+    usual_images: RowOfImages | None = None
 
 
 def read_lengths(args: TrainingArguments, objective: ObjectiveShape, data: Any) -> Lengths:
+    most, usual = rows_of_images(data)
+    return replace(_token_lengths(args, objective, data), most_images=most, usual_images=usual)
+
+
+def _token_lengths(args: TrainingArguments, objective: ObjectiveShape, data: Any) -> Lengths:
     limit = getattr(args, "max_length", None)
     count = len(data) if isinstance(data, Sized) else None
     found = [[_column(data, name) for name in names] for names in objective.columns]
@@ -65,7 +73,7 @@ def largest_batch(args: TrainingArguments, lengths: Lengths, rows: int, attentio
     length = longest.mean() if flattened else longest.max()  # padding makes every row as long as the longest
     length = max(2, int(_padded(args, length, attention)))
     target_length = length if lengths.targets is None else int(lengths.targets.max())
-    return Batch(min(rows, lengths.count or rows), length, target_length, flattened)
+    return Batch(min(rows, lengths.count or rows), length, target_length, flattened, images=lengths.most_images)
 
 
 def usual_batch(
@@ -79,7 +87,7 @@ def usual_batch(
     length = max(2, length)
     target_length = length if lengths.targets is None else _mean_longest(lengths.targets, drawn)
     scored = min(1.0, (lengths.scored or length) / length)
-    return replace(largest, length=length, target_length=target_length, scored=scored)
+    return replace(largest, length=length, target_length=target_length, scored=scored, images=lengths.usual_images)
 
 
 def column_names(data: Any) -> Collection[str]:
@@ -203,7 +211,8 @@ def describe_job(
         assist_rank=args.chunk_assist_rank,
         suits_full_assist=suits_full_assist(args, steps, tokens * devices),
         depth=depth_with(FULL, args.chunk_depth),
-        batch_tokens=batch_tokens if objective.regroups else 0,
+        batch_tokens=batch_tokens if objective.regroups and not batch.images else 0,
+        train_towers=getattr(args, "train_towers", "none") if batch.images else "none",
         checkpointing=bool(args.activation_checkpointing),
         checkpointing_options=args.activation_checkpointing_kwargs or {},
         weights=DEVICE if args.chunk_weights == AUTO else args.chunk_weights,

@@ -137,7 +137,7 @@ def test_a_run_on_the_text_class_or_with_its_towers_resumes_as_it_began(tmp_path
         first_release.setattr(loading, "_language_class", lambda *_: AutoModelForCausalLM)
         first_release.setattr(model_setup, "aim_adapter", lambda config, *_, **__: config)
         for module in (loading, model_setup):
-            first_release.setattr(module, "freeze_towers", lambda _: None)
+            first_release.setattr(module, "freeze_towers", lambda *_: None)
         assert job.run(f"--save_steps 2 {flags}") == 0
     (weights,) = job.out.glob("*.safetensors")
     unbroken = load_file(weights)

@@ -121,6 +121,7 @@ def examine(folder: Path, sampling: Sampling, notes: Sequence[str] = ()) -> Chec
             "folder": str(folder.absolute()),
             "probes": fingerprint and fingerprint["probes"],
             "columns": fingerprint and fingerprint["columns"],
+            "image_columns": (fingerprint or {}).get("image", {}).get("columns"),
             "texts": fingerprint["tokenizer"]["texts"] if fingerprint else [],
             "taught": fingerprint["tokenizer"]["stop_token_ids"] if fingerprint else [],
             "chat_features": fingerprint["tokenizer"].get("chat_features", []) if fingerprint else [],
@@ -145,6 +146,7 @@ def examine(folder: Path, sampling: Sampling, notes: Sequence[str] = ()) -> Chec
         findings.judge_finite(seen),
         findings.judge_ties(seen, fingerprint),
         *findings.judge_fingerprint(seen, fingerprint, merge),
+        *findings.judge_image(seen, fingerprint),
         answers.judge_tokenizer(seen, fingerprint, present=files.has_tokenizer(folder)),
         *answers.judge_answers(seen, fingerprint),
     ]

@@ -191,6 +191,30 @@ def judge_fingerprint(seen: Seen, fingerprint: Record, merge: Record) -> list[Fi
     return rows
 
 
+def judge_image(seen: Seen, fingerprint: Record) -> list[Finding]:
+    """For a model that was trained on images: whether it takes the drawn one as it did then."""
+    if not (fingerprint and (trained := fingerprint.get("image"))):
+        return []
+    if "weights" not in seen or "tokenizer" not in seen:
+        return [Finding("image", "skip", "not everything loaded")]
+    restore = f"copy {files.PROCESSOR[0]} and {files.PROCESSOR[1]} from the run's output."
+    if "image" not in seen:
+        return [Finding("image", "fail", seen["errors"]["image"], f"The processor is lost or broken; {restore}")]
+    found, weights = seen["image"], seen["weights"]
+    changed = list(_changes(found["settings"], trained["settings"]))
+    if found["prompt_tokens"] != trained["prompt_tokens"]:
+        changed.append(f"the prompt has {found['prompt_tokens']:,} tokens, and had {trained['prompt_tokens']:,}")
+    if changed:
+        return [Finding("image", "fail", some(changed), f"The processor is not the one of training; {restore}")]
+    live = {"live": {"trained": trained["trained"], "base": None}, "unquantized": None, "quantized": None}
+    record = fingerprint | live | {"columns": trained["columns"]}
+    gap = compare(found["scores"], record, weights["dtype"], quantized=weights["quantized"], experts=weights["experts"])
+    detail = f"{gap.to_trained:.2g} nats from the trained model after a drawn image; {gap.tolerance:.2g} allowed"
+    if gap.to_trained <= gap.tolerance:
+        return [Finding("image", "pass", detail)]
+    return [Finding("image", "fail", detail, "The tower or the projector is not the one that trained; merge again.")]
+
+
 def _judge_quantization(fingerprint: dict[str, Any], merge: Record, gap: float, update: float) -> Finding:
     trained = f"the {fingerprint['quantization']} model that trained"
     if (merge or {}).get("base_weights") == "quantized":

@@ -13,7 +13,9 @@ import torch
 import transformers
 
 from ...models.precision import fp32_products
+from ...models.vision import Vision
 from ..fingerprint import summary
+from ..fingerprint.image_probe import image_scores
 from ..fingerprint.probe import (
     EXCHANGE,
     as_list,
@@ -160,6 +162,11 @@ def observe(request: dict[str, Any]) -> dict[str, Any]:
     if "weights" in seen and request["probes"]:
         with part("scores"):
             seen["scores"] = pick(score(model, request["probes"]), request["columns"])
+    if "weights" in seen and "tokenizer" in seen and (columns := request.get("image_columns")):
+        with part("image"), fp32_products(model):
+            length, scores = image_scores(model, tokenizer, vision := Vision.load(folder, trust_remote_code=False))
+            settings = json.loads(json.dumps(vision.settings, default=str))
+            seen["image"] = {"settings": settings, "prompt_tokens": length, "scores": pick([scores], columns)}
     if "weights" in seen and "template" in seen and model.can_generate():
         with part("samples"), fp32_products(model):
             seen["samples"] = samples.generate(model, tokenizer, request)

@@ -93,9 +93,13 @@ def _float32(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def outputs(model: Any, ids: list[int], forward: Callable[..., Any] | None = None) -> torch.Tensor:
+def outputs(
+    model: Any, ids: list[int], forward: Callable[..., Any] | None = None, more: dict[str, Any] | None = None
+) -> torch.Tensor:
     tokens = torch.tensor([ids], device=next(model.get_input_embeddings().parameters()).device)
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    for name, value in (more or {}).items():
+        inputs[name] = value.to(tokens.device) if isinstance(value, torch.Tensor) else value
     if model.config.is_encoder_decoder and model.can_generate():
         inputs["decoder_input_ids"] = tokens
     # The class's forward: a trainer wraps the instance's in autocast, and leaves it so.
@@ -108,14 +112,14 @@ def outputs(model: Any, ids: list[int], forward: Callable[..., Any] | None = Non
 
 
 @torch.no_grad()
-def score(model: Any, probes: list[list[int]]) -> list[torch.Tensor]:
+def score(model: Any, probes: list[list[int]], more: dict[str, Any] | None = None) -> list[torch.Tensor]:
     """For each probe, [positions, classes]: log-probabilities of a language model, or a task head's logits."""
     try:
         with _float32(model):
-            return [outputs(model, ids) for ids in probes]
+            return [outputs(model, ids, more=more) for ids in probes]
     except (RuntimeError, ValueError):
         # Out of memory, or a kernel that takes only 16 bits. The tolerance of a 16-bit model allows for this.
-        return [outputs(model, ids) for ids in probes]
+        return [outputs(model, ids, more=more) for ids in probes]
 
 
 def pick(scores: list[torch.Tensor], columns: list[list[list[int]]]) -> list[float]:

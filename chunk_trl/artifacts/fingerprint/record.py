@@ -17,6 +17,7 @@ from torch import nn
 
 from chunk_trl.artifacts.base import SAMPLE, describe_layout, mark
 from chunk_trl.artifacts.fingerprint import provenance, summary, unquantized
+from chunk_trl.artifacts.fingerprint.image_probe import image_scores
 from chunk_trl.artifacts.fingerprint.probe import (
     chat_ids,
     digest,
@@ -36,6 +37,7 @@ from chunk_trl.model_folder.source import loaded_base
 from chunk_trl.models.adapted import active_config, plain_name, unwrapped
 from chunk_trl.models.new_tokens import new_tokens
 from chunk_trl.models.split_weights import full_shape, is_partitioned
+from chunk_trl.models.vision import Vision
 
 TEXTS = [
     "The river rises in the hills and reaches the sea after 240 km. In spring, when the snow melts, it floods.",
@@ -218,6 +220,13 @@ def _probe_with(weights: unquantized.Weights, model: Any, baseline: Baseline) ->
             return {"trained": trained, "base": pick(score(inner, baseline.probes), baseline.columns)}
 
 
+def _probe_image(model: Any, tokenizer: Any, vision: Vision) -> dict[str, Any]:
+    length, scores = image_scores(model, tokenizer, vision)
+    columns = [_columns(scores, len(tokenizer), likeliest=False)]
+    settings = provenance.scrub(vision.settings)
+    return {"settings": settings, "prompt_tokens": length, "columns": columns, "trained": pick([scores], columns)}
+
+
 def record_fingerprint(
     model: Any,
     tokenizer: Any,
@@ -230,6 +239,7 @@ def record_fingerprint(
     datasets: Iterable[str | None] = (),
     revision: str | None = None,
     base_losses: dict[str, float] | None = None,
+    vision: Vision | None = None,
     write: bool = True,
 ) -> None:
     """Probe the trained model and write fingerprint.json; beside an adapter, also the generation config.
@@ -237,7 +247,7 @@ def record_fingerprint(
     Call it once the weights are saved there. An adapter that cannot be merged gets no fingerprint, since no plain model
     could reproduce it. Without a `baseline`, one is taken now, of the base at `revision`. Under ZeRO-3 or FSDP2 every
     process must call this, and only one with `write`. `base_losses` are those of an adapter on its `quantized`
-    base and on the `float` one, on the same rows.
+    base and on the `float` one, on the same rows. With the `vision` that its rows had, it is shown an image too.
     """
     inner, adapter_config, tokenizer = _parts(model, tokenizer)
     folder = Path(output_dir)
@@ -251,6 +261,7 @@ def record_fingerprint(
     quantization, in_shards = _quantization(inner), is_sharded(model)
     with _probing(model):
         scores = _score(model, baseline.probes)
+        image = _probe_image(inner, tokenizer, vision) if vision and not in_shards else None
         floats = quantized = None
         if adapter_config is not None and not in_shards and (quantized := unquantized.describe_quantization(inner)):
             weights = unquantized.float_weights(inner, baseline.revision, baseline.marks)
@@ -297,6 +308,7 @@ def record_fingerprint(
         "checksums": shards.checksums(folder) if adapter_config is None else {},
         "frozen_head": head_is_frozen(inner),
         "layout": baseline.layout,
+        **({"image": image} if image else {}),
     }
     files.write_json(folder / files.FINGERPRINT, record, indent=None)
 

@@ -5,7 +5,7 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, count
@@ -16,7 +16,8 @@ from chunk_trl.artifacts.check.check_model import CheckResult, Sampling, examine
 from chunk_trl.artifacts.check.findings import Finding
 from chunk_trl.artifacts.gguf import convert, divergence, modelfile
 from chunk_trl.artifacts.gguf.divergence import parse_type
-from chunk_trl.artifacts.gguf.findings import Examination
+from chunk_trl.artifacts.gguf.findings import NO_THINKING, Examination
+from chunk_trl.artifacts.gguf.image_check import judge_image
 from chunk_trl.artifacts.gguf.programs import LlamaCpp, find_llama_cpp
 from chunk_trl.artifacts.gguf.reference import Reference, take_reference
 from chunk_trl.artifacts.gguf.server import ServerFault, serving
@@ -38,9 +39,12 @@ class Checked:
     check: CheckResult
     kl_divergence: float | None = None
     top_token_agreement: float | None = None
+    server_flags: Sequence[str] = ()
 
     def to_json(self) -> dict[str, Any]:
-        figures = {name: getattr(self, name) for name in ("type", "kl_divergence", "top_token_agreement")}
+        figures = {
+            name: getattr(self, name) for name in ("type", "kl_divergence", "top_token_agreement", "server_flags")
+        }
         return self.check.to_json() | {"format_version": FORMAT_VERSION, **figures}
 
 
@@ -96,19 +100,29 @@ class Conversion:
         convert.quantize(self.tools, floats, file, type_, convert.corrections(self.reference))
         return check_file(self.tools, file, type_, self.reference, source, limit)
 
-    def make_tower(self, file: Path, language_model: Path) -> bool:
-        """Whether the model has an image or audio encoder, and `file` now holds one that llama.cpp loads."""
+    def make_tower(self, file: Path, language_model: Path, checked: Checked) -> Checked:
+        """Write the model's image or audio encoder to `file`, if it has one that llama.cpp loads.
+
+        A model that was trained on images is no use without it, so there it is a row of the check.
+        """
         if not {"vision_config", "audio_config"} & set(files.read_json(self.folder / files.CONFIG)):
-            return False
+            return checked
+        image, rows = self.reference.image, checked.check.findings
         _progress("Converting the vision tower.")
         try:
             convert.convert(self.tools, self.folder, file, self.float_type, self.name, [], tower=True)
-            with serving(self.tools.server, language_model, file):
-                return True
+            with serving(self.tools.server, language_model, file, image.server_flags if image else ()) as server:
+                if image is None:
+                    return checked
+                options = {"enable_thinking": False} if any(NO_THINKING in row.detail for row in rows) else {}
+                row = judge_image(server, image, self.reference.letter, **options)
         except (RunError, ServerFault) as error:
             file.unlink(missing_ok=True)
-            self.notes.append(f"The GGUF model takes text only, since its tower cannot be exported: {error}")
-            return False
+            if image is None:
+                self.notes.append(f"The GGUF model takes text only, since its tower cannot be exported: {error}")
+                return checked
+            row = Finding("image", "fail", str(error), "This llama.cpp may not know the model's tower; update it.")
+        return replace(checked, check=replace(checked.check, findings=[*rows, row]), server_flags=image.server_flags)
 
     def make_modelfile(self, file: Path, *file_names: str) -> None:
         text, notes = modelfile.write_modelfile(self.reference, *file_names)
@@ -190,10 +204,10 @@ def export_gguf(
             conversion.notes.append(f"The file is F32, since {checked.type} is too coarse for this fine-tune.")
             file.unlink()
             checked = conversion.make("F32", file, in_transformers, sampling.max_new_tokens)
-        moves = {}
+        checked, moves = conversion.make_tower(tower, file, checked) if checked.check.passed else checked, {}
         if checked.check.passed:
             moves = {file: target, scratch / modelfile.NAME: _modelfile_beside(target)}
-            moves |= {tower: _tower_beside(target)} if conversion.make_tower(tower, file) else {}
+            moves |= {tower: _tower_beside(target)} if tower.exists() else {}
             names = (moves[made].name for made in (file, tower) if made in moves)
             conversion.make_modelfile(scratch / modelfile.NAME, *names)
         for made, final in reversed(moves.items()):

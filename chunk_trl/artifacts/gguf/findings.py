@@ -149,9 +149,8 @@ class Examination:
         return Finding("tool call", "warn", f"in {self.type}, the model makes no call where it does in transformers")
 
     def likeliest(self) -> divergence.Likeliest:
-        letter = self.reference.tokenizer("a", add_special_tokens=False)["input_ids"][-1]
         prompts = (probe[: at + 1] for probe in self.reference.probes for at in range(len(probe)))
-        return [self.server.likeliest(prompt, _TOKENS_ASKED, letter) for prompt in prompts]
+        return [self.server.likeliest(prompt, _TOKENS_ASKED, self.reference.letter) for prompt in prompts]
 
     def distribution(self, kl: float, agreement: float) -> Finding:
         allowed = KL_ALLOWED[self.type]

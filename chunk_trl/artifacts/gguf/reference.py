@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 from chunk_trl.artifacts.fingerprint.distance import base_answers
 from chunk_trl.artifacts.fingerprint.probe import TOOL_USE, TOOLS, agent_text, chat_ids, positions, score
 from chunk_trl.artifacts.fingerprint.record import read_fingerprint, take_baseline
+from chunk_trl.artifacts.gguf.image_check import ImageReference, take_image_reference
 from chunk_trl.artifacts.saved import SavedModel
 from chunk_trl.errors import InputError
 from chunk_trl.model_folder import files
@@ -32,10 +33,17 @@ class Reference:
     base: list[dict[int, float]] | None
     """At each position, the base's log-probabilities of a few tokens, its likeliest among them."""
     chat_features: list[str]
-    """Which of "tools", "reasoning" and "system" training had."""
+    """Which of "tools", "reasoning", "system" and "images" training had."""
     new_tokens: list[int]
     call: dict[str, Any] | None
     """The call of the sample tool that the model makes, if training had tools."""
+    image: ImageReference | None = None
+    """Its answer to the check's image, if it was trained on images."""
+
+    @property
+    def letter(self) -> int:
+        """A token that is a whole character."""
+        return self.tokenizer("a", add_special_tokens=False)["input_ids"][-1]
 
     @property
     def printed(self) -> list[int]:
@@ -84,7 +92,9 @@ def take_reference(whole: SavedModel, source: SavedModel, base: str | None = Non
     features = trained.get("chat_features", [])
     call = _sample_call(model, tokenizer, stops) if "tools" in features else None
     new = trained.get("new_tokens", [])
-    return Reference(tokenizer, whole.taught_stops(tokenizer), stops, probes, log_probs, of_base, features, new, call)
+    image = take_image_reference(model, tokenizer, whole.vision()) if "images" in features else None
+    taught = whole.taught_stops(tokenizer)
+    return Reference(tokenizer, taught, stops, probes, log_probs, of_base, features, new, call, image)
 
 
 def _sample_call(model: Any, tokenizer: Any, stops: list[int]) -> dict[str, Any] | None:

@@ -6,7 +6,7 @@ import secrets
 import socket
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +59,18 @@ class Server:
         greedy = {"temperature": 0, "repeat_penalty": 1.0, "max_tokens": limit}
         return self.ask("/v1/chat/completions", request | greedy)["choices"][0]["message"]
 
+    def first_token(
+        self, messages: list[dict[str, Any]], count: int, letter: int, **template_options: Any
+    ) -> tuple[int, dict[int, float]]:
+        """The prompt's length, and the likeliest first tokens of the answer. Unlike `likeliest`, it takes images."""
+        request = {"messages": messages, "chat_template_kwargs": template_options, "temperature": 0, "max_tokens": 1}
+        answer = self.ask(
+            "/v1/chat/completions",
+            request | {"logprobs": True, "top_logprobs": count, "logit_bias": [[letter, _CERTAIN]]},
+        )
+        steps = (answer["choices"][0].get("logprobs") or {}).get("content", [])
+        return answer["usage"]["prompt_tokens"], _log_probs(steps)
+
     def complete(self, prompt: str | list[int], limit: int, **options: Any) -> dict[str, Any]:
         greedy = {"temperature": 0, "repeat_penalty": 1.0, "return_tokens": True}
         return self.ask("/completion", {"prompt": prompt, "n_predict": limit, **greedy, **options})
@@ -76,19 +88,23 @@ class Server:
         The server reports none if it samples part of a character, so it is made to sample `letter`.
         """
         answer = self.complete(prompt, 1, n_probs=count, logit_bias=[[letter, _CERTAIN]])
-        entries = [entry for step in answer.get("completion_probabilities", [])[:1] for entry in step["top_logprobs"]]
-        if not entries or any(entry["logprob"] is None for entry in entries):
-            raise ServerFault("the file's outputs are not numbers")
-        return {entry["id"]: entry["logprob"] for entry in entries}
+        return _log_probs(answer.get("completion_probabilities", []))
+
+
+def _log_probs(steps: list[dict[str, Any]]) -> dict[int, float]:
+    entries = [entry for step in steps[:1] for entry in step["top_logprobs"]]
+    if not entries or any(entry["logprob"] is None for entry in entries):
+        raise ServerFault("the file's outputs are not numbers")
+    return {entry["id"]: entry["logprob"] for entry in entries}
 
 
 @contextmanager
-def serving(program: Path, file: Path, tower: Path | None = None) -> Iterator[Server]:
+def serving(program: Path, file: Path, tower: Path | None = None, flags: Sequence[str] = ()) -> Iterator[Server]:
     with socket.create_server((_HOST, 0)) as free:
         server = Server(free.getsockname()[1], secrets.token_hex(16))
     command = [program, "--model", file, "--host", _HOST, "--port", server.port, "--ctx-size", _CONTEXT]
     command += ["--threads", torch.get_num_threads(), "--parallel", 1, "--jinja", "--no-warmup"]
-    command += ["--mmproj", tower] if tower else []
+    command += ["--mmproj", tower, *flags] if tower else []
     with tempfile.TemporaryFile() as log, running(command, log, {"LLAMA_API_KEY": server.key}) as process:
         deadline = time.monotonic() + _PATIENCE
         while not _ready(server):

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
+from chunk_trl.data.layouts.images import PLACEHOLDER
 from chunk_trl.data.layouts.members import Members, as_text, as_weight, is_empty
 from chunk_trl.data.layouts.tools import read_call
 from chunk_trl.data.readers.json_files import embedded
+from chunk_trl.data.readers.pictures import IMAGE_COLUMN, held_in
 from chunk_trl.data.readers.records import MAX_MESSAGES, BadRow, as_list, fold, quoted
 
 Message = dict[str, Any]
@@ -32,7 +34,10 @@ _PART_NAMES = {
     "reasoning": ("thinking", "reasoning", "reasoning_text"),
     "call": ("tool_use", "tool_call", "function_call", "functioncall"),
     "result": ("tool_result", "tool_response", "function_response", "functionresponse"),
+    "image": ("image", "image_url", "input_image", "inlinedata", "inline_data"),
 }
+ONLY_TEXT = "only text can be trained on here: images need `sft` or `dpo`, and a model that takes them"
+NO_SOUND = "sound and video cannot be trained on"
 _PARTS = {name: kind for kind, names in _PART_NAMES.items() for name in names}
 
 
@@ -50,6 +55,7 @@ class _Content:
     calls: list[Message] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
     marks: set[bool | None] = field(default_factory=set)
+    images: list[Any] = field(default_factory=list)  # for each placeholder so far; None if the row's column has it
 
 
 @dataclass
@@ -59,6 +65,7 @@ class MessageReader:
     roles: Mapping[str, str]
     unused: dict[str, None]
     tools: Any = None  # OpenAI's preference layout keeps them beside the messages
+    takes_images: bool = False
 
     def read(self, value: Any, what: str, mask: Any = None) -> list[Message]:
         """Messages with `role`, a string `content`, and where given `tool_calls`, `reasoning_content` and `weight`.
@@ -99,7 +106,7 @@ class MessageReader:
                 members.take("role")
                 value = members.take(*_CONTENT_KEYS)
         content = self._content(value, what)
-        if content.reasoning or content.calls or content.results:
+        if content.reasoning or content.calls or content.results or content.images:
             raise BadRow(f"{what} should be text, but is {quoted(value)}")
         return content.text
 
@@ -110,8 +117,13 @@ class MessageReader:
         if (role := ROLES.get(self.roles.get(fold(typed_role), fold(typed_role)))) is None:
             fix = f"--role_map {quoted(fold(typed_role))[1:-1]}=user"
             raise BadRow(f"role {quoted(typed_role)} is unknown; map it with {fix}")
-        if media := [key for key in members if MEDIA.fullmatch(key) and members[key]]:
-            raise BadRow(f"{where} has {quoted(media[0])}, and only text can be trained on")
+        beside: list[Any] = []  # as Ollama has images
+        for key in [key for key in members if MEDIA.fullmatch(key) and members[key]]:
+            if not (self.takes_images and IMAGE_COLUMN.fullmatch(key)):
+                raise BadRow(f"{where} has {quoted(key)}, and {ONLY_TEXT if IMAGE_COLUMN.fullmatch(key) else NO_SOUND}")
+            beside += as_list(members.pop(key))
+        if beside and role != "user":
+            raise BadRow(f"{where} has an image, which only the user's messages can have")
         answers = role in ("assistant", "function_call")
         marks, reasoning = members.marks(), members.take(*_REASONING_KEYS) if answers else ""
         calls = None if role == "tool" else members.take("tool_calls", "function_call")
@@ -137,7 +149,11 @@ class MessageReader:
             with Members(item, f"the tool call in {where}", self.unused) as call:
                 content.marks |= call.marks() or {None}
                 listed.append(read_call(call))
+        if beside and PLACEHOLDER not in content.text:
+            content.text = PLACEHOLDER * len(beside) + content.text
         message: Message = {"role": role, "content": content.text}
+        if images := content.images + beside:
+            message["images"] = images
         if calls := listed + content.calls:
             if role != "assistant":
                 raise BadRow(f"{where} has tool calls, which only the assistant can make")
@@ -168,10 +184,15 @@ class MessageReader:
         # Gemini has no "type": the key that holds the part is its type.
         name = fold(part.take("type") or next((key for key in part if key in _PARTS and part[key] is not None), ""))
         if not name:
-            raise BadRow(f"{part.what} should be text, but is {quoted(typed)}; only text can be trained on")
-        if (kind := _PARTS.get(name)) is None:
-            raise BadRow(f"only text can be trained on, and there is a part of type {quoted(name)} in {where}")
-        if kind == "call":
+            raise BadRow(f"{part.what} should be text, but is {quoted(typed)}; give it a type")
+        if (kind := _PARTS.get(name)) is None or (kind == "image" and not self.takes_images):
+            why = ONLY_TEXT if kind else NO_SOUND if re.search("audio|video", name) else "that type is not known"
+            raise BadRow(f"there is a part of type {quoted(name)} in {where}, and {why}")
+        if kind == "image":
+            content.images += [None] * (content.text.count(PLACEHOLDER) - len(content.images)) + [held_in(part)]
+            content.text += PLACEHOLDER
+            part.clear()
+        elif kind == "call":
             content.calls.append(read_call(part))
         elif kind == "result":
             nested = isinstance(part.get(name), dict)
@@ -191,8 +212,8 @@ class MessageReader:
         results = []
         if isinstance(value, list) and value and all(map(_is_part, value)):
             content = self._content(value, where)
-            if content.calls or content.reasoning:
-                raise BadRow(f"{where} is a tool's result, which cannot hold reasoning or a call")
+            if content.calls or content.reasoning or content.images:
+                raise BadRow(f"{where} is a tool's result, which cannot hold reasoning, a call or an image")
             results, value = content.results, content.text
         elif isinstance(value, dict | list):
             value = json.dumps(value, ensure_ascii=False, default=str)

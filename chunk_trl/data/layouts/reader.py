@@ -10,6 +10,7 @@ from chunk_trl.data.layouts.columns import ANSWERS, COLUMNS, FORMATS, Layout, Ro
 from chunk_trl.data.layouts.members import Renaming, as_weight, is_empty, parse_map, unused_note
 from chunk_trl.data.layouts.messages import ROLES, MessageReader
 from chunk_trl.data.layouts.samples import NOT_TO_BE_LEARNED, Builder, Chat, Sample, answers_of, identity
+from chunk_trl.data.readers.pictures import IMAGE_COLUMN
 from chunk_trl.data.readers.records import BadRow, Broken, Drop, Reading, Record, fold, quoted, take_head
 from chunk_trl.data.sources.locate import Part, listed
 from chunk_trl.data.tokenize.options import read_options
@@ -54,16 +55,20 @@ class Dropped:
 
 
 class SampleReader:
-    def __init__(self, args: "DataArguments", kind: RowKind = ANSWERS, *, text_column: str = "text") -> None:
+    def __init__(
+        self, args: "DataArguments", kind: RowKind = ANSWERS, *, text_column: str = "text", images: bool = False
+    ) -> None:
         if args.dataset_format not in ("auto", *FORMATS):
             raise InputError(f"--dataset_format {args.dataset_format}: choose from auto, {', '.join(FORMATS)}.")
         self.kind, self.forced = kind, kind.format or args.dataset_format
-        renames = parse_map(args.column_map, "--column_map", COLUMNS | {"unused"})
+        renames = parse_map(args.column_map, "--column_map", COLUMNS | {"image", "images", "unused"})
         self.columns = Renaming(renames | ({} if text_column == "text" else {fold(text_column): "text"}), COLUMNS)
         self._mapped = {column for column, target in renames.items() if target != "unused"}
         self.roles = parse_map(args.role_map, "--role_map", ROLES)
         wanted = COLUMNS.union(self.columns.renames)
-        self.reading = Reading(wanted, args.dataset_encoding, text_column, corpus=kind.corpus, marks=_MAY_JUDGE)
+        self.reading = Reading(
+            wanted, args.dataset_encoding, text_column, corpus=kind.corpus, marks=_MAY_JUDGE, images=images
+        )
         self.streams = False  # whether the rows are read while training runs
         self.formats: dict[str, None] = {}
         self.unused_keys: dict[str, None] = {}
@@ -160,8 +165,10 @@ class SampleReader:
             layout = own
         self.formats[layout.name] = None
         keys: dict[str, None] = {}
-        builder = Builder(layout, row, record.from_table, MessageReader(self.roles, keys), self.options)
-        self.columns.leave(row, builder.columns.values())
+        messages = MessageReader(self.roles, keys, takes_images=self.reading.images)
+        builder = Builder(layout, row, record.from_table, messages, self.options, record.folder)
+        of_images = [name for name in row if self.reading.images and IMAGE_COLUMN.fullmatch(name)]
+        self.columns.leave(row, [*builder.columns.values(), *of_images])
         sample = builder.build(self.kind)
         self.columns.leave(row, builder.used)  # A layout has columns that not each of its forms can use.
         if not self.kind.verdicts:

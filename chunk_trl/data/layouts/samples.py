@@ -4,14 +4,17 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from chunk_trl.data.layouts.columns import LOSS_MASKS, VERDICTS, Layout, RowKind
+from chunk_trl.data.layouts.images import ANY_PLACEHOLDER, PLACEHOLDER, image_columns, listed_in, place_images
 from chunk_trl.data.layouts.members import as_text, as_weight, is_empty, plain
-from chunk_trl.data.layouts.messages import MEDIA, Message, MessageReader, is_chat
+from chunk_trl.data.layouts.messages import MEDIA, NO_SOUND, ONLY_TEXT, Message, MessageReader, is_chat
 from chunk_trl.data.layouts.tools import has_arrow_nulls, number_calls, read_tools
 from chunk_trl.data.readers.columnar import without_nulls
 from chunk_trl.data.readers.json_files import embedded
+from chunk_trl.data.readers.pictures import IMAGE_COLUMN, Picture
 from chunk_trl.data.readers.records import BadRow, Drop, digest, quoted, utf8
 from chunk_trl.data.tokenize.options import read_options
 from chunk_trl.data.tokenize.vocabulary import shared_length
@@ -22,7 +25,6 @@ EQUAL_ANSWERS = "equal answers"
 NOT_TO_BE_LEARNED = "marked as not to be learned"
 _EXCHANGE = ("user", "assistant")
 _LAST_WORD = re.compile(r"\S*\s*")
-_PLACEHOLDER = re.compile(r"<\|?(start_of_)?(image|video|audio|vision)(_\w+|\d*)\|?>|<img>|\[IMG\]")
 
 
 @dataclass(frozen=True)
@@ -75,9 +77,13 @@ def answers_of(sample: Sample) -> tuple[Chat | Raw | Tokens, ...]:
     return (sample.answer if isinstance(sample, Judged) else sample,)
 
 
+def _content(value: Any) -> Any:
+    return value.digest if isinstance(value, Picture) else vars(value)
+
+
 def identity(sample: Sample) -> int:
     """A 64-bit hash of what the sample says. Raises `BadRow` if it is not text that a tokenizer can take."""
-    text = utf8(json.dumps(sample, default=vars, ensure_ascii=False))
+    text = utf8(json.dumps(sample, default=_content, ensure_ascii=False))
     if isinstance(sample, Judged):  # by its prompt alone, so that the answers to one prompt are held out together
         answer = sample.answer
         text = json.dumps(answer.prompt if isinstance(answer, Raw) else answer.messages[: answer.answers[0]]).encode()
@@ -88,13 +94,20 @@ class Builder:
     """Makes the sample of a row whose columns have folded names. `used` gathers the columns that went into it."""
 
     def __init__(
-        self, layout: Layout, row: Mapping[str, Any], from_table: bool, reader: MessageReader, options: dict[str, Any]
+        self,
+        layout: Layout,
+        row: Mapping[str, Any],
+        from_table: bool,
+        reader: MessageReader,
+        options: dict[str, Any],
+        folder: Path = Path(),
     ) -> None:
         if has_arrow_nulls(row):
             row = {column: without_nulls(value) for column, value in row.items()}
         self.format, self.columns, self.row, self.from_table = layout.format, layout.parts(row), row, from_table
         self.layout, self.reader, self.options = layout, reader, options
         self.used = {column for column in self.columns.values() if is_empty(row[column])}
+        self.folder, self.image_columns = folder, image_columns(row) if reader.takes_images else []
 
     def build(self, kind: RowKind) -> Sample:
         """Raises `BadRow` or `Drop`."""
@@ -105,9 +118,14 @@ class Builder:
             sample = Judged(_last_answer(sample), desirable)
         # A column of images may not have been decoded, and then holds None.
         media = [column for column in self.row if MEDIA.fullmatch(column) and self.row[column] not in ([], "")]
-        if media and not kind.corpus and (found := _PLACEHOLDER.search(json.dumps(sample, default=vars))):
+        if self.reader.takes_images:
+            self.used.update(name for name in self.row if IMAGE_COLUMN.fullmatch(name) and is_empty(self.row[name]))
+            media = [column for column in media if not IMAGE_COLUMN.fullmatch(column)]
+        found = ANY_PLACEHOLDER.findall(json.dumps(sample, default=_content)) if media and not kind.corpus else []
+        if found := [each for each in found if not (self.reader.takes_images and each == PLACEHOLDER)]:
+            why = ONLY_TEXT if IMAGE_COLUMN.fullmatch(media[0]) else NO_SOUND
             raise BadRow(
-                f'{found[0]} stands for something in the column "{media[0]}", and only text can be trained on. '
+                f'{found[0]} stands for something in the column "{media[0]}", and {why}. '
                 f"To train on it as it is, add --column_map {media[0]}=unused"
             )
         return sample
@@ -145,12 +163,14 @@ class Builder:
         if format == "text":
             if not self.text("text").strip():
                 raise Drop("empty text")
+            if self.image_columns:  # a caption
+                return self.chat([{"role": "user", "content": ""}], self.answer("text"))
             return Raw("", self.text("text"))
         if format == "preference":
             return self.pair(kind)
         if "chat" in self.columns:
             return self.chat([], self.messages("chat", embedded(self.value("mask") or [], '"loss_mask"')))
-        if format == "prompt_completion" and not self.holds_chat("prompt") and not self.holds_chat("answer"):
+        if format == "prompt_completion" and self.is_raw("prompt", "answer"):
             return _raw(self.text("prompt"), self.text("answer"))
         if self.holds_chat("prompt"):
             return self.chat(self.messages("prompt"), self.answer("answer"))
@@ -180,6 +200,10 @@ class Builder:
             return isinstance(value, str) and value.startswith(("[", "{")) and is_chat(embedded(value, part))
         except BadRow:
             return False
+
+    def is_raw(self, *parts: str) -> bool:
+        """Only a chat template knows where an image goes."""
+        return not (self.image_columns or any(map(self.holds_chat, parts)))
 
     def answer(self, part: str) -> list[Message]:
         return self.messages(part) if self.holds_chat(part) else [{"role": "assistant", "content": self.text(part)}]
@@ -220,6 +244,14 @@ class Builder:
             raise Drop("no answer")
         if not all(messages[at]["content"].strip() or "tool_calls" in messages[at] for at in answers):
             raise Drop(EMPTY_ANSWER)
+        try:
+            place_images(messages, listed_in(self.row, self.image_columns), self.folder)
+        except BadRow as problem:
+            unused = "".join(
+                f". To train on the text alone, add --column_map {name}=unused" for name in self.image_columns[:1]
+            )
+            raise BadRow(f"{problem}{unused * (PLACEHOLDER not in str(prompt + rest))}") from None
+        self.used.update(self.image_columns)
         if not any(message["content"].strip() for message in messages[: answers[0]]):
             raise Drop(EMPTY_PROMPT)
         number_calls(messages, self.reader.unused)
@@ -233,7 +265,7 @@ class Builder:
         sides = ("chosen", "rejected")
         column = self.columns.get("prompt", "prompt")
         answers: list[Chat | Raw]
-        if column == "prompt" and not any(self.holds_chat(part) for part in ("prompt", *sides)):
+        if column == "prompt" and self.is_raw("prompt", *sides):
             prompt, texts = self.text("prompt"), [self.text(side) for side in sides]
             if "prompt" not in self.columns and all(texts):
                 if texts[0] == texts[1]:

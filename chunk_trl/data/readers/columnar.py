@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
+from datasets import Dataset
+
+from chunk_trl.data.readers.pictures import IMAGE_COLUMN
 from chunk_trl.data.readers.records import MAX_RECORD_CHARS, TOO_DEEP, TOO_LONG, Broken, Reading, Record, fold, too_deep
 from chunk_trl.errors import InputError
 
-_DATASET_BATCH = 64
+_DATASET_BATCH, _PARQUET_BATCH, _BATCH_WITH_IMAGES = 64, 256, 8
 
 
 def read_parquet(stream: IO[bytes], name: str, reading: Reading) -> Iterator[Record | Broken]:
@@ -15,7 +18,8 @@ def read_parquet(stream: IO[bytes], name: str, reading: Reading) -> Iterator[Rec
     try:
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         columns = file.schema_arrow.names
-        batches = file.iter_batches(256, columns=_wanted(columns, reading), use_threads=False)
+        size = _BATCH_WITH_IMAGES if reading.images else _PARQUET_BATCH
+        batches = file.iter_batches(size, columns=_wanted(columns, reading), use_threads=False)
         yield from _records((row for batch in batches for row in batch.to_pylist()), columns, name)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise InputError(f"{name} is not a readable Parquet file ({error}); it may have been cut short.") from error
@@ -25,19 +29,25 @@ def read_dataset(dataset: Any, name: str, reading: Reading) -> Iterator[Record |
     columns = dataset.column_names or []  # A stream may not know its columns.
     if columns:
         dataset = dataset.select_columns(_wanted(columns, reading))
-    yield from _records(every_row(dataset), columns, name)
+    rows = every_row(dataset, _BATCH_WITH_IMAGES if reading.images else _DATASET_BATCH)
+    if reading.images and isinstance(dataset, Dataset) and "Image(" in repr(dataset.features):
+        # Undecoded, so that a broken file is a broken row. A stream's files may lie where only `datasets` can reach.
+        rows = (row for batch in dataset.with_format("arrow").iter(_BATCH_WITH_IMAGES) for row in batch.to_pylist())
+    yield from _records(rows, columns, name)
 
 
-def every_row(dataset: Any) -> Iterator[dict[str, Any]]:
+def every_row(dataset: Any, batch_size: int = _DATASET_BATCH) -> Iterator[dict[str, Any]]:
     """Plain iteration over a stream, inside a DataLoader's worker, would give only that worker's shards."""
-    for batch in dataset.with_format(None).iter(_DATASET_BATCH):
+    for batch in dataset.with_format(None).iter(batch_size):
         yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
 
 
 def _wanted(columns: list[str], reading: Reading) -> list[str]:
     """Unused columns are not decoded: they may hold images, or values that Python cannot represent."""
-    wanted = [column for column in columns if reading.every_column or fold(column) in reading.columns | reading.marks]
-    return wanted or columns[:1]
+    names = reading.columns | reading.marks
+    if reading.images:
+        names |= set(filter(IMAGE_COLUMN.fullmatch, map(fold, columns)))
+    return [column for column in columns if reading.every_column or fold(column) in names] or columns[:1]
 
 
 def _records(rows: Iterable[dict[str, Any]], columns: list[str], name: str) -> Iterator[Record | Broken]:
@@ -53,6 +63,8 @@ def _records(rows: Iterable[dict[str, Any]], columns: list[str], name: str) -> I
 
 
 def _size(value: Any) -> int:
+    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:  # an image, whose limit is in pixels
+        return 1
     if isinstance(value, dict | list):
         return sum(map(_size, value.values() if isinstance(value, dict) else value))
     return len(value) if isinstance(value, str | bytes) else 1

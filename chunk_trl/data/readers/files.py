@@ -5,6 +5,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, TextIO
 
@@ -18,6 +19,7 @@ from chunk_trl.data.readers.records import (
     Reading,
     Record,
     decoded,
+    fold,
     numbered_lines,
 )
 from chunk_trl.data.readers.tables import read_table
@@ -43,6 +45,7 @@ _OTHER_FILES = {
     b"\xfd7zXZ": "is compressed with xz; unpack it, or use gzip",
     b"version https://git-lfs": "is a Git LFS pointer, not the data; fetch it with `git lfs pull`",
 }
+_OF_AN_IMAGE_FOLDER = {"file_name": "image", "file_names": "images"}  # the columns of `datasets`' metadata files
 PIECE_CHARS = 4096
 _MOST_WHITE_SPACE = 100_000
 
@@ -53,11 +56,21 @@ def kind_by_name(path: Path, kinds: dict[str, str] = KINDS) -> str | None:
 
 def read_file(path: Path, reading: Reading) -> Iterator[Record | Broken]:
     name, kind = str(path), kind_by_name(path)
+    if is_index := reading.images and path.name.lower().startswith("metadata."):
+        reading = replace(reading, marks=reading.marks | _OF_AN_IMAGE_FOLDER.keys())
     with open_text(path, reading) as text:
         if kind == "parquet" or _magic(text.buffer).startswith(b"PAR1"):
-            yield from read_parquet(text.buffer, name, reading)
+            records = read_parquet(text.buffer, name, reading)
         else:
-            yield from _read_text(text, name, kind, reading)
+            records = _read_text(text, name, kind, reading)
+        for record in records:
+            if reading.images and isinstance(record, Record):
+                record = replace(record, folder=path.parent, fields=_as_images(record) if is_index else record.fields)
+            yield record
+
+
+def _as_images(record: Record) -> dict[str, Any]:
+    return {_OF_AN_IMAGE_FOLDER.get(fold(name), name): value for name, value in record.fields.items()}
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import islice
+from pathlib import Path
 from typing import IO, Any, TextIO
 
 from chunk_trl.errors import InputError
@@ -45,6 +46,8 @@ class Record:
     from_table: bool = False
     # A long text comes in several records.
     continues: bool = False
+    # What the paths of its images are relative to.
+    folder: Path = Path()
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +67,7 @@ class Reading:
     corpus: bool = False  # for pretraining: a text file is one text, not a row a line
     marks: frozenset[str] = frozenset()  # more columns to decode, whose names are too common to find a header by
     every_column: bool = False  # is decoded, as for rewards, which may read any
+    images: bool = False  # the model takes them, so their columns are read too
     endings: tuple[str, ...] = ()  # of files that a task reads by itself
     renames: Mapping[str, str] = field(default_factory=dict)
     found: list[str] = field(default_factory=list)  # every file and split in the places that were opened

@@ -16,6 +16,7 @@ from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 from chunk_trl.data.readers.columnar import read_dataset
 from chunk_trl.data.readers.files import CORPUS_KINDS, KINDS, kind_by_name, read_file
+from chunk_trl.data.readers.pictures import FORMATS
 from chunk_trl.data.readers.records import Broken, Reading, Record
 from chunk_trl.errors import InputError
 
@@ -143,6 +144,7 @@ def _may_be_data(file: Path) -> bool:
 
 
 def _note_left_out(found: list[Path], read: list[Path], reading: Reading) -> None:
+    found = [file for file in found if not (reading.images and file.suffix.lower() in FORMATS)]
     # What looks most like data comes first, since a long list is cut.
     if left := sorted(set(found) - set(read), key=lambda file: (kind_by_name(file) in (None, "text"), file)):
         reading.notes.append(f"Not read: {listed([str(file) for file in left], 10)}.")

@@ -7,10 +7,12 @@ from typing import Any
 
 from chunk_trl.data.layouts.samples import EMPTY_ANSWER, EMPTY_PROMPT, EQUAL_ANSWERS, Chat, Pair, Raw, Sample, Tokens
 from chunk_trl.data.readers.records import BadRow, Drop
+from chunk_trl.data.tokenize.images import RowImages
 from chunk_trl.data.tokenize.remarks import Remark
 from chunk_trl.data.tokenize.templates import Templates
 from chunk_trl.data.tokenize.turns import Conversation, Transcript
 from chunk_trl.data.tokenize.vocabulary import Vocabulary, shared_length
+from chunk_trl.models.vision import Vision
 
 IGNORED = -100
 BEYOND_MAX_LENGTH = "no answer token within max_length"
@@ -20,7 +22,7 @@ BEYOND_MAX_LENGTH = "no answer token within max_length"
 class Encoded:
     """What one row became. `length` is its longest sequence before any cut."""
 
-    sequences: list[dict[str, list[int]]] = field(default_factory=list)
+    sequences: list[dict[str, list[Any]]] = field(default_factory=list)
     length: int = 0
     tokens: int = 0
     supervised_tokens: int = 0
@@ -33,8 +35,8 @@ class Encoder:
 
     columns: tuple[str, ...]
 
-    def __init__(self, tokenizer: Any, max_length: int | None) -> None:
-        self.vocabulary, self.max_length = Vocabulary(tokenizer), max_length
+    def __init__(self, tokenizer: Any, max_length: int | None, vision: Vision | None = None) -> None:
+        self.vocabulary, self.max_length, self.vision = Vocabulary(tokenizer), max_length, vision
         self.too_long: str | None = None  # if set, a row beyond `max_length` is dropped for this reason, and not cut
 
     def __call__(self, sample: Sample) -> Encoded:
@@ -83,17 +85,26 @@ class Encoder:
 class SFTEncoder(Encoder):
     columns = ("input_ids", "labels")
 
-    def __init__(self, tokenizer: Any, max_length: int | None, *, answers_only: bool, keep_end: bool) -> None:
-        super().__init__(tokenizer, max_length)
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: int | None,
+        vision: Vision | None = None,
+        *,
+        answers_only: bool,
+        keep_end: bool,
+    ) -> None:
+        super().__init__(tokenizer, max_length, vision)
         self.answers_only, self.keep_end = answers_only, keep_end
         self._tail: dict[tuple[str, str], list[int]] = {}
 
     def __call__(self, sample: Sample) -> Encoded:
-        encoded = Encoded()
+        encoded, images = Encoded(), RowImages(self.vision, sample)
         if isinstance(sample, Chat):
             conversation = Conversation(sample, self.templates.for_chat(sample), encoded.remarks)
             transcripts = conversation.transcripts(None if self.keep_end else self.max_length)
-            sequences = [self._transcript(transcript) for transcript in transcripts]
+            images.require_all_in(transcripts[-1].text)
+            sequences = [self._transcript(transcript, images) for transcript in transcripts]
             encoded.stops.update(stop for transcript in transcripts for _, _, stop in transcript.answers)
         elif isinstance(sample, Raw):
             ids, start = self.raw(sample, encoded)
@@ -109,17 +120,17 @@ class SFTEncoder(Encoder):
 
         self._require_whole(max(len(sequence.input_ids) for sequence in sequences))
         for sequence in sequences:
-            self._add(sequence, encoded)
+            self._add(sequence, images, encoded)
         if not encoded.sequences:
             raise Drop(BEYOND_MAX_LENGTH, encoded.length, min(sequence.learn.index(True, 1) for sequence in sequences))
         return encoded
 
-    def _transcript(self, transcript: Transcript) -> Tokens:
+    def _transcript(self, transcript: Transcript, images: RowImages) -> Tokens:
         ids: list[int] = []
         learn: list[bool] = []
         text, position, last_stop = transcript.text, 0, ""
         for start, end, stop in transcript.answers:
-            prompt, answer = self.exchange(last_stop, text[position:start], text[start:end], stop)
+            prompt, answer = self.exchange(last_stop, images.expand(text, position, start), text[start:end], stop)
             ids += chain(prompt, answer)
             learn += chain(repeat(False, len(prompt)), repeat(True, len(answer)))
             position, last_stop = end, stop
@@ -129,20 +140,21 @@ class SFTEncoder(Encoder):
         tail = self._tail[after_last]
         return Tokens(ids + tail, learn + [False] * len(tail))
 
-    def _add(self, sequence: Tokens, encoded: Encoded) -> None:
+    def _add(self, sequence: Tokens, images: RowImages, encoded: Encoded) -> None:
         ids, learn, limit = sequence.input_ids, sequence.learn, self.max_length
         encoded.length = max(encoded.length, len(ids))
         if limit is not None and len(ids) > limit:
             if self.keep_end or any(learn[limit:]):  # Losing only the newline after the stop token is no loss.
                 encoded.remarks.add(Remark.TRUNCATED)
-            kept = slice(-limit, None) if self.keep_end else slice(limit)
+            start = len(ids) - limit if self.keep_end else 0
+            kept = slice(start, images.keep_whole(ids, start, start + limit))
             ids, learn = ids[kept], learn[kept]
-        labels = ids
+        labels = images.masked(ids, IGNORED)
         if self.answers_only:
             labels = [id_ if learned else IGNORED for id_, learned in zip(ids, learn, strict=True)]
         # Nothing predicts the first token, so a label there alone gives no loss.
         if any(label != IGNORED for label in labels[1:]):
-            encoded.sequences.append({"input_ids": ids, "labels": labels})
+            encoded.sequences.append({"input_ids": ids, "labels": labels, **images.columns(ids)})
             encoded.tokens += len(ids)
             encoded.supervised_tokens += len(labels) - labels.count(IGNORED)
 
@@ -152,9 +164,9 @@ class PairEncoder(Encoder):
 
     def __call__(self, sample: Sample) -> Encoded:
         assert isinstance(sample, Pair)
-        encoded = Encoded()
+        encoded, images = Encoded(), RowImages(self.vision, sample.chosen)
         (first, first_start), (second, second_start) = (
-            self.raw(side, encoded) if isinstance(side, Raw) else self._chat(side, encoded)
+            self.raw(side, encoded) if isinstance(side, Raw) else self._chat(side, encoded, images)
             for side in (sample.chosen, sample.rejected)
         )
         # A raw prompt's last token may merge with one answer only. It then opens both, so that neither loses it.
@@ -180,12 +192,14 @@ class PairEncoder(Encoder):
             if chosen == rejected:
                 raise Drop("equal answers within max_length")
             encoded.remarks.add(Remark.TRUNCATED)
-        encoded.sequences.append({"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected})
+        encoded.sequences.append(
+            {"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected, **images.columns(prompt)}
+        )
         encoded.supervised_tokens = len(chosen) + len(rejected)
         encoded.tokens = start + encoded.supervised_tokens
         return encoded
 
-    def _chat(self, side: Chat, encoded: Encoded) -> tuple[list[int], int]:
+    def _chat(self, side: Chat, encoded: Encoded, images: RowImages | None = None) -> tuple[list[int], int]:
         conversation = Conversation(side, self.templates.for_chat(side), encoded.remarks)
         *earlier, last = conversation.whole_turns(side.answers).values()
         prompt = conversation.prompt(side.answers[0]) if earlier else last.prompt
@@ -193,6 +207,10 @@ class PairEncoder(Encoder):
             last.prompt.startswith(prompt) and turn.answer.removesuffix(turn.stop) in last.prompt for turn in earlier
         ):
             raise BadRow("this answer has several turns, and the chat template rewrites earlier turns; keep one")
-        prompt_ids, answer_ids = self.exchange("", prompt, last.prompt[len(prompt) :] + last.answer, last.stop)
+        answer = last.prompt[len(prompt) :] + last.answer
+        if images:
+            images.require_all_in(prompt)
+            prompt = images.expand(prompt)
+        prompt_ids, answer_ids = self.exchange("", prompt, answer, last.stop)
         encoded.stops.add(last.stop)
         return prompt_ids + answer_ids, len(prompt_ids)

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from chunk_trl.data.layouts.images import with_parts
 from chunk_trl.data.layouts.messages import Message
 from chunk_trl.data.readers.records import BadRow, quoted
 from chunk_trl.data.tokenize.extensions import Source
@@ -46,6 +47,8 @@ class Template:
         self.reasoning_key = _REASONING_KEYS[0]
         # Templates disagree on the form of a call: arguments as an object or as JSON, with or without `content`.
         self.arguments_as_json = self.calls_without_content = False
+        self.wants_parts = False  # some multimodal models' templates read a message only as a list of typed parts
+        self.wants_parts = _USER["content"] not in self._try([_USER, _ANSWER])
         try:
             exchange = self.render([_USER, _ANSWER])
         except BadRow as error:
@@ -79,6 +82,10 @@ class Template:
         self, messages: list[Message], tools: Any = None, *, prompt: bool = False, options: dict[str, Any] | None = None
     ) -> str:
         messages = [self._call_form(message) if "tool_calls" in message else message for message in messages]
+        messages = [
+            with_parts(each) if "images" in each or (self.wants_parts and "content" in each) else each
+            for each in messages
+        ]
         if self.reasoning_key != "reasoning_content":
             renamed = {"reasoning_content": self.reasoning_key}
             messages = [{renamed.get(key, key): value for key, value in message.items()} for message in messages]

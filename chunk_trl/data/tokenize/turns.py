@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from chunk_trl.data.layouts.images import words_of
 from chunk_trl.data.layouts.messages import Message
 from chunk_trl.data.layouts.samples import Chat
 from chunk_trl.data.layouts.tools import in_order_of_calls
@@ -70,7 +71,7 @@ def parts_of(messages: list[Message], tools: list[dict[str, Any]]) -> Iterator[P
         where = f"message {at + 1}"
         if "reasoning_content" in message:
             yield Part(at, f"the reasoning of {where}", message["reasoning_content"], is_reasoning=True)
-        yield Part(at, f"the text of {where} ({_ROLES[message['role']]})", message["content"])
+        yield Part(at, f"the text of {where} ({_ROLES[message['role']]})", words_of(message))
         for number, call in enumerate(message.get("tool_calls", ()), 1):
             yield Part(at, f"tool call {number} of {where}", call["function"]["name"])
             for text in _texts(call["function"]["arguments"]):
@@ -103,6 +104,7 @@ def twin_of(messages: list[Message], tools: list[dict[str, Any]]) -> tuple[list[
     twins, names = [], {}
     for message in messages:
         twin = message | {key: next(marks) for key in ("reasoning_content", "content") if message.get(key, "").strip()}
+        twin.pop("images", None)
         if "tool_calls" in message:
             names = {call["id"]: next(marks) for call in message["tool_calls"]}
             twin["tool_calls"] = [
@@ -147,7 +149,7 @@ class Conversation:
             for stop in (self.template.ending.token, vocabulary.eos):
                 if message["role"] == "assistant" and content.rstrip().endswith(stop):
                     content = content.rstrip().removesuffix(stop)
-            if vocabulary.special.search(content):
+            if vocabulary.special.search(words_of(message | {"content": content})):
                 self.remarks.add(Remark.SPECIAL_TOKEN)
         reasons = message["role"] == "assistant" and self.template.takes_reasoning
         if reasons and "reasoning_content" not in message and (thinking := INLINE_REASONING.match(content)):

@@ -14,7 +14,16 @@ from filelock import FileLock, Timeout
 
 from chunk_trl.errors import InputError
 from chunk_trl.launch.flags import Flags
-from chunk_trl.launch.output.inputs import BASE, DATA, Input, checksums_of, find_inputs, require_inputs_survive
+from chunk_trl.launch.output.inputs import (
+    BASE,
+    DATA,
+    IMAGES,
+    Input,
+    checksums_of,
+    find_inputs,
+    images_as_input,
+    require_inputs_survive,
+)
 from chunk_trl.model_folder.files import CARD, LICENCES, MODEL, REPORT, RUN_RECORD, run_files
 from chunk_trl.trainers.checkpoints.files import (
     discard,
@@ -54,6 +63,9 @@ class OutputFolder:
                 given[name] = os.path.realpath(given[name])
         self._settings: dict[str, Any] = json.loads(json.dumps(given, default=str))
         self._inputs = find_inputs(flags)
+        # Which images the rows name is known only once they are read, so until then the last run's list stands in.
+        self._images: list[str] = read_json(self.path / RUN_RECORD).get("images", [])
+        self._inputs += images_as_input(self._images)
         self._anyway = getattr(flags.training, "resume_anyway", False)
         self._trained_on: dict[str, str] | None = None
         self._replaces_card = False
@@ -92,6 +104,14 @@ class OutputFolder:
         if not self._owns(checkpoint):
             self._require_free()
         return Start(checkpoint, notes=self._compare_inputs(checkpoint))
+
+    def add_images(self, files: list[str]) -> None:
+        """The images that this run's rows name, once they have been read."""
+        if files != self._images:
+            self._inputs = [each for each in self._inputs if each.role != IMAGES] + images_as_input(files)
+            self._images = files
+            self._checksums.pop(IMAGES, None)
+            self._checksums.update(checksums_of(images_as_input(files)))
 
     def lock(self) -> None:
         """Keep out a second run, which would find the folder as empty as this one did."""
@@ -144,7 +164,7 @@ class OutputFolder:
     def record(self, finished: bool, pushed: bool = False) -> None:
         shutil.rmtree(self.path / _STAGING, ignore_errors=True)  # left by a run that was killed while saving
         record = {"format_version": FORMAT_VERSION, "flags": self._settings, "finished": finished, "pushed": pushed}
-        record["inputs"] = self._trained_on
+        record |= {"inputs": self._trained_on} | ({"images": self._images} if self._images else {})
         draft = self.path / f"{RUN_RECORD}.new"
         draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
         draft.replace(self.path / RUN_RECORD)

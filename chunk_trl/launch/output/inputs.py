@@ -16,7 +16,7 @@ from chunk_trl.model_folder.files import ADAPTER_CONFIG, MODEL, companions_in, c
 from chunk_trl.model_folder.source import Base, loaded_base
 from chunk_trl.trainers.checkpoints.files import list_checkpoints, read_json
 
-BASE, DATA = "the adapter's base", "the training data"
+BASE, DATA, IMAGES = "the adapter's base", "the training data", "the images"
 _OTHER_DATA = {"eval_dataset_name": "the held-out data", "predict_dataset_name": "the data to predict"}
 _LENDERS = {"tokenizer_name_or_path": "the tokenizer", "chat_template_path": "the chat template"}
 
@@ -53,6 +53,10 @@ def find_inputs(flags: Flags) -> list[Input]:
     for number, name in enumerate(filter(None, names)):
         found.append(_data(DATA + f", part {number + 1}" * bool(number), name, output))
     return found + [_data(role, given[flag], output) for flag, role in _OTHER_DATA.items() if given.get(flag)]
+
+
+def images_as_input(files: list[str]) -> list[Input]:
+    return [Input(IMAGES, f"{len(files):,} files", None, tuple(map(Path, files)))] if files else []
 
 
 def checksums_of(inputs: list[Input]) -> dict[str, str]:

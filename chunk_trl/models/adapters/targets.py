@@ -1,7 +1,7 @@
 """Which layers a new adapter goes on, and how much of the language model it can then change.
 
 By default that is every linear layer and a mixture's experts, which transformers fuses into one 3D weight for each
-projection, and never a tower or a router."""
+projection, and never a router, or a tower that rests."""
 
 import copy
 import math
@@ -18,7 +18,7 @@ from chunk_trl.errors import InputError
 from chunk_trl.models.adapted import active_config, unwrapped
 from chunk_trl.models.adapters import internals
 from chunk_trl.models.split_weights import full_shape
-from chunk_trl.models.towers import lies_in, towers
+from chunk_trl.models.towers import lies_in, resting_towers, towers
 
 ALL_LINEAR = "all-linear"
 _UNASKED_DROPOUT = 0.05  # TRL's default; the banner says that it is off
@@ -27,11 +27,12 @@ _NOT_ON_EXPERTS = ("use_dora", "lora_bias", "fan_in_fan_out", "velora_config", "
 _TASK_HEADS = {"TOKEN_CLS": ("classifier", "score"), "QUESTION_ANS": ("qa_outputs",)}
 
 
-def aim_adapter(config: Any, model: Any, *, text_only: bool = True) -> Any:
+def aim_adapter(config: Any, model: Any, train_towers: str = "none") -> Any:
     """A copy of a PEFT config that fits `model`, which may be on the meta device. Call it before `get_peft_model`."""
     if not hasattr(config, "target_modules"):
         return config
     config = copy.deepcopy(config)
+    config.train_towers = train_towers  # no field, so it is not saved; CURLoRA reads it when it chooses its layers
     defaults = getattr(PEFT_TYPE_TO_TUNER_MAPPING.get(config.peft_type), "target_module_mapping", {})
     has_targets = config.target_modules is not None or getattr(config, "target_parameters", None)
     # PEFT's default for LoRA is mostly q_proj and v_proj, a tenth of the layers' weights. Other methods keep theirs.
@@ -39,7 +40,7 @@ def aim_adapter(config: Any, model: Any, *, text_only: bool = True) -> Any:
         _target_language_model(config, model)
         config.has_default_targets = True  # so a resume may keep those that its checkpoint trained
     if hasattr(config, "exclude_modules"):
-        left_out = towers(model) if text_only else []
+        left_out = _resting(config, model)
         _require_target_outside(config, model, left_out)
         if config.target_modules == ALL_LINEAR:  # these answer with more than a product, which no adapter can extend
             left_out += [name for name, layer in model.named_modules() if _is_linear_router(layer)]
@@ -55,9 +56,13 @@ def aim_adapter(config: Any, model: Any, *, text_only: bool = True) -> Any:
     return config
 
 
+def _resting(config: Any, model: nn.Module) -> list[str]:
+    return resting_towers(model, getattr(config, "train_towers", "none"))
+
+
 def linear_layers(config: Any, model: nn.Module) -> set[str]:
-    """The language model's linear layers that an adapter can train, without the head and the routers."""
-    left_out = towers(model)
+    """The linear layers that an adapter can train, without the head, the routers and the towers that rest."""
+    left_out = _resting(config, model)
     heads = set(_TASK_HEADS.get(getattr(config.task_type, "value", config.task_type) or "", ()))
     return {
         name
@@ -94,7 +99,10 @@ def _is_linear_router(layer: nn.Module) -> bool:
 
 
 def _target_language_model(config: Any, model: nn.Module) -> None:
-    names, left_out = linear_layers(config, model), towers(model) if hasattr(config, "exclude_modules") else []
+    names, left_out = (
+        linear_layers(config, model),
+        _resting(config, model) if hasattr(config, "exclude_modules") else [],
+    )
     others = [name for name, _ in model.named_modules() if name not in names and not lies_in(name, left_out)]
     taken = {ending for name in others for ending in _endings(name)}
     short = {name: next((ending for ending in _endings(name) if ending not in taken), name) for name in names}
@@ -121,8 +129,8 @@ def _require_target_outside(config: Any, model: nn.Module, left_out: list[str]) 
     targets = [name for name, _ in model.named_modules() if internals.is_target(config, name)]
     if targets and all(lies_in(name, left_out) for name in targets):
         raise InputError(
-            f"target_modules names only layers that text never reaches, such as {targets[0]}, so nothing would "
-            "train. Name layers of the language model, or leave --lora_target_modules out."
+            f"target_modules names only layers of a tower that rests, such as {targets[0]}, so nothing would "
+            "train. Name layers of the language model or, on rows with images, add --train_towers all."
         )
 
 

@@ -16,8 +16,9 @@ from chunk_trl.chunking.gradients.sliced_layers import LINEAR_LAYERS
 from chunk_trl.curlora import CURLoRAConfig
 from chunk_trl.models.adapters.targets import aim_adapter
 from chunk_trl.models.heads import has_own_head
-from chunk_trl.models.towers import freeze_layers, freeze_towers
-from chunk_trl.planner.job import Batch, Job
+from chunk_trl.models.towers import freeze_layers, freeze_towers, lies_in, resting_towers, spare_encoder_a_graph, towers
+from chunk_trl.models.vision import TOKEN_TYPES
+from chunk_trl.planner.job import Batch, Job, RowOfImages
 
 _ATTENTION_DROPOUTS = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
 _TOKEN, _IGNORED = 5, -100
@@ -34,13 +35,17 @@ def build_on_meta(job: Job, on_gpu: bool) -> Any:
         head = model.get_output_embeddings()
         if head is not None and has_own_head(config):
             head.weight = nn.Parameter(torch.empty_like(head.weight))
-        linear = [module for module in model.modules() if isinstance(module, LINEAR_LAYERS) and module is not head]
+        unquantized = towers(model)
+        layers = (module for name, module in model.named_modules() if not lies_in(name, unquantized))
+        linear = [module for module in layers if isinstance(module, LINEAR_LAYERS) and module is not head]
         for name, weight in model.named_parameters():
             weight.requires_grad_(weight.requires_grad and name not in job.frozen)
-        freeze_towers(model)
+        freeze_towers(model, resting_towers(model, job.train_towers))
         if job.adapter is not None:
-            model = get_peft_model(model, _without_data_driven_start(aim_adapter(job.adapter, model)))
+            model = get_peft_model(model, _without_data_driven_start(aim_adapter(job.adapter, model, job.train_towers)))
         freeze_layers(model, job.freeze_layers)
+        if job.batch.images:
+            spare_encoder_a_graph(model)
         if job.bits:
             for layer in linear:
                 _quantize(layer, job.bits)
@@ -94,11 +99,24 @@ class _Dequantizing(torch.autograd.Function):
         return None, gradient @ gradient.new_zeros(ctx.shape)
 
 
+def _with_images(ids: Tensor, images: RowOfImages) -> dict[str, Tensor]:
+    """Opens each row of `ids` with the images' tokens, and gives the tensors that go with them."""
+    ids[:, : len(images.ids)] = torch.tensor(images.ids)
+    inputs = {}
+    for name, one in images.inputs.items():
+        if name in TOKEN_TYPES:
+            one = nn.functional.pad(one, (0, ids.shape[1] - one.shape[1]))
+        shape = (len(ids) * len(one), *one.shape[1:])
+        inputs[name] = torch.zeros(shape, dtype=one.dtype) if one.is_meta else torch.cat([one] * len(ids))
+    return inputs
+
+
 def make_inputs(job: Job, model: Any, batch: Batch) -> dict[str, Any]:
     """One token is padding, so that a mask is needed. `model` is the one inside any adapter."""
     rows = batch.rows * job.objective.sequences
-    ids = torch.full((1, rows * batch.length) if batch.flattened else (rows, batch.length), _TOKEN)
-    inputs: dict[str, Any] = {"input_ids": ids}
+    length = max(batch.length, len(batch.images.ids) + 2) if batch.images else batch.length
+    ids = torch.full((1, rows * length) if batch.flattened else (rows, length), _TOKEN)
+    inputs: dict[str, Any] = {"input_ids": ids, **(_with_images(ids, batch.images) if batch.images else {})}
     needs_mask = rows > 1 and "flash" not in (job.attention or "")
     if not batch.flattened:
         inputs["attention_mask"] = torch.ones_like(ids)

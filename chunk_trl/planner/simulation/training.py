@@ -1,10 +1,12 @@
 """A job's training on fake tensors, piece by piece, with the real engine, TRL's loss and the optimizer."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +48,8 @@ def fake_training(job: Job, on_gpu: bool) -> Iterator["FakeTraining"]:
         memory = stack.enter_context(FakeTensors())
         stack.enter_context(_setting(rounding, "tiles", partial(_few_tiles, rounding.tiles, memory)))
         stack.enter_context(_setting(Whitener, "whiten", memory.once_per_shape(Whitener.whiten)))
+        if job.batch.images:  # a model counts its images' features by their values, which fake ones lack
+            stack.enter_context(patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"))
         if on_gpu:  # fake tensors are on the CPU, which has smaller blocks than a card, and no fused kernel
             stack.enter_context(_setting(full_rank, "SLOW_IN_BF16", ()))
             stack.enter_context(_setting(head, "CPU_TILING", head.CARD_TILING))
@@ -138,8 +142,13 @@ class FakeTraining:
         self.model.train()
         tokens = batch.rows * batch.length * self.job.objective.sequences
         passing = self.engine.passing(tokens) if self.engine else nullcontext(lambda loss: loss)
+        with self.memory.charging(ACTIVATIONS):
+            # The loop holds all batches of a step, with their pixels, and the loader has the next one ready.
+            others = self.job.accumulation - self.on_gpu if batch.images else 0
+            waiting = [make_inputs(self.job, self.inner, batch) for _ in range(others)]
         with self._products(), self.memory.charging(HEAD), passing as anchored:
             anchored(self._loss(batch)).backward()
+        del waiting
         self.memory.times = 1
 
     def update(self) -> None:

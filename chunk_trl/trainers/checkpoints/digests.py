@@ -12,6 +12,7 @@ import torch
 import xxhash
 from datasets import Dataset, IterableDataset
 
+from chunk_trl.data.tokenize.images import FILES
 from chunk_trl.models.split_weights import local_part
 
 STREAM_ROWS = 64
@@ -35,6 +36,8 @@ def digest_rows(rows: Any, first: int | None = None) -> str | None:
 
     `first` cuts a table or a list short. None for what cannot be read without using it up.
     """
+    if FILES in (getattr(rows, "column_names", None) or ()):  # another column has the digests of their content
+        rows = rows.remove_columns(FILES)
     if isinstance(rows, Dataset):
         table = rows if first is None else rows.select(range(first))
         batches = table.with_format("arrow").iter(_BATCH_ROWS)

@@ -36,6 +36,7 @@ _DEFINE_A_RUN = (
     *("seed", "data_seed", "train_sampling_strategy", "shuffle_dataset", "sortish_sampler", "dataloader_drop_last"),
     *(*DEAL_OUT_ROWS, STREAM_WORKERS),
     *("max_length", "truncation_mode", "packing", "packing_strategy", "document_unit", "eos_token"),
+    *("max_pixels", "train_towers"),
     *("chat_template_kwargs", "completion_only_loss", "assistant_only_loss", "label_smoothing_factor"),
     *("loss_type", "loss_weights", "beta", "label_smoothing", "ld_alpha", "use_weighting", "discopop_tau"),
     *("f_divergence_type", "f_alpha_divergence_coef", "desirable_weight", "undesirable_weight"),

@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -20,9 +20,12 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import TrainingArguments
 
+from chunk_trl.data.image_batches import SHOWN, Shown
+from chunk_trl.data.readers.pictures import Picture
 from chunk_trl.errors import RunError
 from chunk_trl.models.adapters.internals import prevent_repacking
 from chunk_trl.models.precision import fp32_products
+from chunk_trl.models.vision import Vision
 
 FORMAT_VERSION = 1
 CACHE_FOLDER = ".reference"
@@ -35,24 +38,29 @@ class Pair(NamedTuple):
 
     chosen: np.ndarray
     rejected: np.ndarray
+    pictures: tuple[Picture, ...] = ()
 
     @property
     def key(self) -> int:
         digest = hashlib.blake2b(self.chosen.shape[1].to_bytes(8), digest_size=8)
         digest.update(self.chosen.tobytes() + self.rejected.tobytes())
+        digest.update("".join(picture.digest for picture in self.pictures).encode())
         return int.from_bytes(digest.digest())
 
 
-def pairs_in(batch: dict[str, Tensor]) -> list[Pair]:
+def pairs_in(batch: dict[str, Any]) -> list[Pair]:
     """The pairs of a batch from TRL's collator, without their padding."""
     rows = torch.stack([batch["input_ids"], batch["completion_mask"]], 1).cpu().numpy().astype("<i4")
     sides = [row[:, kept] for row, kept in zip(rows, batch["attention_mask"].bool().cpu().numpy(), strict=True)]
-    return list(map(Pair, sides[: len(sides) // 2], sides[len(sides) // 2 :]))
+    pictures = map(tuple, batch[SHOWN].pictures) if SHOWN in batch else repeat(())
+    return list(map(Pair, sides[: len(sides) // 2], sides[len(sides) // 2 :], pictures))
 
 
-def score(model: Any, pairs: list[Pair], pad_id: int, multiple: int, device: torch.device) -> list[list[float]]:
+def score(
+    model: Any, pairs: list[Pair], pad_id: int, multiple: int, device: torch.device, vision: Vision | None = None
+) -> list[list[float]]:
     """For the table: each answer's summed log-probabilities up to the shorter one's length, and beyond it."""
-    sides = [side for half in zip(*pairs, strict=True) for side in half]
+    sides = [pair.chosen for pair in pairs] + [pair.rejected for pair in pairs]
     width = -(-max(side.shape[1] for side in sides) // multiple) * multiple
     padded = np.zeros((3, len(sides), width), np.int64)
     padded[0] = pad_id
@@ -60,7 +68,10 @@ def score(model: Any, pairs: list[Pair], pad_id: int, multiple: int, device: tor
         padded[:2, row, : side.shape[1]], padded[2, row, : side.shape[1]] = side, 1
     ids, scored, attended = torch.from_numpy(padded).to(device)
     labels = ids.masked_fill(scored == 0, -100)
-    outputs = model(input_ids=ids, attention_mask=attended, labels=labels, use_cache=False, fused_lm_head=True)
+    images = Shown(vision, [pair.pictures for pair in pairs] * 2).inputs(ids) if vision else {}
+    outputs = model(
+        input_ids=ids, attention_mask=attended, labels=labels, use_cache=False, fused_lm_head=True, **images
+    )
     log_probs = outputs.log_probs[:, 1 - width :].cpu().double()  # a prompt-learning adapter puts its tokens first
     counts = scored[:, 1:].cumsum(1).cpu()
     beyond = counts > torch.minimum(*counts[:, -1:].chunk(2)).repeat(2, 1)
@@ -70,7 +81,7 @@ def score(model: Any, pairs: list[Pair], pad_id: int, multiple: int, device: tor
 
 @dataclass
 class Reference:
-    """`weights` is the digest of the model that gave the scores. A pair is found by its tokens."""
+    """`weights` is the digest of the model that gave the scores. A pair is found by its tokens and images."""
 
     weights: str
     scores: dict[int, list[float]] = field(default_factory=dict)
@@ -146,8 +157,10 @@ def scoring(model: nn.Module) -> Iterator[None]:
 class ReferencePass:
     """Every process makes the same calls and ends with the same table. Only those that save touch the cache."""
 
-    def __init__(self, model: Any, args: TrainingArguments, accelerator: Any, pad_id: int) -> None:
-        self.args, self.accelerator, self.pad_id = args, accelerator, pad_id
+    def __init__(
+        self, model: Any, args: TrainingArguments, accelerator: Any, pad_id: int, vision: Vision | None = None
+    ) -> None:
+        self.args, self.accelerator, self.pad_id, self.vision = args, accelerator, pad_id, vision
         self.own_weights = digest_everywhere(model)
         name = cache_name(self.own_weights, model, accelerator.mixed_precision, args.device)
         self.cache = Path(args.output_dir, CACHE_FOLDER, name)
@@ -203,7 +216,7 @@ class ReferencePass:
             mine = turn[rank::processes]
             # A process with no pair left runs one too: a sharded model's forward pass needs them all.
             with self.accelerator.autocast():
-                scores = score(model, mine or turn[-1:], self.pad_id, multiple, self.args.device)
+                scores = score(model, mine or turn[-1:], self.pad_id, multiple, self.args.device, self.vision)
             found += zip((pair.key for pair in mine), scores, strict=False)
             bar.update(len(turn))
         found = gather_object(found)

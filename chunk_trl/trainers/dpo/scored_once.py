@@ -17,6 +17,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from trl.models import prepare_deepspeed
 
 from chunk_trl.chunking.gradients.trl_head import use_sliced_head
+from chunk_trl.data.image_batches import SHOWN, without_pixels
 from chunk_trl.errors import InputError
 from chunk_trl.trainers.dpo.pairs import SharedPrompts, can_share_prompts
 from chunk_trl.trainers.dpo.reference import (
@@ -27,6 +28,7 @@ from chunk_trl.trainers.dpo.reference import (
     pairs_in,
     scoring,
 )
+from chunk_trl.trainers.images import take_images
 
 CHECKPOINT_FILE = "reference.npz"
 FEW_PAIRS = 256  # so few are all scored, however short the run
@@ -84,8 +86,8 @@ class ScoredOnce(_Trainer):
             if "vision datasets" not in str(error):
                 raise
             raise InputError(
-                "Rows with images need a live reference, which is a second copy of the model unless an adapter is "
-                "trained. chunk_tuning=false gives TRL's own trainer, which has one."
+                "TRL's own collator for images needs a live reference, which chunk_tuning=false gives. For DPO with "
+                'one model, give the pairs to `run_recipe("dpo", dataset_name=pairs, ...)`.'
             ) from None
         finally:
             args.precompute_ref_log_probs = asked
@@ -93,7 +95,8 @@ class ScoredOnce(_Trainer):
         self.ref_model = self.__dict__.pop("_loaded_reference")  # TRL has dropped its own copy for FSDP by now
         source = self.model if self.ref_model is None else self.ref_model
         use_sliced_head(source)
-        self._pass = ReferencePass(self._unwrapped(source), args, self.accelerator, self._tokenizer.pad_token_id or 0)
+        pad_id = self._tokenizer.pad_token_id or 0
+        self._pass = ReferencePass(self._unwrapped(source), args, self.accelerator, pad_id, take_images(self))
         self._covered: list[Any] = []
         self._starting_adapter: dict[str, torch.Tensor] = {}
         self._untouched = True
@@ -147,6 +150,7 @@ class ScoredOnce(_Trainer):
                 "A batch holds a row that the reference pass did not meet, so the data, the sampler or the "
                 f"collator does not repeat itself. Seed it. {_HOW_TO_SCORE_ALL}"
             ) from None
+        inputs = {name: value for name, value in inputs.items() if name != SHOWN}
         return {**inputs, **self._reference_columns(*known.to(inputs["input_ids"].device).unbind(1))}
 
     def _save_reference(self, checkpoint: Path) -> None:
@@ -214,7 +218,7 @@ class ScoredOnce(_Trainer):
         if any(dataset is done for done in self._covered):
             return
         batch_size, rows = self.args.precompute_ref_batch_size or batch_size, iter(dataset)
-        batches = map(self.data_collator, iter(lambda: list(islice(rows, batch_size)), []))
+        batches = map(without_pixels(self.data_collator), iter(lambda: list(islice(rows, batch_size)), []))
         total = len(dataset) if isinstance(dataset, Sized) else None
         pairs = map(self._as_pairs, batches)
         self._pass.cover(pairs, self._starting_model, name=name, total=total, batch_size=batch_size)

@@ -12,6 +12,7 @@ from chunk_trl.errors import InputError
 from chunk_trl.trainers.arguments import ChunkArguments, as_config
 from chunk_trl.trainers.dpo.one_model import OneModelDPOTrainer
 from chunk_trl.trainers.dpo.scored_once import require_reference_settings
+from chunk_trl.trainers.images import ImageArguments
 from chunk_trl.trainers.mixin import ChunkUpdateMixin
 from chunk_trl.trainers.token_batches import Layout, Pairs
 
@@ -23,7 +24,7 @@ _BATCH_LOSSES = {"aot", "aot_unpaired", "sft"}  # no mean over pairs: a pair's l
 
 
 @dataclass
-class ChunkDPOConfig(ChunkArguments, DPOConfig):
+class ChunkDPOConfig(ChunkArguments, ImageArguments, DPOConfig):
     """TRL's `DPOConfig` with the fields of `ChunkArguments`."""
 
     def __post_init__(self) -> None:

@@ -45,8 +45,8 @@ def test_named_layers_reach_a_tower_only_with_images_and_the_users_exclusions_st
     config = LoraConfig(target_modules=["q_proj", "v_proj"], exclude_modules=["v_proj"])
     assert leaves(model := aimed(current_model("gemma3"), config)) == {"q_proj"}
     assert len(targets(model)) == 2
-    assert len(targets(aimed(current_model("gemma3"), config, text_only=False))) == 3
-    with pytest.raises(InputError, match="only layers that text never reaches"):
+    assert len(targets(aimed(current_model("gemma3"), config, train_towers="all"))) == 3
+    with pytest.raises(InputError, match="only layers of a tower that rests"):
         aimed(current_model("gemma3"), LoraConfig(target_modules=["fc1"]))
 
 
