@@ -53,7 +53,12 @@ def method(figures: dict[str, Any]) -> str:
         sentences.append(f"The model was trained on {trained:,} of them, so these figures flatter it.")
     if "general_tokens" in figures:
         sentences.append(f"The general text has {figures['general_tokens']:,} tokens.")
-    if "reward_accuracy" in figures:
+    if "undesirable_rows" in figures:
+        sentences.append(
+            f"Set against {figures['undesirable_rows']:,} undesirable answers, training favoured the desirable one in "
+            f"{figures['reward_accuracy']:.1%} of the comparisons."
+        )
+    elif "reward_accuracy" in figures:
         sentences.append(f"Training favoured the chosen answer in {figures['reward_accuracy']:.1%} of the pairs.")
     return " ".join(sentences)
 

@@ -17,11 +17,12 @@ from chunk_trl.artifacts.figures import FORMAT_VERSION
 from chunk_trl.artifacts.fingerprint.record import read_fingerprint
 from chunk_trl.data import DataArguments
 from chunk_trl.data.inspection import counted
+from chunk_trl.data.judged import reward_figures
 from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.data.tokenize.images import shortened, with_vision_if_needed
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.evaluation.answers import Answer, WithImages, generate_all, surprises
-from chunk_trl.evaluation.rows import BLOCK_TOKENS, Case, Turn, read_general_text, read_held_out
+from chunk_trl.evaluation.rows import BLOCK_TOKENS, Case, HeldOut, Turn, read_general_text, read_held_out
 from chunk_trl.evaluation.scores import (
     CALL_SCORES,
     SCORES,
@@ -67,6 +68,8 @@ class _Scores:
     general: list[tuple[float, int]]
     turns: list[list[dict[str, Any]]]
     """For each row, the answer and the scores of each of its turns."""
+    nats: list[float]
+    """The summed loss of each row, and then of each undesirable answer."""
 
     def estimates(self) -> dict[str, Estimate]:
         name, unit = ("loss", "tokens") if "loss" in self.rows[0] else ("loss_per_byte", "bytes")
@@ -91,7 +94,8 @@ def compare(tuned: Speaker, base: Speaker, data: DataArguments, settings: Settin
     same_tokens, positions = base.tokenizer is tuned.tokenizer, min(tuned.positions, base.positions)
     speakers = [tuned] if same_tokens else [tuned, base]
     trained = trained_rows(tuned.saved, base.saved)
-    max_length = min(settings.max_length or max(USUAL_MAX_LENGTH, _trained_length(tuned)), positions)
+    run = (read_fingerprint(tuned.saved.folder) or {}).get("run", {}).get("settings", {})
+    max_length = min(settings.max_length or max(USUAL_MAX_LENGTH, run.get("max_length", 0)), positions)
     read = partial(
         read_held_out,
         data,
@@ -101,6 +105,7 @@ def compare(tuned: Speaker, base: Speaker, data: DataArguments, settings: Settin
         trained.digests,
         keep_trained=settings.score_trained_rows,
         takes_images=takes_images(tuned.saved.config()),
+        verdicts=run.get("objective") == "KTO",
     )
     held = with_vision_if_needed(lambda visions: read(visions=visions), lambda: [s.saved.vision() for s in speakers])
     notes, blocks = [*held.notes], list[list[int]]()
@@ -118,8 +123,10 @@ def compare(tuned: Speaker, base: Speaker, data: DataArguments, settings: Settin
 
     scores: list[_Scores] = []
     # The base goes first, since loading it may show that it has been replaced.
-    for name, speaker, cases in (("base", base, held.cases[-1]), ("tuned", tuned, held.cases[0])):
-        scores.insert(0, _score(name, speaker, cases, blocks, limits, settings.batch_size))
+    for name, speaker, at in (("base", base, -1), ("tuned", tuned, 0)):
+        scores.insert(
+            0, _score(name, speaker, held.cases[at], held.undesirable[at], blocks, limits, settings.batch_size)
+        )
         gc.collect()
 
     if any(mine["tokens"] != theirs["tokens"] for mine, theirs in zip(scores[0].rows, scores[1].rows, strict=True)):
@@ -135,6 +142,7 @@ def compare(tuned: Speaker, base: Speaker, data: DataArguments, settings: Settin
         "max_new_tokens": max(limits),
     }
     figures |= {"general_tokens": sum(len(block) - 1 for block in blocks)} if blocks else {}
+    figures |= _judged_figures(held, *scores) if held.undesirable[0] else {}
     rows = []
     for at, (place, case) in enumerate(zip(held.places, held.cases[0], strict=True)):
         turns = [
@@ -157,9 +165,10 @@ def compare(tuned: Speaker, base: Speaker, data: DataArguments, settings: Settin
     return Comparison(figures | _summary(*scores), rows, notes)
 
 
-def _trained_length(tuned: Speaker) -> int:
-    fingerprint = read_fingerprint(tuned.saved.folder) or {}
-    return fingerprint.get("run", {}).get("settings", {}).get("max_length", 0)
+def _judged_figures(held: HeldOut, tuned: _Scores, base: _Scores) -> dict[str, float]:
+    rows = enumerate(zip([*held.cases[0], *held.undesirable[0]], tuned.nats, base.nats, strict=True))
+    gains = [(tuple(case.turns[0].prompt), at < len(held.places), theirs - mine) for at, (case, mine, theirs) in rows]
+    return {"undesirable_rows": len(held.undesirable[0]), "reward_accuracy": reward_figures(gains)["reward_accuracy"]}
 
 
 def _answer_limits(cases: list[list[Case]], asked: int | None) -> list[int]:
@@ -193,13 +202,21 @@ def _progress(items: Iterable[_Item], total: int, title: str) -> Iterator[_Item]
 
 
 def _score(
-    name: str, speaker: Speaker, cases: list[Case], blocks: list[list[int]], limits: list[int], batch_size: int | None
+    name: str,
+    speaker: Speaker,
+    cases: list[Case],
+    undesirable: list[Case],
+    blocks: list[list[int]],
+    limits: list[int],
+    batch_size: int | None,
 ) -> _Scores:
     model = speaker.load()
-    losses = surprises(model, [each for case in cases for each in (*case.wanted, case.rejected) if each is not None])
-    rows = [_likelihood(losses, case) for case in _progress(cases, len(cases), f"{name}: loss")]
+    every = cases + undesirable
+    losses = surprises(model, [each for case in every for each in (*case.wanted, case.rejected) if each is not None])
+    rows = [_likelihood(losses, case) for case in _progress(every, len(every), f"{name}: loss")]
+    nats, rows = [row["loss"] * row["tokens"] for row in rows], rows[: len(cases)]
     general = list(_progress(surprises(model, [(ids, ids) for ids in blocks]), len(blocks), f"{name}: general text"))
-    if not all(map(math.isfinite, [*(row["loss"] for row in rows), *(loss for loss, _ in general)])):
+    if not all(map(math.isfinite, [*nats, *(loss for loss, _ in general)])):
         raise RunError(f"{speaker.saved.name} gives a loss that is not a number; `chunk-trl check` names the cause.")
     turns = [(case, turn) for case in cases for turn in case.turns]
     prompts = {at: turn.prompt for at, (_, turn) in enumerate(turns) if turn.prompt}
@@ -214,7 +231,7 @@ def _score(
         for key in SCORES if len(own) > 1 else ():
             if values := [turn[key] for turn in own if key in turn]:
                 row[key] = fmean(values)
-    return _Scores(rows, general, by_row)
+    return _Scores(rows, general, by_row, nats)
 
 
 def _judge(speaker: Speaker, case: Case, turn: Turn, answer: Answer) -> dict[str, Any]:

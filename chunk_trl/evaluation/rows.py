@@ -9,9 +9,9 @@ import numpy as np
 
 from chunk_trl.data import DataArguments
 from chunk_trl.data.inspection import Tally
-from chunk_trl.data.layouts.columns import ANSWERS, DOCUMENTS, PAIRS
+from chunk_trl.data.layouts.columns import ANSWERS, DOCUMENTS, JUDGED, PAIRS
 from chunk_trl.data.layouts.reader import Dropped, Row, SampleReader
-from chunk_trl.data.layouts.samples import Chat, Pair, Raw, Sample
+from chunk_trl.data.layouts.samples import Chat, Judged, Pair, Raw, Sample
 from chunk_trl.data.pipeline import count_lost
 from chunk_trl.data.readers.records import BadRow, Broken, Drop
 from chunk_trl.data.row_limit import BEYOND_THE_LIMIT
@@ -28,6 +28,7 @@ from chunk_trl.model_folder.atomic import scratch_folder
 from chunk_trl.models.vision import Vision
 
 BLOCK_TOKENS = 512
+_ROWS_SEARCHED = 20
 TRAINED_ON, COPY = "trained on", "copy of an earlier row"
 Labelled = tuple[list[int], list[int]]
 """Tokens, and their labels."""
@@ -59,6 +60,8 @@ class HeldOut:
     places: list[str]
     cases: list[list[Case]]
     """For each tokenizer, every row."""
+    undesirable: list[list[Case]]
+    """Likewise, KTO's rows with a false label, which only the reward accuracy is taken on."""
     trained: int
     """How many of the rows were trained on."""
     skipped: dict[str, int]
@@ -75,17 +78,20 @@ def read_held_out(
     keep_trained: bool,
     takes_images: bool = False,
     visions: Sequence[Vision] | None = None,
+    verdicts: bool = False,
 ) -> HeldOut:
     """The first `max_rows` different rows that every tokenizer can take, and whose digests are not in `trained`.
 
     If the models take images and a row has one, it raises `HasImages` unless each tokenizer has its `visions`.
+    With `verdicts`, rows that have a label are read as KTO reads them.
     """
     scout = SampleReader(args, images=takes_images)
     parts = _parts(name_of(args.dataset_name), args.dataset_config, args.dataset_test_split, scout)
-    for part in parts:
+    judged = verdicts and _has_verdicts(args, parts)
+    for part in () if judged else parts:
         next((row for row in scout.read(part) if isinstance(row, Row)), None)
     pairs = bool(scout.formats) and all(name.startswith("preference") for name in scout.formats)
-    reader = SampleReader(args, PAIRS if pairs else ANSWERS, images=takes_images)
+    reader = SampleReader(args, JUDGED if judged else PAIRS if pairs else ANSWERS, images=takes_images)
     encoders: list[Encoder] = [
         PairEncoder(each, max_length, vision)
         if pairs
@@ -94,7 +100,7 @@ def read_held_out(
     ]
     folder = scratch_folder() if visions else ""
     tally, places, seen, kept_trained = Tally(), [], set(), 0
-    cases: list[list[Case]] = [[] for _ in encoders]
+    cases, undesirable = ([list[Case]() for _ in encoders] for _ in range(2))
     for row in (row for part in parts for row in reader.read(part)):
         if not isinstance(row, Row):
             count_lost(row, tally, args.skip_bad_rows)
@@ -102,19 +108,23 @@ def read_held_out(
         digests = row_digests(row.sample)
         was_trained = bool(among(digests, trained).all())
         content = (digests, row_digests(row.sample.rejected) if isinstance(row.sample, Pair) else ())
+        sample, desirable = (
+            (row.sample.answer, row.sample.desirable) if isinstance(row.sample, Judged) else (row.sample, True)
+        )
         if was_trained and not keep_trained:
             tally.drop(Drop(TRAINED_ON), row.place)
         elif content in seen:
             tally.drop(Drop(COPY), row.place)
-        elif not isinstance(outcome := _encode(row.place, row.sample, encoders), list):
+        elif not isinstance(outcome := _encode(row.place, sample, encoders), list):
             count_lost(outcome, tally, args.skip_bad_rows)
         else:
             seen.add(content)
-            tally.keep(row.place, outcome[0])
-            places.append(row.place)
+            for own, encoder, encoded in zip(cases if desirable else undesirable, encoders, outcome, strict=True):
+                own.append(_case(sample, encoded, encoder, folder))
+            if desirable:
+                tally.keep(row.place, outcome[0])
+                places.append(row.place)
             kept_trained += was_trained
-            for own, encoder, encoded in zip(cases, encoders, outcome, strict=True):
-                own.append(_case(row.sample, encoded, encoder, folder))
         if tally.kept == max_rows:
             break
     if not tally.kept:
@@ -124,7 +134,12 @@ def read_held_out(
         notes.append(
             'The model has no chat template, and these rows are conversations, so a plain one ("### User:") was used.'
         )
-    return HeldOut(places, cases, kept_trained, dict(tally.dropped), notes)
+    return HeldOut(places, cases, undesirable, kept_trained, dict(tally.dropped), notes)
+
+
+def _has_verdicts(args: DataArguments, parts: list[Part]) -> bool:
+    first = (row for part in parts for row in islice(SampleReader(args, JUDGED).read(part), _ROWS_SEARCHED))
+    return any(isinstance(row, Row) and isinstance(row.sample, Judged) for row in first)
 
 
 def _nothing_to_score(name: str, tally: Tally) -> str:
