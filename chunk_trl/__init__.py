@@ -20,6 +20,8 @@ _HOMES = {
     "ChunkDPOTrainer": "chunk_trl.trainers.dpo.trainer",
     "ChunkKTOConfig": "chunk_trl.trainers.kto",
     "ChunkKTOTrainer": "chunk_trl.trainers.kto",
+    "ChunkDistillationConfig": "chunk_trl.objectives.distill",
+    "ChunkDistillationTrainer": "chunk_trl.objectives.distill",
     "ChunkGRPOConfig": "chunk_trl.objectives.grpo",
     "ChunkGRPOTrainer": "chunk_trl.objectives.grpo",
     "ChunkPretrainConfig": "chunk_trl.trainers.pretrain",

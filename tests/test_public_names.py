@@ -11,6 +11,7 @@ PUBLIC = {
         ChunkArguments ChunkUpdateMixin CURLoRAConfig MergeAndPushCallback
         ChunkSFTConfig ChunkSFTTrainer ChunkDPOConfig ChunkDPOTrainer ChunkPretrainConfig ChunkPretrainTrainer
         ChunkKTOConfig ChunkKTOTrainer ChunkGRPOConfig ChunkGRPOTrainer
+        ChunkDistillationConfig ChunkDistillationTrainer
         ChunkTrainingArguments ChunkTrainer ChunkSeq2SeqTrainingArguments ChunkSeq2SeqTrainer
         ChunkQuestionAnsweringTrainer
         run_recipe inspect_data plan_run evaluate_model export_gguf check_model merge_adapter publish

@@ -41,3 +41,13 @@ def save_tiny(folder, family="llama", seed=0, **overrides):
     tiny_model(family, seed, **overrides).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def save_teacher(folder, *, seed=1, dtype=torch.float32, tokenizer=None, **sizes):
+    """Its head is sharpened, and favours a few tokens everywhere, so that a student has something to learn."""
+    model = tiny_model(seed=seed, **{"num_hidden_layers": 1, "hidden_size": 64} | sizes)
+    model.lm_head.weight.data.mul_(9)
+    model.model.embed_tokens.weight.data[:, 0] = 0.1
+    model.to(dtype).save_pretrained(folder)
+    (tokenizer or tiny_tokenizer()).save_pretrained(folder)
+    return str(folder)

@@ -26,6 +26,7 @@ from chunk_trl.planner.placement import OFFLOADED, Leeway, choose_within
 from chunk_trl.planner.plan import Plan
 from chunk_trl.trainers.arguments import AUTO
 from chunk_trl.trainers.checkpoints.files import saved_settings
+from chunk_trl.trainers.rl.teacher import can_stream, find_teachers
 from chunk_trl.trainers.weight_streaming import obstacle, require_streamable, unsuited_method
 from chunk_trl.trainers.workload import describe_job, describe_machine
 
@@ -95,6 +96,7 @@ def job_of(
         adapter=adapter,
         bits=_bits(flags, config) if adapter is not None else None,
         reference_model=adapter is None and (job.reference_model or (job.objective.has_reference and not scores_once)),
+        teachers=tuple(teacher.described for teacher in find_teachers(args).values()),
         streams_reference=job.streams_reference and adapter is None,
         checkpointing=None if is_free and not flags.given.keys() & CHECKPOINTING_FLAGS else job.checkpointing,
     )
@@ -105,11 +107,13 @@ def choose_for(flags: Flags, job: Job, machine: Machine) -> Choice:
     if job.weights != DEVICE:
         unsuited = unsuited_method(quantized=bool(job.bits), chunked=job.chunked, adapter=job.adapter is not None)
         require_streamable(args, machine.engine, unsuited)
+    can_stream_teacher = bool(job.teachers) and can_stream(args, find_teachers(args).values()) and not machine.sharded
     leeway = Leeway(
         rows=0 if given & BATCH_FLAGS[:2] else args.per_device_train_batch_size,
         held_out_batch=BATCH_FLAGS[2] not in given,
         dtype="dtype" not in given,
         answers_at_once="answers_at_once" not in given,
+        streaming_teacher=can_stream_teacher and args.stream_teacher is None,
         streaming=args.chunk_weights == AUTO and not obstacle(args, machine.engine),
     )
     return choose_within(job, machine, leeway)
@@ -124,6 +128,8 @@ def follow_plan(flags: Flags, choice: Choice) -> None:
     if job.accumulation != args.gradient_accumulation_steps:
         args.per_device_train_batch_size, args.gradient_accumulation_steps = job.batch.rows, job.accumulation
         args.per_device_eval_batch_size = flags.given.get("per_device_eval_batch_size", job.batch.rows)
+    if job.teachers:
+        args.stream_teacher = job.streams_teacher
     if job.generation:
         args.answers_at_once = job.generation.at_once
     if job.checkpointing_options.get("offload"):
@@ -146,7 +152,7 @@ def follow_checkpoint(flags: Flags, checkpoint: Path) -> None:
     kept = ["chunk_weights", "kept_weight_bytes"] if args.chunk_weights == AUTO else []
     if not given & BATCH_FLAGS[:2]:
         kept += [name for name in BATCH_FLAGS if name not in given]
-    kept += ["answers_at_once"] * ("answers_at_once" not in given)
+    kept += [name for name in ("answers_at_once", "stream_teacher") if name not in given]
     for name in saved.keys() & kept:
         setattr(args, name, saved[name])
 

@@ -67,9 +67,9 @@ def cpu_has_bf16() -> bool:
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
-def fp32_products(model: nn.Module) -> AbstractContextManager[Any]:
+def fp32_products(model: nn.Module | Tensor) -> AbstractContextManager[Any]:
     """Wrap passes of `model` in this. It does nothing unless the model has bf16 weights on such a CPU."""
-    needed = not cpu_has_bf16() and any(map(_is_narrow, model.parameters()))
+    needed = not cpu_has_bf16() and any(map(_is_narrow, [model] if isinstance(model, Tensor) else model.parameters()))
     return Fp32Products() if needed else nullcontext()
 
 

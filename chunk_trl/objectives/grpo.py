@@ -1,7 +1,6 @@
 """Tune a model on rewards for its own answers."""
 
 import math
-from collections.abc import Sized
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from trl.trainer.utils import add_fused_lm_head
 
 from chunk_trl.chunking.gradients.trl_head import use_sliced_head
 from chunk_trl.data import DataArguments, PreparedData
-from chunk_trl.data.prompts import ROW, prepare_prompts, prompt_settings
+from chunk_trl.data.prompts import prepare_prompts, prompt_settings
 from chunk_trl.data.row_limit import RowLimit
 from chunk_trl.errors import InputError
 from chunk_trl.evaluation.rewards import NAMES, guarded, is_reward_name, load_reward, try_rewards
@@ -101,9 +100,6 @@ class ChunkGRPOTrainer(ChunkUpdateMixin, GroupTrainer):
     ```
     """
 
-    train_dataset: Any
-    eval_dataset: Any
-
     def __init__(
         self, model: Any, reward_funcs: Any = None, args: TrainingArguments | None = None, *others: Any, **kwargs: Any
     ) -> None:
@@ -125,13 +121,7 @@ class ChunkGRPOTrainer(ChunkUpdateMixin, GroupTrainer):
             )
         self.callback_handler.callbacks.insert(1, GenerateFirst(self))
         self.num_generations_eval = config.num_generations_eval or 1
-        self.train_dataset = self._as_prompts(self.train_dataset)
-        self.eval_dataset = self._as_prompts(self.eval_dataset)
-        if self._read:
-            self._read.configure(self.model, config)
-            self.eos_token_ids[:] = dict.fromkeys([*self.eos_token_ids, *self._read.stop_token_ids])
-            self.generation_config.eos_token_id = self.eos_token_ids
-        self._require_a_batch()
+        self._take_prompts(config.generation_batch_size // self.num_generations)
         for at, each in enumerate(given):
             reward = load_reward(each, self._tokenizer, config.max_completion_length) if is_reward_name(each) else None
             self.reward_funcs[at] = reward = guarded(reward or self.reward_funcs[at])
@@ -140,26 +130,6 @@ class ChunkGRPOTrainer(ChunkUpdateMixin, GroupTrainer):
             try_rewards(self.reward_funcs, self.train_dataset, self._tokenizer)
         if streams:
             self.beta, self.ref_model = config.beta, self._reference()
-
-    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
-        return super().evaluate(self._as_prompts(eval_dataset), *args, **kwargs)
-
-    def _as_prompts(self, rows: Any) -> Any:
-        if isinstance(rows, dict):
-            return {name: self._as_prompts(part) for name, part in rows.items()}
-        if rows is None or isinstance(rows, str) or self.environment_factories:
-            return rows
-        if {"prompt", ROW} & next(iter(rows), {}).keys():
-            return rows
-        return self._read_layout(prepare_prompts, rows, self._tokenizer, **prompt_settings(self.args))
-
-    def _require_a_batch(self) -> None:
-        prompts = self.args.generation_batch_size // self.num_generations
-        if isinstance(self.train_dataset, Sized) and len(self.train_dataset) < prompts:
-            raise InputError(
-                f"a step answers {prompts} prompts, and the data has {len(self.train_dataset)}. Give more rows, or "
-                "lower per_device_train_batch_size or gradient_accumulation_steps."
-            )
 
     def _reference(self) -> PreTrainedModel:
         reference = streamed_base(self.model, self.args)

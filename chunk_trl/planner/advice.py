@@ -83,6 +83,11 @@ def _cheap_changes(job: Job, can_checkpoint: bool) -> Iterator[Change]:
         is_free = job.assist_rank_with(job.chunk_num) == FULL
         cost = _FREE if is_free else "more chunks learn a little less a step"
         yield Change("--chunk_num auto", cost, replace(job, chunk_num=None))
+    if job.teachers and not (job.streams_teacher or any(teacher.bits for teacher in job.teachers)):
+        yield Change("--stream_teacher true", f"{_FREE}, more slowly", replace(job, streams_teacher=True))
+    elif job.teachers and not job.streams_teacher and all(teacher.bits == NF4_BITS for teacher in job.teachers):
+        whole = replace(job, teachers=tuple(replace(each, bits=None) for each in job.teachers), streams_teacher=True)
+        yield Change("--teacher_load_in_4bit false --stream_teacher true", f"{_FREE}, more slowly", whole)
     if not job.chunked:
         chunked = replace(job, chunked=True, reference_model=False)
         yield Change("--chunk_tuning true", "chunks learn a little less a step", chunked)

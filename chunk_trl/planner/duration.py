@@ -205,7 +205,18 @@ def _duration(choice: Choice, effort: Effort, speed: Speed, *, overlaps: bool) -
         step += generation.is_scored * job.passes * forward
         waiting += generation.per_step * generation.answers * answer * (fetching > seconds(answering.token))
         scoring = job.evaluations * generation.held_out * (answer + seconds(answering.reading))
+        if job.teachers:
+            fetching = _teacher_seconds(choice, speed)
+            step += job.passes * max(0, fetching - forward)
+            scoring += job.evaluations * generation.held_out / job.batch.rows * max(forward, fetching)
     return Duration(step, scoring, job.steps * step + scoring, speed.basis, waiting)
+
+
+def _teacher_seconds(choice: Choice, speed: Speed) -> float:
+    """To fetch a streamed teacher for one batch."""
+    size, machine = choice.sizes.teacher.fetched, choice.machine
+    reads = _CACHED_READS if choice.host_bytes + size <= machine.host_bytes else _SSD_READS
+    return size and size / min(reads, speed.link_rate() if machine.on_gpu else reads)
 
 
 def _rates(choice: Choice, speed: Speed) -> tuple[float, float]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,6 +57,22 @@ class Generation:
 
 
 @dataclass(frozen=True)
+class Teacher:
+    """A frozen model that scores each batch too."""
+
+    config: Any
+    dtype: torch.dtype | None = None  # as it was asked for
+    bits: float | None = None
+    trust_remote_code: bool = False
+    is_on_card: bool = False  # already, so that the card's free memory leaves it out
+
+    def dtype_under(self, autocast: torch.dtype | None) -> torch.dtype:
+        """Without autocast it stays as it is stored, which is half the memory of an fp32 student's type."""
+        stored = self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
+        return self.dtype or autocast or stored
+
+
+@dataclass(frozen=True)
 class Job:
     """A field that may be None is then left to the planner."""
 
@@ -81,6 +98,8 @@ class Job:
     reference_model: bool = False
     streams_reference: bool = False  # a frozen twin of the model is read from its files, layer by layer
     generation: Generation | None = None
+    teachers: tuple[Teacher, ...] = ()
+    streams_teacher: bool = False
     optimizer: str = "adamw_torch_fused"
     accumulation: int = 1
     checkpoints: int = 0  # the most that are on the disk at once
@@ -158,6 +177,12 @@ class Job:
     def in_least_batches(self, rows_per_step: int) -> "Job":
         rows = self.objective.fewest_rows
         return self.in_batches_of(rows, math.ceil(rows_per_step / rows))
+
+    def of_teacher(self, teacher: Teacher) -> "Job":
+        """With the teacher as its model."""
+        build = partial(AutoLanguageModel.from_config, trust_remote_code=teacher.trust_remote_code)
+        model = {"config": teacher.config, "dtype": teacher.dtype_under(self.autocast), "bits": teacher.bits}
+        return replace(self, **model, build=build, adapter=None, frozen=frozenset(), freeze_layers=(), teachers=())
 
     def answering(self, at_once: int) -> "Job":
         return replace(self, generation=self.generation and replace(self.generation, at_once=at_once))

@@ -85,6 +85,19 @@ def offloaded_activations(job: Job) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
+class TeacherSizes:
+    """Bytes."""
+
+    whole: int = 0
+    fetched: int = 0  # for each batch, if it streams
+    on_cpu: int = 0  # that a run holds at one time, on either kind of device
+    on_gpu: int = 0
+
+    def held(self, machine: Machine) -> int:
+        return self.on_gpu if machine.on_gpu else self.on_cpu
+
+
+@dataclass(frozen=True)
 class Sizes:
     trainable: int
     saved_bytes: int  # of the model or the adapter, as a file
@@ -94,11 +107,24 @@ class Sizes:
     can_checkpoint: bool
     units: UnitSizes = ()
     layers: int = 1  # that activation checkpointing recomputes one at a time
+    teacher: TeacherSizes = TeacherSizes()
 
 
 def measure(job: Job) -> Sizes:
     with tracing():
-        return sizes_of(build_on_meta(job, on_gpu=False))
+        return replace(sizes_of(build_on_meta(job, on_gpu=False)), teacher=_teacher_sizes(job))
+
+
+def _teacher_sizes(job: Job) -> TeacherSizes:
+    """A streamed teacher's weights are only read, as those under an adapter are."""
+    read = replace(job, weights=DISK if job.streams_teacher else DEVICE, kept_bytes=0, adapter=True)
+    each = []
+    for teacher in job.teachers:
+        sizes = sizes_of(build_on_meta(job.of_teacher(teacher), on_gpu=False))
+        ways = [Streaming.of(read, sizes.units, on_gpu) for on_gpu in (False, True)]
+        held = [(sizes.model_bytes - way.resting + way.window) * (not teacher.is_on_card) for way in ways]
+        each.append((sizes.model_bytes, ways[0].forward * job.streams_teacher, *held))
+    return TeacherSizes(*map(sum, zip(*each, strict=True)))
 
 
 def sizes_of(model: Any) -> Sizes:
@@ -128,7 +154,8 @@ def room_beside_weights(machine: Machine, sizes: Sizes, share_of_host: float = 1
     """On one device."""
     whole = share_of_host * machine.host_bytes / machine.devices_per_host
     shards = machine.devices if machine.engine in SHARDS_WEIGHTS else 1
-    return (whole if machine.gpu_bytes is None else machine.gpu_bytes - GPU_RESERVE) - sizes.model_bytes / shards
+    room = whole if machine.gpu_bytes is None else machine.gpu_bytes - GPU_RESERVE
+    return room - sizes.model_bytes / shards - sizes.teacher.held(machine)
 
 
 def streaming(job: Job, machine: Machine, sizes: Sizes) -> Streaming:
@@ -164,6 +191,8 @@ def device_parts(job: Job, machine: Machine, sizes: Sizes, peak: Peak, checkpoin
         parts[WEIGHTS] = parts[WEIGHTS] // machine.devices + sizes.gathered_bytes
     streamed = streaming(job, machine, sizes)
     parts[WEIGHTS] += streamed.window - streamed.resting
+    if job.teachers:
+        parts["teacher"] = sizes.teacher.held(machine)
     if job.streams_reference:
         parts[WEIGHTS] += reference_streaming(job, machine, sizes).window
     if machine.on_gpu and checkpointing:
@@ -186,7 +215,7 @@ def host_bytes(job: Job, machine: Machine, sizes: Sizes, device_bytes: int, chun
         return int(machine.devices_per_host * (process + device_bytes)) + store
     # A checkpoint passes through the host: first all the weights, then the chunk's master and state.
     saving = max(sizes.saved_bytes - streamed * (job.adapter is None), chunk * (4 + state_bytes(job.optimizer)))
-    store += min(streamed, MOST_BYTES) * (job.weights == DISK)
+    store += min(streamed * (job.weights == DISK) + sizes.teacher.fetched, MOST_BYTES)
     return machine.devices_per_host * (GPU_PROCESS_BYTES + offloaded_activations(job)[1]) + store + saving
 
 

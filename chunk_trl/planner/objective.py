@@ -60,6 +60,14 @@ KTO = replace(
 GRPO = replace(
     _TOKENS, name="grpo", title="GRPO", columns=(("prompt_ids",),), generates=True, regroups=True, criterion=BY_REWARD
 )
+DISTILL = replace(
+    _TOKENS,
+    name="distill",
+    title="on-policy distillation",
+    columns=GRPO.columns,
+    generates=True,
+    criterion=replace(LOSS, beside=BY_REWARD.beside),
+)
 REWARD = ObjectiveShape("reward", (("chosen_ids",), ("rejected_ids",)), peft_task="SEQ_CLS", labelled=False)
 OTHER = ObjectiveShape("other")  # the task recipes, and any trainer that is not known: the model's own loss
 

@@ -39,10 +39,20 @@ class Leeway:
     dtype: bool = False
     streaming: bool = False
     answers_at_once: bool = False
+    streaming_teacher: bool = False
 
 
 def choose_within(job: Job, machine: Machine, leeway: Leeway) -> Choice:
-    """The first that fits of: the job as it is, its rows one at a time, bf16 on a CPU, and streamed weights."""
+    """The first that fits of: the job as it is, its rows one at a time, bf16 on a CPU, and streamed weights.
+
+    A teacher streams before the model does: it crosses once in a pass, and the model for every token that it generates.
+    """
+    if leeway.streaming_teacher:
+        leeway = replace(leeway, streaming_teacher=False)
+        in_place = replace(leeway, dtype=False, streaming=False)
+        if not outweighs_device(job, machine) and (held := choose_within(job, machine, in_place)).fits:
+            return held
+        return choose_within(replace(job, streams_teacher=True), machine, leeway)
     job = _with_room_for_cache(job, machine) if leeway.answers_at_once else job
     # A sharding engine has read the batch size by now, and dense training has no fp32 master to make bf16 safe.
     splits = bool(leeway.rows) and job.batch.rows > job.objective.fewest_rows and not machine.sharded

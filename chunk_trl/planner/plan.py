@@ -59,6 +59,7 @@ class Plan:
     disk_written_bytes: int = 0  # of streamed weights, in the whole run
     answers_at_once: int | None = None
     cache_bytes: int = 0  # the key-value cache of those answers
+    stream_teacher: bool | None = None
 
     @classmethod
     def of(cls, choice: Choice, compare: bool = False) -> "Plan":
@@ -79,6 +80,7 @@ class Plan:
             disk_written_bytes=choice.job.steps * choice.written_bytes * (choice.job.weights == DISK),
             answers_at_once=choice.job.generation.at_once if choice.job.generation else None,
             cache_bytes=choice.peak.answering.cache_bytes if choice.peak.answering else 0,
+            stream_teacher=choice.job.streams_teacher if choice.job.teachers else None,
             activation_checkpointing=choice.checkpointing,
             dtype=str(choice.job.dtype).removeprefix("torch."),
             per_device_train_batch_size=choice.job.batch.rows,
@@ -173,6 +175,9 @@ def _table(choice: Choice, duration: Duration | None) -> str:
     if (generation := job.generation) and choice.peak.answering:
         answers = f"{_count(generation.at_once, 'answer')} at once, of up to {generation.answer_length:,} tokens"
         lines["generates"] = f"{answers}; the key-value cache grows to {gib(choice.peak.answering.cache_bytes)}"
+    if job.teachers:
+        place = "streamed from its files" if job.streams_teacher else "in GPU memory" if machine.on_gpu else "in RAM"
+        lines["teacher"] = f"{gib(choice.sizes.teacher.whole)}, {place}"
     if job.weights != DEVICE:
         lines |= _streaming(choice, duration)
     if duration:

@@ -27,7 +27,7 @@ from chunk_trl.planner.choice import (
     untraced_chunks,
     wanted_rows,
 )
-from chunk_trl.planner.job import Job, Machine
+from chunk_trl.planner.job import Job, Machine, Teacher
 from chunk_trl.planner.plan import Plan
 from chunk_trl.planner.simulation.work import fewest_chunks
 from chunk_trl.planner.trace import TraceError
@@ -155,6 +155,10 @@ def _traced_choice(trainer: Trainer) -> Choice | None:
         attention=model.config._attn_implementation,
         frozen=frozenset(name for name, weight in model.named_parameters() if not weight.requires_grad),
         reference_model=getattr(trainer, "ref_model", None) is not None and not job.streams_reference,
+        teachers=tuple(
+            Teacher(each.config, each.dtype, is_on_card=each.device.type == "cuda" and not job.streams_teacher)
+            for each in map(trainer.accelerator.unwrap_model, getattr(trainer, "teacher_models", {}).values())
+        ),
         weights=trainer.chunk_weights,
     )
     if job.checkpointing and _may_keep_layers(trainer.args):

@@ -194,6 +194,7 @@ def describe_job(
         if held_lengths and not generation
         else None,
         generation=generation,
+        streams_teacher=bool(getattr(args, "stream_teacher", None)),
         streams_reference=keeps_reference and can_stream_reference(args),
         reference_model=keeps_reference and not can_stream_reference(args),
         objective=objective,
@@ -222,10 +223,14 @@ def describe_job(
     return replace(job, scored_batches=float(_scored_batches(args, job, lengths, held_lengths, devices)))
 
 
+def can_stay_in_files(args: Any) -> bool:
+    """Whether a frozen model can be read from its files, layer by layer."""
+    return asked_engine(args, args.world_size) in ("single", "ddp") and args.device.type in ("cpu", "cuda")
+
+
 def can_stream_reference(args: Any) -> bool:
     """Whether a reference can stay in its files. TRL's own copy must serve where it is to move, or to be sharded."""
-    is_whole = asked_engine(args, args.world_size) in ("single", "ddp") and args.device.type in ("cpu", "cuda")
-    return args.chunk_tuning and not getattr(args, "sync_ref_model", False) and is_whole
+    return args.chunk_tuning and not getattr(args, "sync_ref_model", False) and can_stay_in_files(args)
 
 
 def _generation(args: Any, train: Lengths, held_out: Lengths | None, devices: int) -> Generation:

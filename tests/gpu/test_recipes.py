@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from chunk_trl import check_model, cli
@@ -11,7 +12,7 @@ from tests.chunk_runs import assert_same_bits
 from tests.gpu.test_cuda import AT_FULL_SIZE, ON_GPU
 from tests.launch.runs import chat, write_rows
 from tests.recipes.inputs import LOW_TOKENS
-from tests.tiny import save_tiny
+from tests.tiny import save_teacher, save_tiny
 
 # On a GPU, heads and rows long enough for the fused attention kernels to split their work.
 SIZES = dict(hidden_size=128, intermediate_size=256) if AT_FULL_SIZE else dict(hidden_size=64, num_hidden_layers=2)
@@ -19,6 +20,7 @@ WORDS = 60 if AT_FULL_SIZE else 4
 CHUNKS = "--chunk_num 3 --chunk_update_interval 2"
 ANSWERS = f"--gradient_accumulation_steps 8 --max_completion_length {WORDS} --max_cut_share 1"
 ANSWERS += f" --num_generations_eval 8 --learning_rate 2e-2 --reward_funcs {LOW_TOKENS}"
+PROMPTS = f"--gradient_accumulation_steps 2 --max_completion_length {WORDS}"
 JOBS = {
     "sft": f"sft {CHUNKS}",
     "sft_fp16_kept_state": f"sft {CHUNKS} --dtype float16 --chunk_state cpu --chunk_assist_rank 4",
@@ -26,6 +28,9 @@ JOBS = {
     "kto": f"kto {CHUNKS}",
     "grpo": f"grpo {CHUNKS} {ANSWERS} --beta 0.01",
     "grpo_lora": f"grpo --peft_type lora {ANSWERS} --answers_at_once 6",
+    "distill": f"distill {CHUNKS} {PROMPTS}",
+    "distill_streamed_teacher": f"distill {CHUNKS} {PROMPTS} --stream_teacher",
+    "distill_lora_4bit_teacher": f"distill --peft_type lora {PROMPTS} --teacher_load_in_4bit",
     "pretrain": f"pretrain {CHUNKS} --max_length {6 * WORDS}",
     "curlora_4bit": "sft --peft_type curlora --lora_r 16 --load_in_4bit",
     "sft_streamed": f"sft {CHUNKS} --chunk_weights cpu",
@@ -49,6 +54,7 @@ def rows_for(recipe, count, seed):
             {"prompt": row[0], "completion": row[1 + at % 2], "label": at % 2 == 0} for at, row in enumerate(triples)
         ],
         "grpo": [{"question": prompt} for prompt, _, _ in triples],
+        "distill": [{"question": prompt} for prompt, _, _ in triples],
         "pretrain": [{"text": " ".join(triple)} for triple in triples],
     }[recipe]
 
@@ -61,9 +67,11 @@ def weights(folder):
 @pytest.mark.parametrize("job", JOBS)
 def test_a_recipe_learns_resumes_to_the_bit_and_passes_the_check(job, tmp_path):
     recipe, *flags = JOBS[job].split()
-    if "--load_in_4bit" in flags:
+    if "load_in_4bit" in JOBS[job]:
         pytest.importorskip("bitsandbytes")
     flags += ["--model_name_or_path", save_tiny(tmp_path / "base", **SIZES)]
+    if recipe == "distill":
+        flags += ["--teacher_model_name_or_path", save_teacher(tmp_path / "teacher", dtype=torch.bfloat16)]
     flags += ["--dataset_name", write_rows(tmp_path / "train.jsonl", rows_for(recipe, 48, seed=0))]
     flags += ["--eval_dataset_name", write_rows(tmp_path / "held_out.jsonl", rows_for(recipe, 4, seed=1))]
     # Step 9 is the first of a visit, in the second cycle. The steps beyond two cycles are for fp16 to skip.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tests.launch.runs import chat, write_rows
 from tests.tasks import small
-from tests.tiny import save_tiny
+from tests.tiny import save_teacher, save_tiny
 
 SUMS = [(f"{a}+{b}?", f"It is {a + b}.") for a in range(4) for b in range(5)]
 LOW_TOKENS = f"{Path(__file__).with_name('rewards.py')}:low_tokens"
@@ -19,6 +19,7 @@ RECIPES = {
         f"--reward_funcs {LOW_TOKENS} --num_generations 2 --max_completion_length 3 --max_cut_share 1 "
         "--num_generations_eval 2",
     ),
+    "distill": (None, [{"question": question} for question, _ in SUMS], "--max_completion_length 3"),
     "pretrain": (None, [{"text": " ".join(texts) * 3} for texts in SUMS], "--max_length 32"),
     "glue": ("bert", small.reviews(), ""),
     "ner": ("bert", small.sentences(), ""),
@@ -33,5 +34,7 @@ def write_inputs(recipe, folder):
     family, rows, flags = RECIPES[recipe]
     base = folder / "base"
     small.save_small(base, family) if family else save_tiny(base, num_hidden_layers=1)
+    if recipe == "distill":
+        flags += f" --teacher_model_name_or_path {save_teacher(folder / 'teacher')}"
     train, held_out = write_rows(folder / "a.jsonl", rows[1::2]), write_rows(folder / "b.jsonl", rows[::2])
     return ["--model_name_or_path", str(base), "--dataset_name", train, "--eval_dataset_name", held_out, *flags.split()]

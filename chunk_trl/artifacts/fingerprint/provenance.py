@@ -86,6 +86,8 @@ def describe_run(
             value = value.value
         if isinstance(value, str | int | float):
             settings[name] = value
+    if is_hub_id(teacher := getattr(args, "teacher_model_name_or_path", None)):  # its licence may bind the student
+        settings["teacher"] = teacher
     settings.pop("num_train_epochs" if settings.get("max_steps", 0) > 0 else "max_steps", None)
     if adapter_config is not None:
         method = method_name(adapter_config.peft_type)

@@ -40,6 +40,9 @@ def find_inputs(flags: Flags) -> list[Input]:
         adapter = read_json(found[0].place / ADAPTER_CONFIG)
         if base := adapter.get("base_model_name_or_path"):
             found += _model(BASE, str(base), adapter.get("revision"))
+    teachers = given.get("teacher_model_name_or_path") or {}
+    for key, name in (teachers if isinstance(teachers, dict) else {"": teachers}).items():
+        found += _model(f"the teacher {key}".strip(), str(name), given.get("teacher_model_revision"))
     for flag, role in _LENDERS.items():
         if given.get(flag) and (place := Path(given[flag]).expanduser()).exists():
             found.append(Input(role, given[flag], place, _companions(place) if place.is_dir() else (place,)))

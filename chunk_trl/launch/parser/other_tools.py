@@ -10,6 +10,8 @@ RENAMED = {
     "val_size": "test_split_size",
     "preprocessing_num_workers": "dataset_num_proc",
     "pref_beta": "beta",
+    "kto_chosen_weight": "desirable_weight",
+    "kto_rejected_weight": "undesirable_weight",
     "double_quantization": "use_bnb_nested_quant",
     "quantization_type": "bnb_4bit_quant_type",
     "hf_hub_token": "hub_token",
@@ -17,6 +19,8 @@ RENAMED = {
     "neat_packing": "packing",
     "badam_switch_interval": "chunk_update_interval",
     # Axolotl
+    "kto_desirable_weight": "desirable_weight",
+    "kto_undesirable_weight": "undesirable_weight",
     "base_model": "model_name_or_path",
     "revision_of_model": "model_revision",
     "sequence_len": "max_length",
@@ -49,9 +53,9 @@ _ADAPTER = "Give the adapter's folder as `model_name_or_path`, without `peft_typ
 _EVERY_TOKEN = {"true": "Write `completion_only_loss: false`", "*": "Remove it: only the answers are learned"}
 _TEMPLATE = "Remove it: the tokenizer's own chat template is used. `chat_template_path` names another"
 _COMMAND = {
-    **dict.fromkeys(("sft", "dpo"), "Remove it: the command is the stage, `chunk-trl {value}`"),
+    **dict.fromkeys(("sft", "dpo", "kto", "grpo"), "Remove it: the command is the stage, `chunk-trl {value}`"),
     "pt": "Remove it: the command is the stage, `chunk-trl pretrain`",
-    "*": "There is no recipe for {value}. The stages are `chunk-trl sft`, `chunk-trl dpo` and `chunk-trl pretrain`",
+    "*": "There is no recipe for {value}. `chunk-trl --help` lists those that there are",
 }
 _WANDB = "Write `report_to: wandb`, and put {KEY} under `env`"
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from chunk_trl.chunking.assist.whitening import Whitener
 from chunk_trl.chunking.backends.base import Backend
 from chunk_trl.chunking.engine import ChunkEngine
 from chunk_trl.chunking.gradients import head
+from chunk_trl.chunking.gradients.teacher_head import Side, divergence_from
 from chunk_trl.chunking.gradients.trl_head import use_sliced_head
 from chunk_trl.chunking.needed import engine_runs
 from chunk_trl.chunking.offload.settings import OffloadSettings
@@ -44,6 +46,9 @@ _orders: dict[Any, list[str]] = {}
 def fake_training(job: Job, on_gpu: bool) -> Iterator["FakeTraining"]:
     model = build_on_meta(job, on_gpu)
     reference = build_on_meta(job, on_gpu) if job.reference_model else None
+    if job.teachers:  # each scores its own rows, one after the other
+        widest = max(job.teachers, key=lambda teacher: teacher.config.get_text_config().hidden_size)
+        reference = build_on_meta(job.of_teacher(widest), on_gpu)
     with ExitStack() as stack:
         memory = stack.enter_context(FakeTensors())
         stack.enter_context(_setting(rounding, "tiles", partial(_few_tiles, rounding.tiles, memory)))
@@ -91,7 +96,8 @@ class FakeTraining:
         job = self.job
         with self.memory.charging(WEIGHTS):
             make_fake(self.model)
-            if self.reference is not None:
+        if self.reference is not None:
+            with self.memory.charging("" if job.teachers else WEIGHTS):  # `needs` counts a teacher, which may stream
                 make_fake(self.reference.requires_grad_(False).eval())
         if job.objective.fused_head:
             add_fused_lm_head(self.inner, outputs=("log_probs", "entropy", "is_top1"))
@@ -233,16 +239,34 @@ class FakeTraining:
         job = self.job
         with self.memory.charging(ACTIVATIONS), self._autocast():
             inputs = make_inputs(job, self.inner, batch)
-            outputs = self.model(**inputs)
-            loss = outputs.loss if job.objective.labelled else outputs.logits.sum()
-            del outputs
-            for model in filter(None, [*[self.model] * job.objective.extra_passes, self.reference]):
-                self.memory.part = ACTIVATIONS
-                with torch.no_grad():
-                    model(**inputs)
+            loss = self._divergence(inputs, batch) if job.teachers else self._own_loss(inputs)
         for repeats in self._repeats:
             repeats.end_forward()
         return loss
+
+    def _own_loss(self, inputs: dict[str, Any]) -> Tensor:
+        objective, outputs = self.job.objective, self.model(**inputs)
+        loss = outputs.loss if objective.labelled else outputs.logits.sum()
+        del outputs
+        for model in filter(None, [*[self.model] * objective.extra_passes, self.reference]):
+            self.memory.part = ACTIVATIONS
+            with torch.no_grad():
+                model(**inputs)
+        return loss
+
+    def _divergence(self, inputs: dict[str, Any], batch: Batch) -> Tensor:
+        def side(model: Any) -> Side:
+            self.memory.part = ACTIVATIONS
+            found = model.base_model(inputs["input_ids"], attention_mask=inputs["attention_mask"], use_cache=False)
+            answers = found.last_hidden_state[:, -max(1, int(batch.scored * batch.length)) :]
+            return Side(answers.flatten(0, 1), model.get_output_embeddings().weight[:rows])
+
+        rows = len(weight := self.inner.get_output_embeddings().weight)
+        student = replace(side(self.inner), weight=weight)
+        with torch.no_grad(), nullcontext() if self.on_gpu else precision.fp32_products(self.reference):
+            teacher = side(self.reference)
+        self.memory.part = HEAD
+        return divergence_from(student, teacher, 1.0)[0].sum()
 
     def _enter_head(self, _: nn.Module, __: Any, outputs: Any) -> None:
         self.memory.part = HEAD

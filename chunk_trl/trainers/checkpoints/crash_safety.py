@@ -30,7 +30,7 @@ from chunk_trl.trainers.distributed.parallel import splits_weights
 
 _PLANNED = (
     *("activation_checkpointing", "gradient_accumulation_steps"),
-    *("per_device_train_batch_size", "per_device_eval_batch_size", "answers_at_once"),
+    *("per_device_train_batch_size", "per_device_eval_batch_size", "answers_at_once", "stream_teacher"),
 )
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # safetensors and tokenizers pass the system's words on in errors of their own; torch.save has only its own words.

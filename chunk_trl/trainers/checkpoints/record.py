@@ -14,6 +14,7 @@ from chunk_trl.trainers.checkpoints.digests import digest_rows, digest_value, di
 from chunk_trl.trainers.distributed.parallel import engine_name, splits_weights
 
 DEAL_OUT_ROWS = ("split_batches", "dispatch_batches", "use_seedable_sampler")  # of `accelerator_config`
+_TEACHER = "the digest of the teacher's weights"
 STREAM_WORKERS = "the number of loader workers that read the stream"
 # Arguments that begin so leave the weights as they would have been, or are compared in another form.
 _NO_PART_OF_A_RUN = (
@@ -23,7 +24,7 @@ _NO_PART_OF_A_RUN = (
     *("dataloader_num_", "dataloader_pin_", "dataloader_pers", "dataloader_prefetch_", "dataloader_multi", "ddp_"),
     *("local_rank", "fsdp", "deepspeed", "accelerator_config", "parallelism_config", "torch_empty_", "use_cache"),
     *("activation_", "gradient_checkpointing", "dataset_num_proc", "precompute_ref_", "trust_remote_code"),
-    *("chunk_", "weights_dtype", "model_init_kwargs", "chat_template_path"),
+    *("chunk_", "weights_dtype", "model_init_kwargs", "chat_template_path", "teacher_", "stream_teacher"),
 )
 # Loading, saving and the first step write these into a model's config.
 _NO_PART_OF_A_MODEL = (
@@ -34,7 +35,7 @@ _NO_PART_OF_AN_ADAPTER = ("base_model_name_or_path", "revision", "inference_mode
 # These decide which rows come when, what a row becomes, or what is learned from it. Any other setting may change.
 _DEFINE_A_RUN = (
     *("seed", "data_seed", "train_sampling_strategy", "shuffle_dataset", "sortish_sampler", "dataloader_drop_last"),
-    *(*DEAL_OUT_ROWS, STREAM_WORKERS),
+    *(*DEAL_OUT_ROWS, STREAM_WORKERS, _TEACHER),
     *("max_length", "truncation_mode", "packing", "packing_strategy", "document_unit", "eos_token"),
     *("max_pixels", "train_towers"),
     *("chat_template_kwargs", "completion_only_loss", "assistant_only_loss", "label_smoothing_factor"),
@@ -77,6 +78,8 @@ def record_run(trainer: Trainer, base: str | None = None) -> RunRecord:
     settings = {name: value for name, value in settings.items() if not name.startswith(_NO_PART_OF_A_RUN)}
     settings |= {name: getattr(args.accelerator_config, name) for name in DEAL_OUT_ROWS}
     settings["eval_strategy"] = args.eval_strategy  # each evaluation draws from the numbers that dropout uses
+    if teacher := getattr(trainer, "teacher_digest", None):
+        settings[_TEACHER] = teacher
     if not isinstance(rows, Sized):  # workers take turns, each with shards of its own
         workers = max(1, args.dataloader_num_workers)
         settings[STREAM_WORKERS] = min(workers, getattr(rows, "num_shards", workers))

@@ -1,6 +1,6 @@
 """`OwnAnswers`: what GRPO and distillation share. It goes before TRL's trainer, and after `ChunkUpdateMixin`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
@@ -8,8 +8,12 @@ from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
+from datasets import IterableDataset
+from torch.utils.data import Sampler
+from trl.trainer.utils import RepeatSampler
 
-from chunk_trl.data.prompts import ROW, column_names, unpack
+from chunk_trl.data.prompts import ROW, column_names, prepare_prompts, prompt_settings, unpack
+from chunk_trl.errors import InputError
 from chunk_trl.trainers.distributed.parallel import splits_weights
 from chunk_trl.trainers.rl.generation import generating, without_checkpointing
 
@@ -27,13 +31,67 @@ def setting(owner: Any, **values: Any) -> Iterator[None]:
         vars(owner).update(before)
 
 
+class _ByEpoch(Sampler[int]):
+    """TRL's sampler draws each epoch's order from one generator, so a resume would get the first epoch's again."""
+
+    def __init__(self, sampler: RepeatSampler, epoch: Callable[[], int]) -> None:
+        self._sampler, self._epoch = sampler, epoch
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[int]:
+        self._sampler.generator.manual_seed(self._sampler.seed)
+        for _ in range(self._epoch()):
+            next(iter(self._sampler), None)
+        return iter(self._sampler)
+
+
 class OwnAnswers(_Trainer):
     """Takes rows from `prepare_prompts` as well as TRL's own, and generates faster."""
 
+    train_dataset: Any
+    eval_dataset: Any
     _step: int
     _buffered_inputs: Any
     _prompt_ids: list[list[int]] | None = None
     _columns: list[str] | None = None
+
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+        return super().evaluate(self._as_prompts(eval_dataset), *args, **kwargs)
+
+    def _take_prompts(self, per_step: int) -> None:
+        """For the end of a constructor: reads the rows that are in our layouts, and stops answers where they end."""
+        self.train_dataset = self._as_prompts(self.train_dataset)
+        self.eval_dataset = self._as_prompts(self.eval_dataset)
+        if self._read:
+            self._read.configure(self.model, self.args)
+            self.eos_token_ids[:] = dict.fromkeys([*self.eos_token_ids, *self._read.stop_token_ids])
+            self.generation_config.eos_token_id = self.eos_token_ids
+        if isinstance(self.train_dataset, Sized) and len(self.train_dataset) < per_step:
+            raise InputError(
+                f"a step answers {per_step} prompts, and the data has {len(self.train_dataset)}. Give more rows, or "
+                "lower per_device_train_batch_size or gradient_accumulation_steps."
+            )
+
+    def _as_prompts(self, rows: Any) -> Any:
+        if isinstance(rows, dict):
+            return {name: self._as_prompts(part) for name, part in rows.items()}
+        if rows is None or isinstance(rows, str) or self.environment_factories:
+            return rows
+        if {"prompt", ROW} & next(iter(rows), {}).keys():
+            return rows
+        return self._read_layout(prepare_prompts, rows, self._tokenizer, **prompt_settings(self.args))
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Sampler[int]:
+        sampler = super()._get_train_sampler(*args, **kwargs)
+        return _ByEpoch(sampler, lambda: int(self.state.epoch or 0)) if self.shuffle_dataset else sampler
+
+    def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
+        """As `EndlessStream`, but after TRL has shuffled and grouped the stream, so that its passes do not mix."""
+        is_endless = is_training and isinstance(dataset, IterableDataset) and next(iter(dataset), None) is not None
+        dataset = dataset.repeat(None) if is_endless else dataset
+        return super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
         self._prompt_ids = None
@@ -55,9 +113,9 @@ class OwnAnswers(_Trainer):
         answers = []
         for start in range(0, len(prompts), at_once):
             with self._generating():
-                found, *others = generate(prompts[start : start + at_once], images, fields, *args, **kwargs)
-            answers += found
-        return answers, *others  # only vLLM gives any others
+                found = generate(prompts[start : start + at_once], images, fields, *args, **kwargs)
+            answers += found[0] if isinstance(found, tuple) else found
+        return (answers, *found[1:]) if isinstance(found, tuple) else answers  # GRPO's others are for vLLM
 
     @contextmanager
     def _generating(self) -> Iterator[None]:

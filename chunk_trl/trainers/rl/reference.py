@@ -1,5 +1,6 @@
-"""A frozen model that stays in its files: GRPO's reference."""
+"""A frozen model that stays in its files: GRPO's reference, or a teacher."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,19 @@ from chunk_trl.model_folder.source import loaded_base
 from chunk_trl.model_folder.working_copies import loading_to_disk
 
 
+def in_files(load: Callable[[], PreTrainedModel], args: TrainingArguments) -> PreTrainedModel:
+    """`load` gives a model on the CPU. Any weights that it must convert go to nameless files in `output_dir`."""
+    folder = Path(str(args.output_dir))
+    with torch.random.fork_rng(devices=[]), loading_to_disk(folder) as limit:
+        model = load()
+    limit.attach(model.requires_grad_(False).eval(), read_only=True)
+    if args.device.type == "cuda":
+        stream_weights(model, CPU, args.device, folder, OffloadSettings(pin_memory=False))
+    return model.to(args.device)
+
+
 def streamed_base(model: Any, args: TrainingArguments) -> PreTrainedModel:
-    """The weights that `model` was loaded with. Any that must be converted go to nameless files in `output_dir`."""
+    """The weights that `model` was loaded with."""
     options = getattr(args, "model_init_kwargs", None) or {}
     base = loaded_base(model.name_or_path, options.get("revision") or getattr(model, "loaded_revision", None))
     if base is None:
@@ -23,23 +35,22 @@ def streamed_base(model: Any, args: TrainingArguments) -> PreTrainedModel:
             "With a beta, the reference is read from the files of the model, and this one was not loaded from any. "
             "Save it and load it again, train an adapter, or set beta to 0."
         )
-    folder, attention = Path(str(args.output_dir)), model.config._attn_implementation
-    with torch.random.fork_rng(devices=[]), loading_to_disk(folder) as limit:
+
+    def load() -> PreTrainedModel:
         reference, report = type(model).from_pretrained(
             base.folder,
             config=type(model.config).from_dict(model.config.to_dict()),
             dtype=model.dtype,
-            attn_implementation=attention,
+            attn_implementation=model.config._attn_implementation,
             use_kernels=False,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-    if report["mismatched_keys"]:
-        raise InputError(
-            f"With a beta, the reference is read from {base.name}, which has other shapes than the model, as after "
-            "adding tokens. Add them in a run of `chunk-trl sft` first, or set beta to 0."
-        )
-    limit.attach(reference.requires_grad_(False).eval(), read_only=True)
-    if args.device.type == "cuda":
-        stream_weights(reference, CPU, args.device, folder, OffloadSettings(pin_memory=False))
-    return reference.to(args.device)
+        if report["mismatched_keys"]:
+            raise InputError(
+                f"With a beta, the reference is read from {base.name}, which has other shapes than the model, as after "
+                "adding tokens. Add them in a run of `chunk-trl sft` first, or set beta to 0."
+            )
+        return reference
+
+    return in_files(load, args)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from chunk_trl import ChunkDPOConfig, ChunkSFTConfig
+from chunk_trl import ChunkDPOConfig, ChunkKTOConfig, ChunkSFTConfig
 from chunk_trl.data import DataArguments
 from chunk_trl.errors import InputError
 from chunk_trl.launch.adapter import adapter_config
@@ -73,7 +73,8 @@ def test_a_flag_of_another_tool_gets_its_equivalent():
 
 
 def test_the_advice_and_its_page_name_only_our_settings_for_only_theirs():
-    ours = {f.name for cls in (ChunkSFTConfig, ChunkDPOConfig, ModelArguments, DataArguments) for f in fields(cls)}
+    classes = ChunkSFTConfig, ChunkDPOConfig, ChunkKTOConfig, ModelArguments, DataArguments
+    ours = {f.name for cls in classes for f in fields(cls)}
     ours |= {"datasets", "test_split_size", "env", "chat_template_kwargs"}
     theirs = {*other_tools.RENAMED, *other_tools.ADVICE}
     advised = re.findall(r"`(\w+)[:`]", str([other_tools.ADVICE, other_tools.DATASET_ADVICE]))
