@@ -7,6 +7,7 @@ The models have random weights. Every token is scored, and one row is a token sh
 """
 
 import gc
+import json
 import multiprocessing
 import sys
 import tempfile
@@ -22,6 +23,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
 
 import chunk_trl
+from chunk_trl.data.prompts import REFERENCE, ROW
 from chunk_trl.launch.adapter import adapter_config
 from chunk_trl.launch.device import limit_fragmentation
 from chunk_trl.launch.flags import Flags, parse_flags
@@ -42,6 +44,7 @@ SMOL_135M = shape("llama", 576, 1536, 30, 9, 3, vocab_size=49152, tie_word_embed
 SMOL_360M = shape("llama", 960, 2560, 32, 15, 5, vocab_size=49152, tie_word_embeddings=True)
 QWEN_600M = shape("qwen3", 1024, 3072, 28, 16, 8, vocab_size=151936, head_dim=128, tie_word_embeddings=True)
 MIXTRAL_60M = shape("mixtral", 384, 1024, 5, 6, 2, vocab_size=8192, num_local_experts=8)
+DEEP_11M = shape("llama", 256, 512, 16, 4, 4, vocab_size=1024)
 LLAMA_7B = shape("llama", 4096, 11008, 32, 32, 32, vocab_size=32000)
 
 
@@ -72,6 +75,8 @@ class Result:
 
 _BF16, _PLAIN = "--dtype bfloat16", "--chunk_assist_rank 0"
 _ON, _OFF = "--activation_checkpointing true", "--activation_checkpointing false"
+_ANSWERS = "--max_steps 1 --max_cut_share 1 --max_completion_length"
+_ONE_ROW = "--chunk_batch_tokens 256"
 CASES = {
     "GPT-2 82M, dense, fp32, 2x128": Case(
         {"model_type": "gpt2", "n_layer": 6}, 2, 128, f"--chunk_tuning false --max_steps 2 {_OFF}"
@@ -89,6 +94,17 @@ CASES = {
         SMOL_135M, 1, 256, f"--peft_type lora --load_in_4bit --max_steps 2 {_BF16} {_ON}"
     ),
     "Llama 360M, CURLoRA, bf16, 1x256": Case(SMOL_360M, 1, 256, f"--peft_type curlora --max_steps 2 {_BF16} {_OFF}"),
+    "Llama 135M, GRPO with a reference, 8 chunks, 8 answers of 16 to 48 tokens": Case(
+        SMOL_135M, 8, 48, f"{_ANSWERS} 16 --beta 0.01 --chunk_num 8 --chunk_depth 1 {_OFF}", "GRPO", False
+    ),
+    "Llama 11M, GRPO, mostly cache: 32 answers of 32 to 224 tokens": Case(
+        DEEP_11M,
+        1,
+        224,
+        f"{_ANSWERS} 32 --gradient_accumulation_steps 32 --chunk_num 8 {_ONE_ROW} {_ON}",
+        "GRPO",
+        False,
+    ),
     "Mixtral 60M, 6 chunks, fp32, 2x256": Case(MIXTRAL_60M, 2, 256, f"--chunk_num 6 --max_steps 6 {_PLAIN} {_OFF}"),
     "Qwen3 600M, 3 chunks, bf16, 1x128, checkpointing": Case(
         QWEN_600M, 1, 128, f"--chunk_num 3 --max_steps 3 {_PLAIN} {_BF16} {_ON}"
@@ -125,7 +141,7 @@ def random_model(config: Any, flags: Flags) -> Any:
             part.copy_(block[: len(part)] + (weight.ndim == 1 and name.endswith("weight")))
     for buffer in model.buffers():  # the rotary frequencies
         buffer.copy_(10_000 ** -torch.linspace(0, 1, buffer.numel()).view(buffer.shape))
-    if not flags.model.load_in_4bit:
+    if not (flags.model.load_in_4bit or getattr(flags.training, "keeps_reference", False)):
         return model
     model.save_pretrained(flags.model.model_name_or_path)
     return load_model(flags, tokenizer())
@@ -138,8 +154,15 @@ def random_rows(case: Case, count: int, vocabulary: int) -> Dataset:
     if case.task == "DPO":
         answers = {"chosen_ids": case.length - 1, "rejected_ids": case.length - 2, "prompt_ids": 1}
         return Dataset.from_list([{name: tokens(size) for name, size in answers.items()} for _ in range(count)])
+    if case.task == "GRPO":
+        row = json.dumps({"prompt": "", REFERENCE: {"text": ""}})
+        return Dataset.from_list([{"prompt_ids": tokens(case.length - at % 2), ROW: row} for at in range(8)])
     rows = [tokens(case.length - (number % case.rows == 1)) for number in range(count)]
     return Dataset.from_dict({"input_ids": rows, "labels": rows})
+
+
+def _first_token(completion_ids: list[list[int]], **_: Any) -> list[int]:
+    return [ids[0] for ids in completion_ids]
 
 
 class _MarkSteps(TrainerCallback):
@@ -177,6 +200,7 @@ def measure(case: Case) -> Result:
         before = live_tensor_bytes()
         model = random_model(config, flags)
         parts = {"train_dataset": train, "eval_dataset": held_out, "peft_config": adapter_config(flags)}
+        parts |= {"reward_funcs": _first_token} if case.task == "GRPO" else {}
         kind = getattr(chunk_trl, f"Chunk{case.task}Trainer")
         trainer = kind(model, args=flags.training, processing_class=tokenizer(), callbacks=[_MarkSteps()], **parts)
         trainer.remove_callback(PrinterCallback)

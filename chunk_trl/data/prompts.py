@@ -12,7 +12,7 @@ from typing import Any
 from chunk_trl.data.arguments import DataArguments
 from chunk_trl.data.inspection import Inspection, rows
 from chunk_trl.data.layouts.columns import ANSWER_NAMES, QUESTION_NAMES, Layout, RowKind, detect
-from chunk_trl.data.layouts.members import is_empty
+from chunk_trl.data.layouts.members import as_text, is_empty
 from chunk_trl.data.layouts.messages import MEDIA, Message, MessageReader
 from chunk_trl.data.layouts.reader import Row, SampleReader
 from chunk_trl.data.layouts.samples import Builder, Chat, Raw, Sample, identity
@@ -28,7 +28,8 @@ from chunk_trl.errors import InputError
 
 REFERENCE = "reference_answer"  # the row's answer as the model would write it, and what is needed to parse one
 _STAND_IN = "(no answer)"  # a chat template renders a prompt only together with an answer
-_GROUND_TRUTHS = ("final_answer", "ground_truth", "target")
+_FINAL_ANSWERS = ("answer", "final_answer", "ground_truth")
+_ANY_ANSWER = (*_FINAL_ANSWERS, *ANSWER_NAMES, "target")
 _KEYWORDS = ("prompt", "prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
 
@@ -58,8 +59,14 @@ class _PromptBuilder(Builder):
         if rest and rest[-1]["role"] == "assistant" and not (rest[-1]["content"].strip() or "tool_calls" in rest[-1]):
             rest = rest[:-1]
         if not rest or rest[-1]["role"] != "assistant":
-            rest = [*rest, {"role": "assistant", "content": _STAND_IN}]
+            rest = [*rest, {"role": "assistant", "content": self._first_of(*_ANY_ANSWER) or _STAND_IN}]
+        elif "chat" in self.columns and "tool_calls" not in rest[-1] and (final := self._first_of(*_FINAL_ANSWERS)):
+            rest = [*rest[:-1], {"role": "assistant", "content": final}]  # the conversation's own may be wrong
         return super().chat(prompt, rest)
+
+    def _first_of(self, *names: str) -> str:
+        values = (self.row.get(name) for name in names if not isinstance(self.row.get(name), list | dict))
+        return next((text for value in values if (text := as_text(value, "the answer")).strip()), "")
 
 
 class PromptReader(SampleReader):
@@ -85,7 +92,7 @@ class PromptReader(SampleReader):
         names = ("instruction", *QUESTION_NAMES, "text")
         if not (prompt := next((name for name in (*mapped, *names) if name in names and name in columns), None)):
             return None
-        truth = [("answer", name) for name in (*answers, *_GROUND_TRUTHS) if name in columns][:1]
+        truth = [("answer", name) for name in (*answers, *_ANY_ANSWER) if name in columns][:1]
         is_raw = prompt in ("prompt", "text") and not self._has_template
         is_raw = self.forced in ("prompt_completion", "text") or (is_raw and self.forced == "auto")
         return Layout("prompt_completion" if is_raw else "question_answer", (("prompt", prompt), *truth))
@@ -109,9 +116,7 @@ class PromptReader(SampleReader):
             if (own := self._detect(record)) is None:
                 raise BadRow(self._misfit(record))
             layout = own
-        self.formats[layout.name if len(layout.required) > 1 or "prompt" not in dict(layout.required) else "prompt"] = (
-            None
-        )
+        self.formats["prompt" if [*dict(layout.required)] == ["prompt"] else layout.name] = None
         builder = _PromptBuilder(
             layout, row, record.from_table, MessageReader(self.roles, self.unused_keys), self.options
         )

@@ -5,7 +5,7 @@ import inspect
 import math
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib.util import module_from_spec, spec_from_file_location
@@ -21,8 +21,8 @@ from trl import rewards as trls
 from chunk_trl.data.layouts.members import as_text
 from chunk_trl.data.prompts import REFERENCE, ROW, column_names, unpack
 from chunk_trl.errors import InputError, RunError
-from chunk_trl.evaluation.scores import CALL_SCORES, is_json, turn_scores
-from chunk_trl.models.responses import Response, parse_response
+from chunk_trl.evaluation.scores import CALL_SCORES, gives_answer, is_json, turn_scores
+from chunk_trl.models.responses import parse_response
 from chunk_trl.trainers.rl.watch import show_sample
 
 Reward = Callable[..., Any]
@@ -38,6 +38,7 @@ _TRLS: dict[str, Callable[[int], Reward]] = {
 }
 NAMES = (*OURS, *_TRLS)
 _SAMPLE = "I do not know."
+_MOST_WORDS = 5
 _ROWS_TRIED, _MOST_ROWS_TRIED = 4, 256
 
 
@@ -46,7 +47,8 @@ def is_reward_name(reward: Any) -> bool:
     return isinstance(reward, str) and (".py:" in reward or not ("/" in reward or Path(reward).is_dir()))
 
 
-def load_reward(name: str, tokenizer: PreTrainedTokenizerBase, longest: int) -> Reward:
+def load_reward(name: str, tokenizer: Any, longest: int) -> Reward:
+    """Only those in `OURS` need the tokenizer."""
     if name in OURS:
         return _Score(name, tokenizer)
     if name in _TRLS:
@@ -110,15 +112,9 @@ class _Score:
         if not known["text"]:
             return float(bool(answer.calls)) if self.__name__ == "tool_call_valid" else None
         score = turn_scores(answer, wanted).get(self.__name__)
-        if self.__name__ == "final_answer_match" and not wanted.calls and (score is None or " " not in wanted.text):
-            # An answer column often holds the final answer alone, such as "Paris" or "\frac{1}{2}".
-            bare = turn_scores(answer, Response(f"\\boxed{{{wanted.text.strip()}}}")).get(self.__name__)
-            is_marked = wanted.text.lstrip().startswith(("####", "\\boxed"))
-            score = (
-                score
-                if is_marked
-                else bare or answer.text.strip(" \n.").casefold() == wanted.text.strip(" \n.").casefold()
-            )
+        if self.__name__ == "final_answer_match" and score is None and not wanted.calls:
+            is_short = len(wanted.text.split()) <= _MOST_WORDS  # the final answer alone, such as "Paris"
+            score = gives_answer(answer.text, wanted.text.strip(" \n.")) if is_short else None
         if self.__name__ in CALL_SCORES and not wanted.calls:
             score = not answer.calls  # or a model would learn to call whatever it is asked
         return None if score is None else float(score)
@@ -193,17 +189,14 @@ def _numbers(name: str, values: Any, given: dict[str, Any]) -> list[float | None
 
 
 def try_rewards(rewards: Sequence[Reward], rows: Any, tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    """Call each guarded reward on the first rows, with their reference answers and with a made-up one.
+    """Call each guarded reward on a few rows, with their reference answers and with a made-up one.
 
     Returns what each gave, in a sentence. Raises `InputError` for one that fails, or has a number for no row.
     """
-    step = max(1, len(rows) // _MOST_ROWS_TRIED) if hasattr(rows, "__len__") else 1
-    tried = list(
-        islice(
-            rows[::step] if isinstance(rows, list) else rows.shard(step, 0, contiguous=False) if step > 1 else rows,
-            _MOST_ROWS_TRIED,
-        )
-    )
+    if isinstance(rows, Sized):  # from all parts of a mixture
+        tried = [rows[at] for at in range(0, len(rows), math.ceil(len(rows) / _MOST_ROWS_TRIED) or 1)]  # type: ignore[index]
+    else:
+        tried = list(islice(rows, _MOST_ROWS_TRIED))
     tried = unpack(tried, column_names(rows)) if tried and ROW in tried[0] else tried
     told = []
     for reward in rewards:
@@ -220,11 +213,12 @@ def try_rewards(rewards: Sequence[Reward], rows: Any, tokenizer: PreTrainedToken
                 told.append(f"The reward {reward.__name__} gives {' and '.join(means)}.")
                 break
         else:
-            needs = " It needs reference answers: name their column with --column_map YOUR_COLUMN=answer."
-            lacks = reward.__name__ in NAMES and not any(map(_reference, tried))
-            raise InputError(
-                f"the reward {reward.__name__} returned no number for any of {len(tried)} rows.{needs * lacks}"
-            )
+            hint = ""
+            if reward.__name__ in NAMES and not any(map(_reference, tried)):
+                hint = " It needs reference answers: name their column with --column_map YOUR_COLUMN=answer."
+            elif reward.__name__ == "final_answer_match":
+                hint = " It needs short reference answers, or ones that end in a number, `#### 42` or \\boxed{}."
+            raise InputError(f"the reward {reward.__name__} returned no number for any of {len(tried)} rows.{hint}")
     return told
 
 

@@ -22,6 +22,8 @@ _HASHES = re.compile(r"####([^\n]+)\s*\Z")
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+|/[1-9]\d*)?")
 # A number as a word of its own, with no more after it than the end of a sentence.
 _ENDS_IN_A_NUMBER = re.compile(r"\d(?:[%*$)]*\s+[^\W\d]+){0,5}[\s.!%*$)\u3002]*\Z")
+_COMMAND = re.compile(r"\\[A-Za-z]+")
+_NO_FORMULA = re.compile(r"[A-Za-z]{2}|[^ -~]|=")  # a word, a second line, or a sum with its result
 _SECONDS_FOR_SYMPY = 5
 Interval = tuple[float, float]
 _Z = NormalDist().inv_cdf(0.975)
@@ -42,12 +44,25 @@ def turn_scores(answer: Response, reference: Response) -> dict[str, bool | float
     text_scores = {"exact_match": same_text and not answer.calls, "token_f1": f1}
     if is_json(reference.text):
         text_scores["valid_json"] = is_json(answer.text)
-    # Most texts hold some number, and few of them are answers to a sum.
-    marked = (pattern.search(reference.text) for pattern in (_HASHES, _BOXED, _ENDS_IN_A_NUMBER))
-    if not any(marked) or (wanted := final_answer(reference.text)) is None:
+    if (wanted := _wanted_answer(reference.text.strip())) is None:
         return text_scores
-    found = final_answer(answer.text)
-    return text_scores | {"final_answer_match": found is not None and same_answer(found, wanted)}
+    return text_scores | {"final_answer_match": gives_answer(answer.text, wanted)}
+
+
+def _wanted_answer(reference: str) -> str | None:
+    """Most texts hold some number, and few of them are answers to a sum."""
+    if _HASHES.search(reference) or _BOXED.search(reference):
+        return final_answer(reference)
+    is_formula = re.search(r"[\d\\]", reference) and not _NO_FORMULA.search(_COMMAND.sub("", reference))
+    if is_formula and len(_NUMBER.findall(reference)) + len(re.findall(r"[A-Za-z\\]", reference)) > 1:
+        return reference.strip("$. ")  # its last number is only a part of it
+    return final_answer(reference) if _ENDS_IN_A_NUMBER.search(reference) else None
+
+
+def gives_answer(text: str, wanted: str) -> bool:
+    """Whether that is the final answer of the text, or all of it."""
+    found = final_answer(text)
+    return text.strip(" \n$.").casefold() == wanted.casefold() or (found is not None and same_answer(found, wanted))
 
 
 def is_json(text: str) -> bool:

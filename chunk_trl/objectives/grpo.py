@@ -15,7 +15,7 @@ from chunk_trl.data import DataArguments, PreparedData
 from chunk_trl.data.prompts import prepare_prompts, prompt_settings
 from chunk_trl.data.row_limit import RowLimit
 from chunk_trl.errors import InputError
-from chunk_trl.evaluation.rewards import NAMES, guarded, is_reward_name, load_reward, try_rewards
+from chunk_trl.evaluation.rewards import NAMES, OURS, guarded, is_reward_name, load_reward, try_rewards
 from chunk_trl.flag import flag
 from chunk_trl.objectives import Objective
 from chunk_trl.planner.objective import GRPO
@@ -114,18 +114,17 @@ class ChunkGRPOTrainer(ChunkUpdateMixin, GroupTrainer):
         given = list(given) if isinstance(given, list | tuple) else [given]
         has_adapter = kwargs.get("peft_config") is not None or hasattr(model, "peft_config")
         streams = config.keeps_reference and can_stream_reference(config) and not has_adapter
-        # TRL would take a name for a reward model's, and would load a second copy of the model.
-        with setting(config, beta=0.0) if streams else nullcontext():
-            super().__init__(
-                model, [_named if is_reward_name(each) else each for each in given], config, *others, **kwargs
-            )
+        longest = config.max_completion_length
+        # TRL would take a name for a reward model's. Ours get their tokenizer once TRL has loaded it.
+        rewards = [load_reward(each, None, longest) if is_reward_name(each) else each for each in given]
+        with setting(config, beta=0.0) if streams else nullcontext():  # or TRL loads a second copy of the model
+            super().__init__(model, rewards, config, *others, **kwargs)
         self.callback_handler.callbacks.insert(1, GenerateFirst(self))
         self.num_generations_eval = config.num_generations_eval or 1
         self._take_prompts(config.generation_batch_size // self.num_generations)
         for at, each in enumerate(given):
-            reward = load_reward(each, self._tokenizer, config.max_completion_length) if is_reward_name(each) else None
-            self.reward_funcs[at] = reward = guarded(reward or self.reward_funcs[at])
-            self.reward_func_names[at] = getattr(reward, "__name__", self.reward_func_names[at])
+            reward = load_reward(each, self._tokenizer, longest) if each in OURS else self.reward_funcs[at]
+            self.reward_funcs[at] = guarded(reward)
         if not (self.tools or self.rollout_func or self.environment_factories):  # those add to what a reward gets
             try_rewards(self.reward_funcs, self.train_dataset, self._tokenizer)
         if streams:
@@ -144,10 +143,6 @@ class ChunkGRPOTrainer(ChunkUpdateMixin, GroupTrainer):
     def _after_resuming(self, checkpoint: Path) -> None:
         super()._after_resuming(checkpoint)
         self._load_answers(checkpoint)
-
-
-def _named(**_: Any) -> None:
-    """Holds a reward's place until there is a tokenizer."""
 
 
 def grpo_settings(config: ChunkGRPOConfig) -> dict[str, Any]:

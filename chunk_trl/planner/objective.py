@@ -57,9 +57,7 @@ DPO = replace(
 KTO = replace(
     _TOKENS, name="kto", columns=(("prompt_ids", "completion_ids"),), has_reference=True, extra_passes=1, fewest_rows=2
 )
-GRPO = replace(
-    _TOKENS, name="grpo", title="GRPO", columns=(("prompt_ids",),), generates=True, regroups=True, criterion=BY_REWARD
-)
+GRPO = replace(SFT, name="grpo", title="GRPO", columns=(("prompt_ids",),), generates=True, criterion=BY_REWARD)
 DISTILL = replace(
     _TOKENS,
     name="distill",

@@ -55,7 +55,7 @@ def choose_learning_rate(trainer: Any) -> float:
     objective = objective_of(args)
     chunk_num = planning.count_chunks(trainer) if args.chunk_tuning else 1
     work = Work(objective, chunk_num, planning.choose_assist(trainer, chunk_num))
-    if objective.full_rank_assist and not active_config(trainer.model):
+    if objective.full_rank_assist and not (objective.generates or active_config(trainer.model)):
         sample = DataSample(trainer)
         work = replace(work, supervised_tokens=sample.supervised_tokens(), surprise=sample.surprise)
         if engine_name(trainer) not in ("single", "ddp"):

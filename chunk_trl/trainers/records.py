@@ -50,7 +50,8 @@ class Records(_Trainer):
     ) -> Any:
         """Tokenize, as the recipe does, rows in a layout that TRL does not know."""
         all_rows = DatasetMixtureConfig(test_split_size=0)
-        data = prepare(DataArguments(dataset_name=rows), tokenizer, mixture=all_rows, **settings)
+        source = DataArguments(dataset_name=rows, chat_template_kwargs=getattr(self.args, "chat_template_kwargs", None))
+        data = prepare(source, tokenizer, mixture=all_rows, **settings)
         for warning in data.inspection.warnings:
             warnings.warn(warning, stacklevel=1)
         self._read = self._read or data  # the training rows come first

@@ -271,8 +271,9 @@ def suits_full_assist(args: TrainingArguments, steps: int, tokens: int, optimize
     if args.chunk_depth not in (AUTO, LEAST_DEPTH):
         return True
     optimizer = optimizer_cls_and_kwargs[0].__name__ if optimizer_cls_and_kwargs else optimizer_name(args)
-    is_short = steps * tokens <= LOW_RANK_RUN_TOKENS and tokens >= TINY_BATCH_TOKENS
-    return objective_of(args).full_rank_assist and "adam" in optimizer.lower() and not is_short
+    objective = objective_of(args)
+    is_short = steps * tokens <= LOW_RANK_RUN_TOKENS and tokens >= TINY_BATCH_TOKENS and not objective.generates
+    return objective.full_rank_assist and "adam" in optimizer.lower() and not is_short
 
 
 def _evaluations(args: TrainingArguments, job: Job, train: Lengths, held_out: Lengths | None, devices: int) -> int:

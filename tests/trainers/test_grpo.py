@@ -98,6 +98,14 @@ def test_the_reference_of_a_whole_model_stays_in_its_files(base, tmp_path):
     assert first < 1e-9 < 1e-7 < last
 
 
+def test_a_run_stops_if_the_references_file_is_written_over(tmp_path):
+    trainer = build(save_tiny(tmp_path / "base"), tmp_path, beta=0.1)
+    with (tmp_path / "base" / "model.safetensors").open("ab") as file:
+        file.write(b"0")
+    with pytest.raises(RunError, match="safetensors was written over"):
+        trainer.train()
+
+
 def test_a_reference_that_the_files_cannot_give_is_refused(base, tmp_path):
     grown = AutoModelForCausalLM.from_pretrained(base)
     grown.resize_token_embeddings(300, mean_resizing=False)
@@ -119,6 +127,54 @@ def test_a_step_is_one_pass_without_the_answers_that_teach_nothing(base, tmp_pat
     trainer.train()
     rows, tokens = passes[-1]
     assert len(trainer._passes) == rows == 1 and tokens <= len(PROMPTS[1]["prompt"]) + 4 * 5
+
+
+@pytest.mark.parametrize("settings", [{"chunk_batch_tokens": 20}, {"loss_type": "bnpo"}], ids=["passes", "batches"])
+def test_answers_that_meet_moved_weights_are_weighed_against_the_weights_that_drew_them(base, tmp_path, settings):
+    def clipped(rate):
+        run = trained(
+            base, tmp_path, chunk_num=2, chunk_assist_rank="full", max_steps=1, learning_rate=rate, **settings
+        )
+        return run.state.log_history[0]["clip_ratio/region_mean"]
+
+    assert clipped(1e-6) == 0 < clipped(0.3)
+
+
+def test_the_assists_step_keeps_the_size_of_the_advantages(base, tmp_path):
+    def last_step(scale):
+        def reward(completion_ids, trainer_state, **_):
+            return [ids[0] * (scale if trainer_state.global_step == 2 else 1) for ids in completion_ids]
+
+        settings = dict(chunk_num=2, chunk_assist_rank="full", scale_rewards="none", lr_scheduler_type="constant")
+        return weights_of(trained(base, tmp_path, reward=reward, max_steps=3, **settings).model)
+
+    still, *moved = map(last_step, (0, 0.01, 0.1))
+    small, large = (torch.cat([(each[key] - still[key]).flatten() for key in still]).norm() for each in moved)
+    assert large / small == pytest.approx(10, rel=0.1)
+
+
+def test_fewer_answers_at_once_are_the_same_answers(base, tmp_path):
+    trainer, rows = build(base, tmp_path, answers_at_once=5, held_out=PROMPTS), []
+    trainer.model.register_forward_hook(lambda _, __, outputs: rows.append(len(outputs.logits)))
+    in_parts = trainer.evaluate()
+    trainer.args.answers_at_once, most = None, max(rows)
+    assert most <= 5 and trainer.evaluate()["eval_reward"] == in_parts["eval_reward"] > 0
+
+
+def test_continuous_batching_gives_the_same_greedy_answers(base, tmp_path):
+    paged = {"num_blocks": 16, "max_batch_tokens": 256}
+    ways = ({}, dict(use_transformers_continuous_batching=True, transformers_continuous_batching_config=paged))
+    plain, batched = (build(base, tmp_path, held_out=PROMPTS, max_steps=1, **way) for way in ways)
+    assert batched.evaluate()["eval_reward"] == plain.evaluate()["eval_reward"] > 0
+    assert batched.train().global_step == 1
+
+
+def test_a_stream_of_prompts_and_an_async_reward_from_a_file_train(base, tmp_path):
+    (file := tmp_path / "mine.py").write_text(
+        "async def first(completion_ids, **_): return [i[0] for i in completion_ids]"
+    )
+    rows = PROMPTS.rename_column("prompt", "question").to_iterable_dataset()
+    assert trained(base, tmp_path, reward=f"{file}:first", rows=rows, max_steps=1).state.log_history[0]["reward"] > 2
 
 
 def test_generation_leaves_no_hook_that_would_draw_backward_to_the_embedding(base, tmp_path):

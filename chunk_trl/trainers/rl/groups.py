@@ -105,6 +105,12 @@ class SharedPrompts:
         return outputs
 
 
+def whole_rows(batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """The tokens of the prompts and their answers, and their attention mask."""
+    ids, mask = (torch.cat([batch[f"prompt_{kind}"], batch[f"completion_{kind}"]], 1) for kind in ("ids", "mask"))
+    return ids, mask
+
+
 def join(batches: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
     """Micro-batches of one generation, each of which TRL has cut to its longest answer."""
     rows = {name: [row for batch in batches for row in batch[name]] for name in batches[0] if batches[0][name].ndim}
@@ -121,11 +127,8 @@ def passes(
             return tree * (1 + tree / (_MASK_PER_WIDTH * width))
         return len(rows) * _length(rows)
 
-    ids, attended = (
-        torch.cat([batch[f"{part}_{kind}"] for part in ("prompt", "completion")], 1) for kind in ("ids", "mask")
-    )
     is_wanted, groups = wanted.tolist(), [list[Row]()]
-    for row in _rows(ids, attended, batch["completion_ids"].shape[1]):
+    for row in _rows(*whole_rows(batch), batch["completion_ids"].shape[1]):
         if is_wanted[row.place]:
             if groups[-1] and size([*groups[-1], row]) > most_tokens:
                 groups.append([])

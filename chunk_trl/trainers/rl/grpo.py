@@ -17,6 +17,7 @@ from trl import GRPOTrainer
 from chunk_trl.models.precision import fp32_products
 from chunk_trl.trainers.dpo.pairs import can_share_prompts
 from chunk_trl.trainers.rl import groups
+from chunk_trl.trainers.rl.generation import without_checkpointing
 from chunk_trl.trainers.rl.own_answers import OwnAnswers, setting
 from chunk_trl.trainers.rl.watch import Answer, RewardWatch
 from chunk_trl.trainers.token_batches import Pass
@@ -64,7 +65,26 @@ class GroupTrainer(OwnAnswers, GRPOTrainer):
             for batch in prompts:
                 batches.append(super()._prepare_inputs(batch))
                 self._step += 1
-        self._passes = list(self._regrouped(batches))
+            first, *later = self._regrouped(batches)
+            self._passes = [first, *(Pass(self._with_old_scores(each.inputs), each.share) for each in later)]
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        batch = super()._generate_and_score_completions(inputs)
+        in_several = self.model.training and not self._regroups() and self.args.gradient_accumulation_steps > 1
+        return self._with_old_scores(batch, self.args.train_batch_size) if in_several else batch
+
+    def _with_old_scores(self, batch: Any, rows: int | None = None) -> Any:
+        """The full-rank assist moves the weights in every pass, so a step's later passes are off-policy.
+
+        With the log-probabilities that the answers had when they were drawn, the loss corrects for that, and clips.
+        """
+        is_text = batch.keys() <= {*groups.COLUMNS, "input_ids"}
+        if not (self._engine and self._engine.full_assist and is_text) or "old_per_token_logps" in batch:
+            return batch
+        with torch.no_grad(), without_checkpointing(self.model):
+            width = batch["completion_ids"].shape[1]
+            scores, *_ = self._get_per_token_logps_and_entropies(self.model, *groups.whole_rows(batch), width, rows)
+        return batch | {"old_per_token_logps": scores}
 
     def _regrouped(self, batches: list[dict[str, Tensor]]) -> Iterator[Pass]:
         answers = sum(len(batch["advantages"]) for batch in batches)
@@ -166,7 +186,7 @@ class GenerateFirst(TrainerCallback):
 
 
 def _as_pass(batch: dict[str, Tensor], share: float) -> Pass:
-    return Pass(batch | {"input_ids": torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1)}, share)
+    return Pass(batch | {"input_ids": groups.whole_rows(batch)[0]}, share)
 
 
 def _number(value: float) -> float | None:

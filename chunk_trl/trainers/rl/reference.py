@@ -1,5 +1,6 @@
 """A frozen model that stays in its files: GRPO's reference, or a teacher."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from transformers import PreTrainedModel, TrainingArguments
 from chunk_trl.chunking.offload.settings import OffloadSettings
 from chunk_trl.chunking.streaming.stream import stream_weights
 from chunk_trl.chunking.streaming.units import CPU
-from chunk_trl.errors import InputError
+from chunk_trl.errors import InputError, RunError
 from chunk_trl.model_folder.source import loaded_base
 from chunk_trl.model_folder.working_copies import loading_to_disk
 
@@ -21,9 +22,23 @@ def in_files(load: Callable[[], PreTrainedModel], args: TrainingArguments) -> Pr
     with torch.random.fork_rng(devices=[]), loading_to_disk(folder) as limit:
         model = load()
     limit.attach(model.requires_grad_(False).eval(), read_only=True)
+    _refuse_changed_files(model)
     if args.device.type == "cuda":
         stream_weights(model, CPU, args.device, folder, OffloadSettings(pin_memory=False))
     return model.to(args.device)
+
+
+def _refuse_changed_files(model: PreTrainedModel) -> None:
+    """Its weights change with a file that is written over. One that is deleted or replaced stays as it was mapped."""
+    loaded = {path: path.stat() for path in Path(model.name_or_path).glob("*.safetensors")}
+
+    def check(*_: Any) -> None:
+        for path, then in loaded.items():
+            now = path.stat() if path.exists() else then
+            if os.path.samestat(now, then) and (now.st_mtime_ns, now.st_size) != (then.st_mtime_ns, then.st_size):
+                raise RunError(f"{path} was written over, and this run reads from it. Restore it, and resume.")
+
+    model.base_model.register_forward_pre_hook(check)
 
 
 def streamed_base(model: Any, args: TrainingArguments) -> PreTrainedModel:
