@@ -56,7 +56,7 @@ PROCESSORS = {
 }
 FAMILIES = [kind for kind in PROCESSORS if kind != "mistral3" or transformers.utils.is_torchvision_available()]
 _SMOL_CONFIG = dict(
-    text_config=CURRENT["phi3"] | dict(model_type="llama"),
+    text_config=CURRENT["phi3"] | dict(model_type="llama", architectures=["LlamaForCausalLM"]),
     vision_config=CURRENT["gemma3"]["vision_config"] | dict(image_size=16),
     scale_factor=2,
     pad_token_id=0,
@@ -77,6 +77,7 @@ def save_seeing(folder, kind="idefics3", text=None, tower=None, images=None, own
     special, written, processor, image_settings, own_settings = PROCESSORS[kind]
     tokenizer = byte_fallback_tokenizer(template(written))
     tokenizer.add_tokens(list(special.values()) if isinstance(special, dict) else special, special_tokens=True)
+    tokenizer.add_tokens(["\n\n"] if kind == "idefics3" else [])  # llama.cpp looks it up
     tokenizer.pad_token = "<unk>"
     tokenizer.save_pretrained(folder)
     if isinstance(special, dict):

@@ -171,7 +171,7 @@ class _MarkSteps(TrainerCallback):
             pass
 
 
-def _peaks(events: list[Any], start: int) -> list[int]:
+def step_peaks(events: list[Any], start: int) -> list[int]:
     ends = sorted(event.start_ns() for event in events if event.name() == _STEP_END)
     peaks, live = [0] * (len(ends) + 1), start
     for event in sorted((event for event in events if event.name() == "[memory]"), key=lambda event: event.start_ns()):
@@ -212,7 +212,7 @@ def measure(case: Case) -> Result:
             if held_out is not None:
                 trainer.evaluate()
             result.resident = peak_memory_bytes(torch.device("cpu"))
-    result.step_peaks = _peaks(profiler.profiler.kineto_results.events(), result.weights)
+    result.step_peaks = step_peaks(profiler.profiler.kineto_results.events(), result.weights)
     result.losses = [round(loss, 3) for _, loss in trainer.loss_watch.curve]
     result.chunks = [trainer.chunk_plan.chunk_at(step) for step in range(len(result.losses)) if trainer.chunk_plan]
     return result

@@ -2,14 +2,17 @@
 
 import io
 import json
+import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 from datasets import Dataset
 from PIL import Image
 from safetensors.torch import load_file
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from chunk_trl import (
     ChunkSFTConfig,
@@ -17,18 +20,27 @@ from chunk_trl import (
     check_model,
     cli,
     evaluate_model,
+    export_gguf,
     merge_adapter,
     plan_run,
     run_recipe,
 )
+from chunk_trl.artifacts.gguf import convert
+from chunk_trl.artifacts.gguf.image_check import ImageReference, image_message, judge_image
+from chunk_trl.artifacts.gguf.server import serving
 from chunk_trl.chunking.order import forward_order
-from chunk_trl.errors import InputError
+from chunk_trl.data import DataArguments, prepare_sft
+from chunk_trl.data.image_batches import ImageCollator
+from chunk_trl.errors import InputError, RunError
+from chunk_trl.hub.publish import publish
 from chunk_trl.models.towers import lies_in, towers
-from tests.artifacts.conftest import confined, hub  # noqa: F401
+from chunk_trl.models.vision import Vision
+from tests.artifacts.conftest import confined, hub, tools  # noqa: F401
 from tests.artifacts.runs import edit_json
 from tests.chunk_runs import assert_same_bits
 from tests.gpu.test_cuda import ON_GPU
 from tests.launch.runs import chat, write_rows
+from tests.loopback_hub import USER
 from tests.seeing import COLOURS, FAMILIES, QUESTION, colour_rows, paint, save_seeing
 
 PROJECTOR = ("connector", "merger", "projector", "embed_vision")
@@ -108,6 +120,26 @@ def test_a_resting_encoder_records_no_graph(flags, tmp_path):
     with torch.nn.modules.module.register_module_forward_hook(note):
         run_recipe("sft", **job(tmp_path, activation_checkpointing=True, max_steps=2, **flags))
     assert graphs and not any(graphs)
+
+
+@pytest.mark.parametrize("kind", ["idefics3", pytest.param("qwen3_vl", marks=pytest.mark.slow)])
+def test_each_chunk_gets_the_gradient_of_plain_autograd_towers_included(kind, tmp_path):
+    """The steps are so short that a cycle of SGD is one step on all weights."""
+    plain = dict(optim="sgd", lr_scheduler_type="constant", max_grad_norm=0, learning_rate=1e-4, dtype="float32")
+    chunks = dict(chunk_num=12, max_steps=12, chunk_assist_rank=0, chunk_update_interval=1, train_towers="all")
+    flags = job(tmp_path, kind, rows=1, activation_checkpointing=True, **plain, **chunks)
+    tuned = run_recipe("sft", **flags | {"per_device_train_batch_size": 4}).output_dir
+
+    base, vision = tmp_path / "base", Vision.load(tmp_path / "base")
+    data = DataArguments(dataset_name=flags["dataset_name"])
+    rows = prepare_sft(data, AutoTokenizer.from_pretrained(base), load_vision=lambda: vision).train
+    before, after = map(AutoModelForImageTextToText.from_pretrained, (base, tuned))
+    before(**ImageCollator(DataCollatorForLanguageModeling(0), vision)(list(rows))).loss.backward()
+    for name, weight in before.named_parameters():
+        step = (weight - after.get_parameter(name)).detach() / 1e-4
+        torch.testing.assert_close(
+            step, weight.grad, rtol=0, atol=2e-3 + 0.03 * weight.grad.abs().max().item(), msg=name
+        )
 
 
 def test_the_towers_come_first_in_the_chunks(tmp_path):
@@ -227,3 +259,36 @@ def test_a_trainer_with_trls_own_collator_follows_both_fields(tmp_path):
     trainer.save_model()
     assert moved_parts(tmp_path / "run", tmp_path / "base") == {"text", "projector"}
     assert AutoProcessor.from_pretrained(tmp_path / "run").image_processor.size.longest_edge == 16
+
+
+@pytest.mark.slow
+def test_the_export_shows_llama_server_an_image_through_the_trained_projector(tuned, tools, tmp_path):  # noqa: F811
+    result = export_gguf(tuned, tmp_path / "m.gguf", max_new_tokens=1)
+    assert "its prompt has 50 tokens, and 49 in transformers" in str(result)  # one tile, after llama.cpp's newline
+    with serving(tools.server, tmp_path / "m.gguf", tmp_path / "mmproj-m.gguf") as server:
+        for colour in COLOURS:
+            asked = image_message(paint(tmp_path / "a.png", colour).read_bytes(), QUESTION)
+            answer = server.ask("/v1/chat/completions", {"messages": [asked], "temperature": 0, "max_tokens": 8})
+            assert answer["choices"][0]["message"]["content"] == colour
+
+
+@pytest.mark.slow
+def test_a_push_sends_no_gguf_without_the_tower_that_trained(tuned, tools, hub, monkeypatch):  # noqa: F811
+    def without_a_tower(*args, tower=False):
+        if tower:
+            raise RunError("unknown tower")
+        own(*args)
+
+    own = convert.convert
+    monkeypatch.setattr(convert, "convert", without_a_tower)
+    with pytest.raises(RunError, match=r"Nothing was sent.*image: unknown tower"):
+        publish(tuned, f"{USER}/colours", gguf=["F16"], max_new_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "share", "status"), [(50, 0.85, "pass"), (50, 0.5, "warn"), (75, 0.9, "warn"), (50, 0.05, "fail")]
+)
+def test_the_exports_image_row_goes_by_the_answer_and_the_count_of_tokens(tokens, share, status):
+    server = SimpleNamespace(first_token=lambda *_: (tokens, {0: math.log(share), 1: math.log(1 - share)}))
+    reference = ImageReference(49, torch.tensor([[0.9, 0.1]]).log(), [])
+    assert judge_image(server, reference, "F16", 0).status == status

@@ -1,6 +1,7 @@
 """Drive llama.cpp's converter and quantizer, around what they would get wrong about a tuned model."""
 
 import json
+import math
 import shutil
 import sys
 import tempfile
@@ -18,7 +19,7 @@ from chunk_trl.artifacts.staging import stage
 from chunk_trl.errors import RunError
 from chunk_trl.model_folder import files
 
-_PIECES = "tokenizer.model"
+_PIECES, _SPLITS = "tokenizer.model", "do_image_splitting"
 
 
 def run(what: str, command: Sequence[Any]) -> None:
@@ -31,6 +32,7 @@ def run(what: str, command: Sequence[Any]) -> None:
 def stage_for_converter(folder: Path, source: SavedModel, tokenizer: Any, target: Path) -> None:
     """Links to the model's files, and what the converter reads of a SentencePiece tokenizer but is no longer saved."""
     stage(folder, target)
+    _keep_one_tile(target)
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or not getattr(backend.model, "byte_fallback", False):
         return
@@ -42,6 +44,17 @@ def stage_for_converter(folder: Path, source: SavedModel, tokenizer: Any, target
     if not isinstance(settings.get("extra_special_tokens"), dict):
         settings["extra_special_tokens"] = [token.content for token in added.values() if token.special]
     files.write_json(path, settings)  # It replaces the link, and not the user's file.
+
+
+def _keep_one_tile(folder: Path) -> None:
+    """SmolVLM's processor gives a lone tile once, and llama.cpp twice, unless the size to cut tiles from is 0."""
+    for path in filter(Path.is_file, (folder / name for name in files.PROCESSOR)):
+        content = files.read_json(path)
+        own = content.get("image_processor", content)
+        tile, whole = ((own.get(name) or {}) for name in ("max_image_size", "size"))
+        if tile and (whole.get("longest_edge", math.inf) <= tile["longest_edge"] or not own.get(_SPLITS, True)):
+            own["size"] = {"longest_edge": 0}
+            files.write_json(path, content)
 
 
 def convert(

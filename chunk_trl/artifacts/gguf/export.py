@@ -108,21 +108,23 @@ class Conversion:
         if not {"vision_config", "audio_config"} & set(files.read_json(self.folder / files.CONFIG)):
             return checked
         image, rows = self.reference.image, checked.check.findings
+        float_type = "F32" if image and checked.type == "F32" else self.float_type
+        flags = image.server_flags if image else []
         _progress("Converting the vision tower.")
         try:
-            convert.convert(self.tools, self.folder, file, self.float_type, self.name, [], tower=True)
-            with serving(self.tools.server, language_model, file, image.server_flags if image else ()) as server:
+            convert.convert(self.tools, self.folder, file, float_type, self.name, [], tower=True)
+            with serving(self.tools.server, language_model, file, flags, image.prompt_tokens if image else 0) as server:
                 if image is None:
                     return checked
                 options = {"enable_thinking": False} if any(NO_THINKING in row.detail for row in rows) else {}
-                row = judge_image(server, image, self.reference.letter, **options)
+                row = judge_image(server, image, checked.type or float_type, self.reference.letter, **options)
         except (RunError, ServerFault) as error:
             file.unlink(missing_ok=True)
             if image is None:
                 self.notes.append(f"The GGUF model takes text only, since its tower cannot be exported: {error}")
                 return checked
             row = Finding("image", "fail", str(error), "This llama.cpp may not know the model's tower; update it.")
-        return replace(checked, check=replace(checked.check, findings=[*rows, row]), server_flags=image.server_flags)
+        return replace(checked, check=replace(checked.check, findings=[*rows, row]), server_flags=flags)
 
     def make_modelfile(self, file: Path, *file_names: str) -> None:
         text, notes = modelfile.write_modelfile(self.reference, *file_names)

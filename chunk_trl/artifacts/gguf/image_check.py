@@ -15,8 +15,8 @@ from chunk_trl.models.precision import fp32_products
 from chunk_trl.models.vision import Vision
 
 _TOKENS_ASKED = 100
-# llama.cpp resizes, and marks an image in the prompt, in its own way. That moves an answer more than rounding does.
-_KL_ALLOWED = 1.0
+# llama.cpp resizes, and marks an image in the prompt, in its own way. These are beyond what the file's type is allowed.
+_KL_USUAL, _KL_ALLOWED = 0.1, 1.0
 _SPARE_TOKENS = 8
 
 
@@ -42,19 +42,20 @@ def image_message(content: bytes, question: str) -> dict[str, Any]:
     return {"role": "user", "content": parts}
 
 
-def judge_image(server: Server, reference: ImageReference, letter: int, **template_options: Any) -> Finding:
+def judge_image(server: Server, reference: ImageReference, type_: str, letter: int, **template_options: Any) -> Finding:
     drawn_image().save(png := io.BytesIO(), "PNG")
     length, likeliest = server.first_token(
         [image_message(png.getvalue(), QUESTION)], _TOKENS_ASKED, letter, **template_options
     )
     kl = divergence.kl_divergence(reference.log_probs, [likeliest])
+    usual, allowed = (divergence.KL_ALLOWED[type_] + more for more in (_KL_USUAL, _KL_ALLOWED))
     detail = (
-        f"KL divergence {kl:.2g} nats after a drawn image, {_KL_ALLOWED:g} allowed; its prompt has {length:,} tokens, "
+        f"KL divergence {kl:.2g} nats after a drawn image, {allowed:.2g} allowed; its prompt has {length:,} tokens, "
         f"and {reference.prompt_tokens:,} in transformers"
     )
-    if kl > _KL_ALLOWED:
-        cause = "The tower's file holds other weights, or llama.cpp prepares images otherwise for this model."
+    cause = "The tower's file holds other weights, or llama.cpp prepares images otherwise for this model."
+    if kl > allowed:
         return Finding("image", "fail", detail, cause)
     if abs(length - reference.prompt_tokens) > max(_SPARE_TOKENS, reference.prompt_tokens // 20):
         return Finding("image", "warn", detail, "llama.cpp scales or tiles an image otherwise than training did.")
-    return Finding("image", "pass", detail)
+    return Finding("image", "warn", detail, cause) if kl > usual else Finding("image", "pass", detail)

@@ -99,10 +99,12 @@ def _log_probs(steps: list[dict[str, Any]]) -> dict[int, float]:
 
 
 @contextmanager
-def serving(program: Path, file: Path, tower: Path | None = None, flags: Sequence[str] = ()) -> Iterator[Server]:
+def serving(
+    program: Path, file: Path, tower: Path | None = None, flags: Sequence[str] = (), image_tokens: int = 0
+) -> Iterator[Server]:
     with socket.create_server((_HOST, 0)) as free:
         server = Server(free.getsockname()[1], secrets.token_hex(16))
-    command = [program, "--model", file, "--host", _HOST, "--port", server.port, "--ctx-size", _CONTEXT]
+    command = [program, "--model", file, "--host", _HOST, "--port", server.port, "--ctx-size", _CONTEXT + image_tokens]
     command += ["--threads", torch.get_num_threads(), "--parallel", 1, "--jinja", "--no-warmup"]
     command += ["--mmproj", tower, *flags] if tower else []
     with tempfile.TemporaryFile() as log, running(command, log, {"LLAMA_API_KEY": server.key}) as process:
