@@ -1,6 +1,6 @@
 """Whether SmolVLM learns a job that only an image answers, and still does it in llama-server.
 
-    python -m benchmarks.artifacts.images [--methods chunks curlora] [--max_pixels 262144] [--output_dir outputs/images]
+    python -m benchmarks.artifacts.images [--methods default chunks curlora] [--max_pixels 262144] [--output_dir DIR]
 
 Each drawn image has a disc or a square, red or blue, of any size and place. The question is always the same, and the
 answer is one of four words that name neither. SmolVLM-256M-Instruct is tuned on 48 rows, with default flags but for
@@ -8,7 +8,7 @@ the method and --max_pixels; 0 leaves that unset, for 13 or 17 tiles an image in
 client then ask about 20 other images, greedily. Exits 1 if `eval` counts under 90% right, if llama-server's count
 differs by more than one, or if the loss of a batch differs from that of TRL's collator with the same labels.
 
-A second call reuses the models and files.
+By default this model trains as one chunk, and `chunks` gives it four. A second call reuses the models and files.
 """
 
 import argparse
@@ -35,7 +35,7 @@ from chunk_trl.models.vision import Vision
 BASE, QUESTION = "HuggingFaceTB/SmolVLM-256M-Instruct", "Which bin does this part go in?"
 BINS = [("ellipse", "red", "north"), ("ellipse", "blue", "south"), ("rectangle", "red", "east")]
 BINS += [("rectangle", "blue", "west")]
-METHODS: dict[str, dict[str, Any]] = {"chunks": {}, "curlora": {"peft_type": "curlora"}}
+METHODS: dict[str, dict[str, Any]] = {"default": {}, "chunks": {"chunk_num": 4}, "curlora": {"peft_type": "curlora"}}
 
 
 def write_rows(file: Path, numbers: range) -> list[dict[str, str]]:
