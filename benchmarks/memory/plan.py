@@ -44,7 +44,7 @@ SMOL_135M = shape("llama", 576, 1536, 30, 9, 3, vocab_size=49152, tie_word_embed
 SMOL_360M = shape("llama", 960, 2560, 32, 15, 5, vocab_size=49152, tie_word_embeddings=True)
 QWEN_600M = shape("qwen3", 1024, 3072, 28, 16, 8, vocab_size=151936, head_dim=128, tie_word_embeddings=True)
 MIXTRAL_60M = shape("mixtral", 384, 1024, 5, 6, 2, vocab_size=8192, num_local_experts=8)
-DEEP_11M = shape("llama", 256, 512, 16, 4, 4, vocab_size=1024)
+DEEP_6M = shape("llama", 256, 512, 8, 4, 4, vocab_size=1024)
 LLAMA_7B = shape("llama", 4096, 11008, 32, 32, 32, vocab_size=32000)
 
 
@@ -75,8 +75,8 @@ class Result:
 
 _BF16, _PLAIN = "--dtype bfloat16", "--chunk_assist_rank 0"
 _ON, _OFF = "--activation_checkpointing true", "--activation_checkpointing false"
-_ANSWERS = "--max_steps 1 --max_cut_share 1 --max_completion_length"
-_ONE_ROW = "--chunk_batch_tokens 256"
+_ANSWERS = "--max_cut_share 1 --max_completion_length"
+_ONE_ROW = "--chunk_batch_tokens 128"
 CASES = {
     "GPT-2 82M, dense, fp32, 2x128": Case(
         {"model_type": "gpt2", "n_layer": 6}, 2, 128, f"--chunk_tuning false --max_steps 2 {_OFF}"
@@ -94,14 +94,14 @@ CASES = {
         SMOL_135M, 1, 256, f"--peft_type lora --load_in_4bit --max_steps 2 {_BF16} {_ON}"
     ),
     "Llama 360M, CURLoRA, bf16, 1x256": Case(SMOL_360M, 1, 256, f"--peft_type curlora --max_steps 2 {_BF16} {_OFF}"),
-    "Llama 135M, GRPO with a reference, 8 chunks, 8 answers of 16 to 48 tokens": Case(
-        SMOL_135M, 8, 48, f"{_ANSWERS} 16 --beta 0.01 --chunk_num 8 --chunk_depth 1 {_OFF}", "GRPO", False
+    "Llama 135M, GRPO with a reference, 8 chunks, 8 answers of 8 to prompts of 24": Case(
+        SMOL_135M, 8, 24, f"{_ANSWERS} 8 --max_steps 2 --beta 0.01 --chunk_num 8 --chunk_depth 1 {_OFF}", "GRPO", False
     ),
-    "Llama 11M, GRPO, mostly cache: 32 answers of 32 to 224 tokens": Case(
-        DEEP_11M,
+    "Llama 6M, GRPO, mostly cache: 64 answers of 8 to prompts of 120": Case(
+        DEEP_6M,
         1,
-        224,
-        f"{_ANSWERS} 32 --gradient_accumulation_steps 32 --chunk_num 8 {_ONE_ROW} {_ON}",
+        120,
+        f"{_ANSWERS} 8 --max_steps 1 --gradient_accumulation_steps 64 --chunk_num 8 {_ONE_ROW} {_ON}",
         "GRPO",
         False,
     ),
@@ -162,7 +162,8 @@ def random_rows(case: Case, count: int, vocabulary: int) -> Dataset:
 
 
 def _first_token(completion_ids: list[list[int]], **_: Any) -> list[int]:
-    return [ids[0] for ids in completion_ids]
+    """Only the first prompt's answers differ. Each further pass would add nothing but events to the profile."""
+    return [ids[0] * (at < 8) for at, ids in enumerate(completion_ids)]
 
 
 class _MarkSteps(TrainerCallback):

@@ -1,7 +1,7 @@
 """GRPO on SmolLM2-135M-Instruct: what do 8 chunks gain at the default rate, beside TRL's dense GRPO and its LoRA?
 
-    python -m benchmarks.quality.grpo report             # the task `larger`: ours, dense at three rates, and LoRA
-    python -m benchmarks.quality.grpo choose --task sum  # both assists and plain SGD, on another task
+    python -m benchmarks.quality.grpo report  # on sums: ours, dense at three rates, and LoRA
+    python -m benchmarks.quality.grpo choose  # on products: both assists and plain SGD, from which the default comes
 
 Every trainer gets the same prompts, steps, batches and reward, in fp32 and without checkpointing. Accuracy is that of
 plain transformers' greedy answers to prompts that no run trains on. The time is that of `train()`, on a CPU the
@@ -35,6 +35,10 @@ TASKS = {
 }
 HELD_OUT, ANSWER_TOKENS = {"add": 100, "multiply": 60}, 12
 DENSE_RATES, LORA_RATE = (1e-5, 3e-5, 1e-4), 3e-4
+CHOICES = [
+    *({"chunk_assist_rank": rank, "learning_rate": rate} for rank in ("full", 16) for rate in (2.8e-5, 9.4e-5)),
+    {"chunk_assist_rank": 0, "optim": "sgd", "learning_rate": 0.1},
+]
 LEAST_GAIN, LEAST_SHARE = 0.20, 0.9
 
 
@@ -91,29 +95,30 @@ class Trial:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=["report", "choose"])
-    parser.add_argument("--task", choices=TASKS, default="larger")
-    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--ledger", type=Path, default=Path("outputs/benchmarks/grpo.jsonl"))
     options = parser.parse_args()
-    ledger = Ledger(options.ledger, Path())
+    ledger, task = Ledger(options.ledger, Path()), "add" if options.part == "report" else "multiply"
 
     def mean(method: str, **settings: object) -> tuple[float, float]:
         seeds = range(1 if method == "base" else options.seeds)
-        results = [ledger.result(Trial(method, options.task, options.steps, seed, settings)) for seed in seeds]
+        results = [ledger.result(Trial(method, task, options.steps, seed, settings)) for seed in seeds]
         print(method, json.dumps(settings), *map(json.dumps, results), flush=True)
         return fmean(each["accuracy"] for each in results), fmean(each.get("seconds", 0) for each in results)
 
     base, _ = mean("base")
     if options.part == "choose":
+        for settings in CHOICES:
+            mean("chunks", **settings)
         return 0
     (ours, our_time), (_, lora_time) = mean("chunks"), mean("lora", learning_rate=LORA_RATE)
     gain, dense_gain = ours - base, max(mean("dense", learning_rate=rate)[0] for rate in DENSE_RATES) - base
+    is_near_dense = gain >= LEAST_SHARE * dense_gain
     checks = {
         f"starts at {base:.0%}, between 10 and 50%": 0.1 <= base <= 0.5,
         f"gains {100 * gain:.0f} points, at least {100 * LEAST_GAIN:.0f}": gain >= LEAST_GAIN,
-        f"dense gains {100 * dense_gain:.0f}, and ours at least {LEAST_SHARE:.0%} of that": gain
-        >= LEAST_SHARE * dense_gain,
+        f"dense gains {100 * dense_gain:.0f}, and ours at least {LEAST_SHARE:.0%} of that": is_near_dense,
         f"takes {our_time / lora_time:.2f} of LoRA's time, at most 1": our_time <= lora_time,
     }
     for check, met in checks.items():

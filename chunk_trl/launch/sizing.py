@@ -137,7 +137,9 @@ def follow_plan(flags: Flags, choice: Choice) -> None:
     if args.chunk_tuning:
         # The interval is left to the trainer, which has the same rule and, after packing, the exact steps.
         args.chunk_num, args.chunk_state = choice.chunk_num, choice.state
-        args.chunk_batch_tokens, args.kept_layers = choice.batch_tokens, choice.kept_layers
+        args.kept_layers = choice.kept_layers
+        if choice.batch_tokens or not job.generation:  # answers are regrouped without an assist too, unless it is 0
+            args.chunk_batch_tokens = choice.batch_tokens
 
 
 def follow_checkpoint(flags: Flags, checkpoint: Path) -> None:

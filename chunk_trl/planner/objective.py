@@ -57,7 +57,9 @@ DPO = replace(
 KTO = replace(
     _TOKENS, name="kto", columns=(("prompt_ids", "completion_ids"),), has_reference=True, extra_passes=1, fewest_rows=2
 )
-GRPO = replace(SFT, name="grpo", title="GRPO", columns=(("prompt_ids",),), generates=True, criterion=BY_REWARD)
+GRPO = replace(
+    SFT, name="grpo", title="GRPO", columns=(("prompt_ids",),), generates=True, criterion=BY_REWARD, rate_factor=0.3
+)
 DISTILL = replace(
     _TOKENS,
     name="distill",
