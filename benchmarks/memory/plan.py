@@ -1,6 +1,6 @@
 """The planner's peak beside that of real runs, as torch's CPU allocator reports it. Needs no download.
 
-    python -m benchmarks.memory.plan     # small runs of each method; exits 1 if a plan is off by more than 5%
+    python -m benchmarks.memory.plan     # small runs of each method; exits 1 if a plan is off by 5%, or GRPO's by 10%
     python -m benchmarks.memory.plan 7b  # Llama-2-7B's shape in bf16: needs 15 GiB of RAM, and minutes with native bf16
 
 The models have random weights. Every token is scored, and one row is a token short, as in the planner's worst batch.
@@ -32,6 +32,7 @@ from chunk_trl.launch.sizing import follow_plan, settle
 from chunk_trl.reporting.meter import peak_memory_bytes
 
 GIB, LARGEST_ERROR, CHUNKFT_7B = 2**30, 0.05, 13.72
+LARGEST_GRPO_ERROR = 0.1  # its plan gives every answer a prompt of its own
 _STEP_END = "step end"
 
 
@@ -231,7 +232,7 @@ def main(words: list[str]) -> int:
         sizes = [max(result.step_peaks), result.planned, result.resident, result.planned_host]
         cells = [f"{size / GIB:.3f}" for size in sizes]
         print("|", " | ".join([name, *cells[:2], f"{result.error:+.1%}", *cells[2:]]), "|", flush=True)
-        met &= abs(result.error) <= LARGEST_ERROR
+        met &= abs(result.error) <= (LARGEST_GRPO_ERROR if case.task == "GRPO" else LARGEST_ERROR)
         if cases is BIG:
             print(f"\nweights: {result.weights / GIB:.3f} GiB")
             for chunk, peak, loss in zip(result.chunks, result.step_peaks, result.losses, strict=False):
