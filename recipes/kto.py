@@ -3,7 +3,7 @@
     accelerate launch recipes/kto.py \
         --model_name_or_path outputs/sft --dataset_name judged.jsonl --output_dir outputs/kto
 
-`torchrun`, `python` and `chunk-trl kto` take the same flags, and --config reads them from YAML.
+`torchrun`, `python` and `chunk-trl kto` take the same flags, and --config reads them from YAML. See docs/rl.md.
 """
 
 import sys

@@ -7,7 +7,7 @@ from chunk_trl.trainers.rl.teacher import FLAG, NO_TEACHER, find_teachers
 
 
 def require_teacher(flags: Flags) -> None:
-    """A quantized student can learn from its own floats."""
+    """It must be another model, unless the student is quantized and learns from its own floats."""
     if not (teachers := find_teachers(flags.training).values()):
         raise InputError(NO_TEACHER)
     student, is_quantized = Source(flags).named, flags.model.load_in_4bit or flags.model.load_in_8bit

@@ -65,6 +65,7 @@ DISTILL = replace(
     name="distill",
     title="on-policy distillation",
     columns=GRPO.columns,
+    full_rank_assist=True,
     generates=True,
     criterion=replace(LOSS, beside=BY_REWARD.beside),
 )
