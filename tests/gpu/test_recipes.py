@@ -54,7 +54,7 @@ def rows_for(recipe, count, seed):
             {"prompt": row[0], "completion": row[1 + at % 2], "label": at % 2 == 0} for at, row in enumerate(triples)
         ],
         "grpo": [{"question": " ".join(triple)} for triple in triples],
-        "distill": [{"question": prompt} for prompt, _, _ in triples],
+        "distill": [{"question": f"{prompt} {answer}"} for prompt, answer, _ in triples],
         "pretrain": [{"text": " ".join(triple)} for triple in triples],
     }[recipe]
 
