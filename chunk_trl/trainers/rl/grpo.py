@@ -173,9 +173,6 @@ class GroupTrainer(OwnAnswers, GRPOTrainer):
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in figures.items()})
         return output
 
-    def _track_num_input_tokens(self, inputs: Any) -> None:
-        """TRL counts the tokens as it generates them."""
-
 
 class GenerateFirst(TrainerCallback):
     def __init__(self, trainer: GroupTrainer) -> None:

@@ -102,6 +102,9 @@ class OwnAnswers(_Trainer):
         with without_checkpointing(self.model):
             return super()._generate_and_score_completions(inputs)
 
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        """TRL counts the tokens as it generates them."""
+
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
         return (self._prompt_ids, None, {}) if self._prompt_ids else super()._tokenize_prompts(prompts)
 
