@@ -61,12 +61,10 @@ GRPO = replace(
     SFT, name="grpo", title="GRPO", columns=(("prompt_ids",),), generates=True, criterion=BY_REWARD, rate_factor=0.3
 )
 DISTILL = replace(
-    _TOKENS,
+    GRPO,
     name="distill",
     title="on-policy distillation",
-    columns=GRPO.columns,
-    full_rank_assist=True,
-    generates=True,
+    regroups=False,
     criterion=replace(LOSS, beside=BY_REWARD.beside),
 )
 REWARD = ObjectiveShape("reward", (("chosen_ids",), ("rejected_ids",)), peft_task="SEQ_CLS", labelled=False)
