@@ -114,7 +114,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="the folder that benchmarks/README.md describes")
     parser.add_argument("--steps", type=int, default=16)
-    parser.add_argument("--rates", type=float, nargs="+", default=[3e-5, 1e-4], help="for TRL's trainer")
+    parser.add_argument("--rates", type=float, nargs="+", default=[3e-5], help="for TRL's trainer")
     parser.add_argument("--ledger", type=Path, default=Path("outputs/distill.jsonl"))
     options = parser.parse_args()
     ledger, falls = Ledger(options.ledger, options.data), []
