@@ -23,6 +23,7 @@ class ObjectiveShape:
     has_reference: bool = False  # the loss compares with the starting model
     extra_passes: int = 0  # of the model over a batch, without gradients
     full_rank_assist: bool = False  # what `chunk_assist_rank auto` favours
+    depth: float | None = None  # with that assist, what `chunk_depth auto` means, if not the usual
     regroups: bool = False  # its rows can be put into other batches with no change to the loss
     shares_prompts: bool = False  # a row's sequences begin alike, and its trainer computes that part once
     fewest_rows: int = 1  # in a batch, for its loss to make sense
@@ -65,6 +66,7 @@ DISTILL = replace(
     name="distill",
     title="on-policy distillation",
     regroups=False,
+    depth=1.0,  # generation and the teacher take most of a step, so a whole backward pass adds little
     criterion=replace(LOSS, beside=BY_REWARD.beside),
 )
 REWARD = ObjectiveShape("reward", (("chosen_ids",), ("rejected_ids",)), peft_task="SEQ_CLS", labelled=False)

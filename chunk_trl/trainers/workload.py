@@ -211,7 +211,7 @@ def describe_job(
         strategy=args.chunk_strategy,
         assist_rank=args.chunk_assist_rank,
         suits_full_assist=suits_full_assist(args, steps, tokens * devices),
-        depth=depth_with(FULL, args.chunk_depth),
+        depth=objective.depth if objective.depth and args.chunk_depth == AUTO else depth_with(FULL, args.chunk_depth),
         batch_tokens=batch_tokens if objective.regroups and not batch.images else 0,
         train_towers=getattr(args, "train_towers", "none") if batch.images else "none",
         checkpointing=bool(args.activation_checkpointing),

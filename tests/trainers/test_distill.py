@@ -79,6 +79,13 @@ def test_the_sliced_head_trains_chunks_as_trls_whole_gradient_does(student, teac
     torch.testing.assert_close(weights_of(ours.model), weights_of(whole.model), atol=2e-5, rtol=0)
 
 
+def test_every_weight_trains_at_every_step_unless_a_depth_is_given(student, teacher, tmp_path):
+    plans = [
+        trained(student, teacher, tmp_path, chunk_num=3, max_steps=1, chunk_depth=d).chunk_plan for d in (None, 0.6)
+    ]
+    assert [(plan.assist_rank, plan.chunk_depth) for plan in plans] == [("full", 1), ("full", 0.6)]
+
+
 def test_trl_still_calls_its_loss_by_the_name_that_we_set():
     assert "= _chunked_divergence_loss(" in inspect.getsource(DistillationTrainer._compute_loss)
 
