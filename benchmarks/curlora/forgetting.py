@@ -9,26 +9,31 @@ import json
 import math
 import random
 import statistics
+import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from datasets import Dataset
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
 from benchmarks.curlora.jobs import SMOLLM, Row, evaluate, load_base, make_parser, remembered, tokenize, train
-from chunk_trl import CURLoRAConfig
+from benchmarks.harness.jobs import PLAIN
+from chunk_trl import ChunkSFTConfig, ChunkSFTTrainer, CURLoRAConfig
 from chunk_trl.curlora.layer import GAIN
 
 Pairs = list[tuple[str, str]]
 Task = tuple[list[Row], list[Row]]  # training rows, held-out rows
 
 WINDOW = 128
+HELD = "CURLoRA, replay_share auto"
 METHODS = {
-    "CURLoRA, defaults": lambda seed: CURLoRAConfig(seed=seed),
+    "CURLoRA, replay_share 0": lambda seed: CURLoRAConfig(seed=seed),
+    HELD: lambda seed: CURLoRAConfig(seed=seed),
     "LoRA r16": lambda seed: LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
     "CURLoRA, the paper's setting": lambda seed: CURLoRAConfig(
         r=16, orthonormal=False, target_modules=["q_proj", "k_proj", "v_proj"], seed=seed
@@ -73,6 +78,14 @@ def load_wikitext(args: argparse.Namespace, tokenizer: Any) -> list[Row]:
     return [(ids[:1], ids[1:WINDOW]) for ids in map(tokenizer.encode, sample)]
 
 
+def train_with_replay(model: Any, tokenizer: Any, rows: list[Row], batch_size: int, rate: float) -> None:
+    data = [{"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer} for prompt, answer in rows]
+    run = {"num_train_epochs": 1, "per_device_train_batch_size": batch_size, "train_sampling_strategy": "sequential"}
+    with tempfile.TemporaryDirectory() as folder:
+        args = ChunkSFTConfig(folder, learning_rate=rate, replay_share="auto", **run, **PLAIN)
+        ChunkSFTTrainer(model, args, train_dataset=Dataset.from_list(data), processing_class=tokenizer).train()
+
+
 def measure(args: argparse.Namespace, method: str | None, rate: float | None) -> dict[str, Any]:
     """Each task's loss right after its turn, and what is left at the end. With no method, the untrained model's."""
     tokenizer, model = AutoTokenizer.from_pretrained(args.model), load_base(args.model)
@@ -82,7 +95,9 @@ def measure(args: argparse.Namespace, method: str | None, rate: float | None) ->
         model = get_peft_model(model, METHODS[method](args.seed))
     losses = []
     for rows, held_out in tasks:
-        if rate:
+        if rate and method == HELD:
+            train_with_replay(model, tokenizer, rows, args.batch_size, rate)
+        elif rate:
             train(model, rows, args.batch_size, rate)
         losses.append(evaluate(model, held_out))
     return {
@@ -102,7 +117,7 @@ def plot(runs: dict[str, dict[float, dict[str, Any]]], untrained: dict[str, Any]
     panels = {"perplexity": "WikiText-2 perplexity", "first_task_at_end": "Loss on the first task"}
     for axes, (key, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         axes.axhline(untrained[key], color="grey", linestyle=":", label="untrained")
-        for marker, (method, by_rate) in zip("os^", runs.items(), strict=False):
+        for marker, (method, by_rate) in zip("oDs^", runs.items(), strict=False):
             points = {rate: (task_gain(run, untrained), run[key]) for rate, run in by_rate.items()}
             (line,) = axes.plot(*zip(*points.values(), strict=True), marker=marker, label=method)
             for rate, point in points.items():
@@ -128,6 +143,7 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=8, help=f"WikiText-2 passages of {WINDOW} tokens")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--curlora_rates", type=float, nargs="+", default=[6e-5, 2.5e-4, 1e-3])
+    parser.add_argument("--replay_rates", type=float, nargs="*", default=[CURLoRAConfig().default_learning_rate])
     parser.add_argument("--lora_rates", type=float, nargs="+", default=[2.5e-4, 1e-3, 4e-3])
     parser.add_argument("--paper_rates", type=float, nargs="*", default=[], help="the paper uses 2.5e-4")
     parser.add_argument("--plot", type=Path, default=Path("outputs/forgetting.png"))
@@ -150,7 +166,9 @@ def main() -> None:
     print("| Method | Rate | Each task's loss after its turn | Gain | First task at the end | Perplexity |")
     show("Untrained", "", untrained)
     runs: dict[str, dict[float, dict[str, Any]]] = {method: {} for method in METHODS}
-    for method, rates in zip(METHODS, (args.curlora_rates, args.lora_rates, args.paper_rates), strict=True):
+    for method, rates in zip(
+        METHODS, (args.curlora_rates, args.replay_rates, args.lora_rates, args.paper_rates), strict=True
+    ):
         for rate in sorted(rates):
             runs[method][rate] = result(method, rate)
             show(method, rate, runs[method][rate])

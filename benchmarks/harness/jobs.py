@@ -18,6 +18,10 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+PLAIN = {  # a trainer's arguments for a quiet run on the CPU
+    **{"use_cpu": True, "bf16": False, "activation_checkpointing": False, "save_strategy": "no"},
+    **{"report_to": "none", "disable_tqdm": True, "logging_strategy": "no"},
+}
 Row = dict[str, list[int]]
 Rows = Callable[[Path, PreTrainedTokenizerBase], tuple[list[Row], list[Row]]]
 

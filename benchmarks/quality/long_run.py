@@ -25,7 +25,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from benchmarks.harness.jobs import held_out_loss
+from benchmarks.harness.jobs import PLAIN, held_out_loss
 from benchmarks.harness.ledger import Ledger
 from chunk_trl import ChunkPretrainConfig, ChunkPretrainTrainer
 
@@ -146,10 +146,8 @@ class LongTrial:
             }
             batches = {"per_device_train_batch_size": self.rows, "gradient_accumulation_steps": self.accumulation}
             batches |= {"max_length": BLOCK, "seed": self.seed}
-            plain = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "save_strategy": "no"}
-            quiet = {"report_to": "none", "disable_tqdm": True, "logging_strategy": "no"}
             args, rows = (
-                config(folder, **schedule, **batches, **plain, **quiet, **own),
+                config(folder, **schedule, **batches, **PLAIN, **own),
                 Dataset.from_dict({"input_ids": blocks}),
             )
             trainer(model, args, train_dataset=rows, processing_class=tokenizer, callbacks=[clock]).train()

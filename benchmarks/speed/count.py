@@ -1,4 +1,4 @@
-"""Llama-3-8B's step on a 24 GB card, counted and not timed: chunk updates with default flags, beside LoRA.
+"""Llama-3-8B's step on a 24 GB card, counted and not timed: chunk updates without replay, beside LoRA.
 
     python -m benchmarks.speed.count    # needs no GPU and no download; exits 1 on a miss
 
@@ -9,6 +9,7 @@ The host launches calls while the card computes. No real kernel reaches that roo
 The last columns are what the plan of each chunk run costs this CPU, and its step time over the counted one.
 """
 
+import math
 import time
 
 import torch
@@ -20,11 +21,13 @@ from chunk_trl.chunking.assist.choice import AUTO
 from chunk_trl.planner.choice import Choice, choose
 from chunk_trl.planner.duration import estimate
 from chunk_trl.planner.job import GIB, Batch, Job, Machine
+from chunk_trl.planner.replay import FEWEST_SAMPLES, sampling_bytes
 from chunk_trl.planner.simulation.work import Call, Work
 from chunk_trl.planner.trace import trace_effort
 
 TARGETS = {(1, 2048): 3000, (8, 512): 3000, (8, 128): 2600}  # rows and their tokens -> tokens a second
 MOST_BYTES, MOST_PLAN_SECONDS, MOST_PLAN_ERROR = 22 * GIB, 8, 0.2
+MOST_WITH_REPLAY, CALLS_A_TOKEN = 1.25, 4000  # generous: 32 layers, and choosing the tokens
 HALF_FLOPS, FLOAT_FLOPS, BYTES_A_SECOND, SHORTEST_KERNEL, LAUNCH = 165e12, 83e12, 1008e9, 1.5e-6, 7e-6
 CARD = Machine(host_bytes=64 * GIB, gpu_bytes=JOBS["llama3-8b"].card_bytes)
 
@@ -39,7 +42,7 @@ def seconds(work: Work) -> float:
     return max(sum(count * kernel(call) for call, count in calls.items()), LAUNCH * sum(calls.values()))
 
 
-def settle(rows: int, length: int, adapter: LoraConfig | None) -> Choice:
+def settle(rows: int, length: int, adapter: LoraConfig | None, replay_share: float | str = 0) -> Choice:
     job = Job(
         config=JOBS["llama3-8b"].config,
         batch=Batch(rows, length),
@@ -52,6 +55,8 @@ def settle(rows: int, length: int, adapter: LoraConfig | None) -> Choice:
         assist_rank=AUTO,
         suits_full_assist=True,
         batch_tokens=None,
+        replay_share=replay_share,
+        on_gpu=True,
     )
     return choose(job, CARD)
 
@@ -61,9 +66,20 @@ def tokens_a_second(choice: Choice) -> float:
     return choice.job.tokens_per_step / sum(times * seconds(work) for times, work in effort.step)
 
 
+def time_with_replay(rows: int, length: int, speed: float) -> tuple[float, Choice]:
+    """Of the whole run, over one without. A written token takes a read of weights and cache, or its launches."""
+    choice = settle(rows, length, None, AUTO)
+    job, plan = choice.job, choice.job.replay
+    assert plan
+    token = max((choice.sizes.model_bytes + sampling_bytes(job)) / BYTES_A_SECOND, CALLS_A_TOKEN * LAUNCH)
+    arithmetic = 2 * choice.sizes.trainable * plan.length * (plan.samples + FEWEST_SAMPLES) / HALF_FLOPS
+    sampling = math.ceil(plan.samples / plan.at_once) * plan.length * token + arithmetic
+    return speed / tokens_a_second(choice) + sampling * speed / (job.steps * job.tokens_per_step), choice
+
+
 def main() -> int:
     print("| Rows x tokens | Chunks | Tokens a pass | Layers kept | GiB | Tokens a second | LoRA's | Ratio ", end="")
-    print("| Seconds to plan | Planned step |\n" + "|---" * 10 + "|")
+    print("| Seconds to plan | Planned step | With replay: time, GiB |\n" + "|---" * 11 + "|")
     missed = []
     for (rows, length), target in TARGETS.items():
         began = time.process_time()
@@ -74,7 +90,11 @@ def main() -> int:
         plan = f"{ours.chunk_num} | {ours.batch_tokens:,} | {ours.kept_layers} | {ours.device_bytes / GIB:.1f}"
         over_count = step * speed / (rows * length)
         speeds = f"{speed:,.0f} | {peer:,.0f} | {speed / peer:.2f}"
-        print(f"| {rows} x {length:,} | {plan} | {speeds} | {planning:.1f} | {over_count:.2f} |", flush=True)
+        slower, held = time_with_replay(rows, length, speed)
+        replay = f"{slower:.2f}, {held.device_bytes / GIB:.1f}"
+        print(f"| {rows} x {length:,} | {plan} | {speeds} | {planning:.1f} | {over_count:.2f} | {replay} |", flush=True)
+        if slower > MOST_WITH_REPLAY or not held.fits:
+            missed.append(f"MISSED: replay that fits, in {MOST_WITH_REPLAY} times the time")
         if planning > MOST_PLAN_SECONDS or abs(over_count - 1) > MOST_PLAN_ERROR:
             missed.append(f"MISSED: a plan in {MOST_PLAN_SECONDS} s, within {MOST_PLAN_ERROR:.0%} of the count")
         if speed < target or ours.device_bytes > MOST_BYTES:

@@ -4,7 +4,7 @@ A stored row has the prompt's tokens, and as JSON all that its rewards get, sinc
 """
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -70,11 +70,11 @@ class _PromptBuilder(Builder):
 
 
 class PromptReader(SampleReader):
-    """`has_template` decides whether a text under `prompt`, with no answer, is a user's message or is continued."""
+    """A text with no answer is a user's message, unless its column is among those that are `continued`."""
 
-    def __init__(self, args: DataArguments, name: str, has_template: bool) -> None:
+    def __init__(self, args: DataArguments, name: str, continued: Collection[str]) -> None:
         super().__init__(args, RowKind(name))
-        self.reading, self._has_template = replace(self.reading, every_column=True), has_template
+        self.reading, self._continued = replace(self.reading, every_column=True), continued
         self.passed: dict[str, None] = {}
 
     def notes(self) -> list[str]:
@@ -93,7 +93,7 @@ class PromptReader(SampleReader):
         if not (prompt := next((name for name in (*mapped, *names) if name in names and name in columns), None)):
             return None
         truth = [("answer", name) for name in (*answers, *_ANY_ANSWER) if name in columns][:1]
-        is_raw = prompt in ("prompt", "text") and not self._has_template
+        is_raw = prompt in self._continued
         is_raw = self.forced in ("prompt_completion", "text") or (is_raw and self.forced == "auto")
         return Layout("prompt_completion" if is_raw else "question_answer", (("prompt", prompt), *truth))
 
@@ -216,7 +216,7 @@ def prepare_prompts(
                 f"{row_limit.positions:,} tokens. Lower it."
             )
         row_limit = replace(row_limit, positions=room)
-    reader = PromptReader(data_args, name, bool(tokenizer.chat_template))
+    reader = PromptReader(data_args, name, () if tokenizer.chat_template else ("prompt", "text"))
     pipeline = Pipeline(reader, PromptEncoder(tokenizer, max_length), data_args.skip_bad_rows, 1)
     data = prepare_rows(data_args, mixture, pipeline, row_limit, seed, show)
     notes = [note for note in data.inspection.notes if not note.startswith("Rows are kept whole")]

@@ -264,6 +264,10 @@ def write_card(facts: Facts, check: CheckResult, repo_id: str, revision: str | N
         chosen = {"chunk_num": chunks.get("chunk_num"), "chunk_update_interval": chunks.get("interval")}
         settings |= _numbers({**chosen, "coverage": facts.report.get("coverage")})
     results = [(name, f"{value:.4g}") for name, value in _results(facts.report).items()]
+    if isinstance(forgetting := facts.report.get("forgetting"), dict):
+        settings |= _numbers({"replay_share": forgetting.get("replay_share")})
+        name = "forgetting: divergence from the base on its own samples, nats a token"
+        results += [(name, f"{value:.3g}") for value in _numbers({name: forgetting.get("divergence")}).values()]
     if isinstance(facts.report.get("verdict"), str):
         results.append(("verdict", facts.report["verdict"]))
     training = [

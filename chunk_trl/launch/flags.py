@@ -155,6 +155,7 @@ def _defaults(given: dict[str, Any]) -> dict[str, Any]:
         "logging_steps": 0.005,  # a share of the run: every step of a short one, 200 points of a long one
         "logging_nan_inf_filter": False,  # the filter logs a NaN loss as a healthy one
         "include_num_input_tokens_seen": "non_padding",
+        "replay_share": "auto",
     }
     if not given.keys() & {"save_strategy", "save_steps"}:
         defaults["save_total_limit"] = 2

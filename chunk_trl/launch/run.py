@@ -17,6 +17,7 @@ from chunk_trl import objectives
 from chunk_trl.artifacts.saving import require_mergeable
 from chunk_trl.data import PreparedData
 from chunk_trl.data.image_batches import image_files
+from chunk_trl.data.replay_rows import read_replay_rows
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.hub.access import check_access
 from chunk_trl.hub.publish import publish, push_command
@@ -41,6 +42,8 @@ from chunk_trl.trainers.callbacks.held_out import HeldOutChecks
 from chunk_trl.trainers.checkpoints.files import require_same_model, saved_settings
 from chunk_trl.trainers.distributed.parallel import splits_weights
 from chunk_trl.trainers.fingerprinting import Fingerprinter
+from chunk_trl.trainers.replay.forgetting import measure_forgetting, take_probe
+from chunk_trl.trainers.replay.samples import Samples
 
 _PACKAGE = str(Path(__file__).parents[1])
 
@@ -74,6 +77,7 @@ class Run:
         self._gate = Gate(flags.training, self._start.checkpoint)
         self._warnings: list[str] = []
         self._began = False
+        self._probe: Samples | None = None
         self._held_signals, self._quiet = ExitStack(), ExitStack()
         if not (flags.data.dataset_name or flags.mixture.datasets):
             raise InputError("--dataset_name is missing. Give a file, a folder or a Hub id.")
@@ -113,6 +117,8 @@ class Run:
             return settle(self.flags, rows, rows, None, None, self.peft_config)[0]
 
         checkpoint = self._start.checkpoint
+        if (replayed := getattr(self.flags.training, "replay_dataset_name", None)) and not checkpoint:
+            read_replay_rows(replayed, 0)  # so that a fault in it shows before the weights load
         data = read_rows(
             self.flags, prepare, tokenizer, settings, plan=plan if self._trains else None, checkpoint=checkpoint
         )
@@ -207,12 +213,13 @@ class Run:
             self._save_scores(trainer, last_scores(trainer) | (metrics or {}))
             return {}
         report, trainer.fingerprinter.stop_token_ids = {}, stop_token_ids
+        forgetting = measure_forgetting(trainer, self._probe) if self._probe else None
         with self._folder.staging(self._main) as staging:
             trainer.save_model(str(staging))
             if self._main:
                 trainer.state.save_to_json(str(staging / "trainer_state.json"))
                 report = write_report(
-                    staging, trainer, self._meter, metrics or {}, self._warnings, self._objective.judge
+                    staging, trainer, self._meter, metrics or {}, self._warnings, self._objective.judge, forgetting
                 )
                 self._gate.judge(report, staging, self._folder.path)
         if self._main:
@@ -274,6 +281,7 @@ class Run:
 
     def _begin(self, trainer: Trainer) -> None:
         self._began = True
+        self._probe = take_probe(trainer, self._start.checkpoint)
         if splits_weights(trainer) and trainer.state.global_step == 0:
             trainer.fingerprinter.probe_base(trainer.model, trainer.processing_class, trainer.args)
         if self._main:

@@ -94,6 +94,7 @@ def job_of(
         freeze_layers=tuple(flags.model.freeze_layers or ()),
         dtype=stored if dtype == "auto" else getattr(torch, dtype, stored),
         adapter=adapter,
+        on_gpu=job.on_gpu or machine.on_gpu,
         bits=_bits(flags, config) if adapter is not None else None,
         reference_model=adapter is None and (job.reference_model or (job.objective.has_reference and not scores_once)),
         teachers=tuple(teacher.described for teacher in find_teachers(args).values()),

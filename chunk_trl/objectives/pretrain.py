@@ -9,5 +9,5 @@ OBJECTIVE = Objective(
     ChunkPretrainTrainer,
     prepare_pretrain,
     pretrain_settings,
-    main_flags=("from_scratch", "tokenizer_name_or_path NAME"),
+    main_flags=("replay_share", "from_scratch", "tokenizer_name_or_path NAME"),
 )

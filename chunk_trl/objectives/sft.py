@@ -5,5 +5,9 @@ from chunk_trl.objectives import Objective
 from chunk_trl.trainers.sft import ChunkSFTConfig, ChunkSFTTrainer
 
 OBJECTIVE = Objective(
-    ChunkSFTConfig, ChunkSFTTrainer, prepare_sft, sft_settings, main_flags=("packing", "chat_template_path FILE|NAME")
+    ChunkSFTConfig,
+    ChunkSFTTrainer,
+    prepare_sft,
+    sft_settings,
+    main_flags=("packing", "replay_share", "chat_template_path FILE|NAME"),
 )

@@ -18,6 +18,7 @@ from chunk_trl.errors import InputError
 from chunk_trl.planner import needs
 from chunk_trl.planner.job import Job, Machine
 from chunk_trl.planner.needs import Streaming
+from chunk_trl.planner.replay import ENOUGH_TOKENS
 from chunk_trl.planner.simulation.work import fewest_chunks
 from chunk_trl.planner.trace import Peak, trace
 
@@ -28,9 +29,7 @@ SHARE_OF_HOST = 0.75  # what `auto` fills, as RAM is shared with other programs
 # chunks.
 CHUNKS_WORTH_CHECKPOINTING = 2
 ASSISTED_CHUNKS = 256
-# In a pass. The first leaves the assist a small share of the time. From the second on, even a fast card computes for
-# longer than streamed weights travel.
-ENOUGH_TOKENS, HIDING_TOKENS = 2048, 8192
+HIDING_TOKENS = 8192  # in a pass of so many, even a fast card computes for longer than streamed weights travel
 NEGLIGIBLE_SHARE = 0.12  # of the spare memory: cutting up less than this saves too little to be worth a trace
 UNTRACED_SHARE = 0.3  # of the spare memory, for the chunk of a model whose activations cannot be traced
 HELD_PER_WIDTH = 48  # at most so many hidden states does a layer hold for backward, for each token
@@ -63,7 +62,9 @@ class Choice:
 
     @property
     def batch_tokens(self) -> int:
-        return self.job.pass_rows and (self.job.batch_tokens or self.job.pass_rows * self.job.row_tokens)
+        return self.job.pass_rows and (
+            self.job.batch_tokens or self.job.tokens_in_pass(self.job.pass_rows, self.job.replay)
+        )
 
     @property
     def kept_layers(self) -> int:

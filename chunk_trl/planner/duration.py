@@ -15,6 +15,7 @@ from chunk_trl.models.precision import Fp32Products, cpu_has_bf16
 from chunk_trl.planner import needs
 from chunk_trl.planner.choice import Choice
 from chunk_trl.planner.needs import offloaded_activations
+from chunk_trl.planner.replay import sampling_steps
 from chunk_trl.planner.simulation.work import Call, Work
 from chunk_trl.planner.trace import Effort, trace_effort
 
@@ -151,7 +152,7 @@ class Duration:
     """Seconds. Loading and saving are not in it."""
 
     step: float
-    scoring: float  # evaluations, and a reference pass
+    scoring: float  # evaluations, a reference pass, and the samples to replay
     total: float
     basis: str
     waiting: float = 0.0  # of a step, for streamed weights
@@ -209,6 +210,7 @@ def _duration(choice: Choice, effort: Effort, speed: Speed, *, overlaps: bool) -
             fetching = _teacher_seconds(choice, speed)
             step += job.passes * max(0, fetching - forward)
             scoring += job.evaluations * generation.held_out / job.batch.rows * max(forward, fetching)
+    scoring += sampling_steps(job) * step
     return Duration(step, scoring, job.steps * step + scoring, speed.basis, waiting)
 
 

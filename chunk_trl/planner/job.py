@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from chunk_trl.chunking.assist.choice import AUTO_DEPTH, AssistRank, assist_rank
 from chunk_trl.chunking.streaming.units import DEVICE
 from chunk_trl.models.own_class import AutoLanguageModel
 from chunk_trl.planner.objective import SFT, ObjectiveShape
+from chunk_trl.planner.replay import ENOUGH_TOKENS, ReplayPlan, plan_replay
 
 GIB = 2**30
 SHARDING_ENGINES = ("zero1", "zero2", "zero3", "fsdp2")
@@ -118,6 +119,29 @@ class Job:
     checkpointing_options: dict[str, Any] = field(default_factory=dict)
     weights: str = DEVICE  # where they rest
     kept_bytes: int = 0  # if they stream: those at the top that stay on the device
+    replay_share: float | str = 0  # as it was asked for
+    must_replay: bool = False  # even if the run is too short to pay for it
+    on_gpu: bool = False
+    devices: int = 1
+
+    @cached_property
+    def replay(self) -> ReplayPlan | None:
+        return plan_replay(self)
+
+    def tokens_in_pass(self, rows: int, replay: ReplayPlan | None) -> int:
+        """With so many of the longest rows. A step that is one small pass makes room for its replayed samples."""
+        own = rows * self.row_tokens
+        rides = replay and rows == self.rows_per_step and own + replay.tokens <= ENOUGH_TOKENS
+        return own + replay.room if replay and rides else own
+
+    @property
+    def replay_pass(self) -> Batch | None:
+        """The replayed samples, if the user's rows leave no room for them."""
+        room = self.passes * self.tokens_in_pass(self.pass_rows or self.batch.rows, self.replay)
+        if not (self.replay and self.replay.tokens) or self.tokens_per_step + self.replay.tokens <= room:
+            return None
+        rows = max(1, round(self.replay.tokens / self.replay.length))
+        return Batch(rows, max(self.replay.length, round(self.replay.tokens / rows)))
 
     @property
     def method(self) -> str:
@@ -140,7 +164,9 @@ class Job:
 
     @property
     def largest_pass(self) -> Batch:
-        return replace(self.batch, rows=self.pass_rows or self.batch.rows)
+        rows = self.pass_rows or self.batch.rows
+        added = self.tokens_in_pass(rows, self.replay) - rows * self.row_tokens
+        return replace(self.batch, rows=rows, length=self.batch.length + added // rows)
 
     @property
     def passes(self) -> int:
@@ -152,11 +178,12 @@ class Job:
     @property
     def usual_pass(self) -> Batch:
         usual = self.usual or self.batch
-        if not self.pass_rows:
+        rides = self.replay.tokens if self.replay and not self.replay_pass else 0
+        if not (self.pass_rows or rides):
             return usual
         rows = math.ceil(self.rows_per_step / self.passes)
-        length = min(usual.length, self._mean_length()) * self.rows_per_step // (rows * self.passes)
-        return replace(usual, rows=rows, length=max(2, length))
+        tokens = min(usual.length, self._mean_length()) * self.rows_per_step + int(rides)
+        return replace(usual, rows=rows, length=max(2, tokens // (rows * self.passes)))
 
     def one_row_at_a_time(self, rows_per_step: int) -> "Job":
         return replace(

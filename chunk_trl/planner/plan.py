@@ -60,6 +60,7 @@ class Plan:
     answers_at_once: int | None = None
     cache_bytes: int = 0  # the key-value cache of those answers
     stream_teacher: bool | None = None
+    replay_share: float = 0.0
 
     @classmethod
     def of(cls, choice: Choice, compare: bool = False) -> "Plan":
@@ -75,6 +76,7 @@ class Plan:
             chunk_assist_rank=choice.assist_rank,
             chunk_depth=choice.depth,
             chunk_batch_tokens=choice.batch_tokens,
+            replay_share=_replay_share(choice),
             chunk_weights=choice.job.weights,
             streamed_bytes=choice.streaming.resting,
             disk_written_bytes=choice.job.steps * choice.written_bytes * (choice.job.weights == DISK),
@@ -123,6 +125,11 @@ class Plan:
 
 def _visits(choice: Choice) -> float:
     return choice.job.steps / (choice.chunk_num * choice.interval) if choice.chunk_num > 1 else 1.0
+
+
+def _replay_share(choice: Choice) -> float:
+    job = choice.job
+    return round(job.replay.tokens / (job.replay.tokens + job.tokens_per_step), 3) if job.replay else 0.0
 
 
 def _problem(choice: Choice) -> str | None:
@@ -178,6 +185,9 @@ def _table(choice: Choice, duration: Duration | None) -> str:
     if job.teachers:
         place = "streamed from its files" if job.streams_teacher else "in GPU memory" if machine.on_gpu else "in RAM"
         lines["teacher"] = f"{gib(choice.sizes.teacher.whole)}, {place}"
+    if job.replay and job.replay.samples:
+        samples = f"{job.replay.samples * machine.devices:,} samples of {job.replay.length} tokens"
+        lines["replay"] = f"{_replay_share(choice):.0%} of a step's tokens, from {samples}"
     if job.weights != DEVICE:
         lines |= _streaming(choice, duration)
     if duration:

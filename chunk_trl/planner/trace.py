@@ -18,6 +18,7 @@ from chunk_trl.chunking.engine import ChunkEngine
 from chunk_trl.chunking.streaming.units import DEVICE
 from chunk_trl.errors import InputError
 from chunk_trl.planner.job import Job
+from chunk_trl.planner.replay import sampling_bytes
 from chunk_trl.planner.simulation.answering import Answering
 from chunk_trl.planner.simulation.training import CACHE, PARTS, FakeTraining, fake_training
 from chunk_trl.planner.simulation.work import Work
@@ -109,6 +110,9 @@ def _ask(
 
 def _peak(training: FakeTraining, chunk_num: int, answering: Answering | None) -> Peak:
     memory, job = training.memory, training.job
+    if job.replay:
+        memory.moment = "sampling"
+        training.hold(sampling_bytes(job))
     for chunk in _worst_chunks(training.engine) if training.engine else [0]:
         memory.moment = f"a step on chunk {chunk + 1}" if chunk_num > 1 else "a step"
         training.visit(chunk)
@@ -153,7 +157,12 @@ def _effort(training: FakeTraining, chunk_num: int, interval: int) -> Effort:
     for number in range(count):
         step.append((visits / count, work_of(partial(training.visit, (2 * number + 1) * chunk_num // (2 * count)))))
         step.append((job.passes / count, work_of(partial(training.passes, batch))))
+        if job.replay and (samples := job.replay_pass):
+            often = job.replay.tokens / (samples.rows * samples.length)
+            step.append((often / count, work_of(partial(training.passes, samples))))
         step.append((1 / count, work_of(training.update)))
     step += [(1 / FOLD_STEPS, work_of(training.fold)), (visits, work_of(training.end_visit))]
+    if job.replay and job.replay.shrinks_every:
+        step.append((1 / job.replay.shrinks_every, work_of(training.shrink)))
     scores = job.scored_batches or job.generation or job.weights != DEVICE  # a forward pass's time hides its transfers
     return Effort(step, work_of(partial(training.evaluate, batch)) if scores else Work())

@@ -46,6 +46,7 @@ def banner(trainer: Trainer, model_name: str) -> str:
             "method": method,
             **{name: line for name, line in parts.items() if line},
             "chunks": trainer.chunk_plan.describe() if trainer.chunk_plan else "off",
+            **({"replay": trainer.replay_note} if hasattr(trainer, "replay_note") else {}),
             "steps": f"{state.max_steps:,}, of {rows} row{'s' * (rows > 1)} each{resumed}",
             "rate": f"{args.learning_rate:g}, {args.lr_scheduler_type.value} schedule, {args.optim.value}",
             "output": str(args.output_dir),
@@ -66,12 +67,19 @@ def summary(report: dict[str, Any], criterion: Criterion) -> str:
         {
             "run": ", ".join(speed),
             "held-out": f"{criterion.name} {held_out}" if held_out else "not measured",
+            **({"forgot": _forgot(report["forgetting"])} if report["forgetting"] else {}),
             "verdict": textwrap.fill(
                 f"{report['verdict']}. {report['verdict_reason']}", _WIDTH, break_on_hyphens=False
             ),
             "next": textwrap.fill(report["verdict_advice"], _WIDTH, break_on_hyphens=False),
         }
     )
+
+
+def _forgot(forgetting: dict[str, Any]) -> str:
+    amount = "NaN" if forgetting["divergence"] is None else f"{forgetting['divergence']:.3f}"
+    replay = "with replay" if forgetting["replay_share"] else "without replay"
+    return f"{amount} nats a token: the divergence from the base on its own samples, {replay}"
 
 
 def _before_and_after(before: float | None, after: float | None, form: str) -> str:

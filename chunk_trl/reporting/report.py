@@ -42,6 +42,7 @@ def write_report(
     metrics: dict[str, float],
     warnings: Sequence[str],
     judge: Callable[..., Verdict],
+    forgetting: dict[str, Any] | None,
 ) -> dict[str, Any]:
     """Write both files, and return the report. It holds no path and none of the data, so it is safe to publish."""
     args, state, plan = trainer.args, trainer.state, trainer.chunk_plan
@@ -93,6 +94,7 @@ def write_report(
         f"{criterion.held_out}_before": before,
         f"{criterion.held_out}_after": held_out[-1][1] if held_out else None,
         "metrics": scores | metrics,
+        "forgetting": forgetting,
         "method": describe_method(trainer),
         "chunks": asdict(plan) | {"chunk_weights": trainer.chunk_weights} if plan else None,
         "coverage": coverage,

@@ -63,6 +63,7 @@ class ChunkUpdateMixin(FreshModels, Records, ModelSetup, Passes, WeightStreaming
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         config = next((given for given in (*args, *kwargs.values()) if isinstance(given, ChunkArguments)), None)
+        self.checkpoint_files: dict[str, Callable[[Path], None]] = {}  # further ones, each with what writes it
         suit_kernels_to_card()
         with without_hub_kernels(getattr(config, "model_init_kwargs", None)):  # TRL loads what is given by path
             super().__init__(*args, **kwargs)
@@ -206,6 +207,8 @@ class ChunkUpdateMixin(FreshModels, Records, ModelSetup, Passes, WeightStreaming
             self._engine.set_learning_rate(self.args.learning_rate)
 
     def _while_saving(self, checkpoint: Path) -> None:
+        for name, write in self.checkpoint_files.items() if self.args.should_save else ():
+            write(checkpoint / name)
         if self._engine:
             save_snapshot(self._engine, checkpoint, shared_parts=self.args.should_save)
             self.accelerator.wait_for_everyone()

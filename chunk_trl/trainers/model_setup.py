@@ -30,7 +30,10 @@ _Trainer: Any = object  # stands for the trainer that follows
 _MEDIA = ("image", "pixel", "video", "audio", "input_features")
 _SAMPLED_ROWS = 256
 _TURNS = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "."}]
-_WORDS_OR_NUMBERS = ("chunk_num", "chunk_update_interval", "chunk_assist_rank", "chunk_depth", "chunk_batch_tokens")
+_WORDS_OR_NUMBERS = (
+    *("chunk_num", "chunk_update_interval", "chunk_assist_rank", "chunk_depth", "chunk_batch_tokens"),
+    "replay_share",
+)
 
 
 class ModelSetup(_Trainer):
@@ -178,7 +181,7 @@ class FreshModels(_Trainer):
 
     def _apply_trial(self, trial: Any) -> None:
         """`Trainer` casts a trial's value to the type of the one before it, so after `auto`, 8 would become text."""
-        before = {name: getattr(self.args, name) for name in _WORDS_OR_NUMBERS}
+        before = {name: getattr(self.args, name) for name in _WORDS_OR_NUMBERS if hasattr(self.args, name)}
         for name in before:
             setattr(self.args, name, None)
         try:

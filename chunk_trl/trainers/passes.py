@@ -50,10 +50,13 @@ class Passes(_Trainer):
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Batch], Any]:
         batches, items = super().get_batch_samples(*args, **kwargs)
-        self._passes = None
-        if self._engine and self._layout and batches and self._may_regroup(batches, items):
-            self._passes = regroup(batches, self._layout, self._engine.plan.batch_tokens)
+        self._passes = self._regroup(batches, items) if batches else None
         return batches, items
+
+    def _regroup(self, batches: list[Batch], items: Any) -> list[Pass] | None:
+        if self._engine and self._layout and self._may_regroup(batches, items):
+            return regroup(batches, self._layout, self._engine.plan.batch_tokens)
+        return None
 
     @property
     def _passes_in_step(self) -> int:

@@ -64,7 +64,9 @@ def count_chunks(trainer: Trainer) -> int:
 
 def choose_assist(trainer: Trainer, chunk_num: int) -> AssistRank:
     asked, adapter = trainer.args.chunk_assist_rank, is_adapter(trainer.model)
-    suits_full = asked == AUTO and chunk_num > 1 and not adapter and _suits_full_assist(trainer, _job(trainer))
+    suits_full = (
+        asked == AUTO and chunk_num > 1 and not adapter and _suits_full_assist(trainer, job_of_trainer(trainer))
+    )
     return assist_rank(asked, chunk_num, adapter=adapter, suits_full=suits_full)
 
 
@@ -91,7 +93,7 @@ def plan_chunks(trainer: Trainer, steps: int) -> ChunkPlan:
     if interval == AUTO:
         interval = needs.usual_visit(steps, chunk_num)
         if args.chunk_state not in (AUTO, AUTO_STATE):  # only then does it depend on the data
-            interval = interval_for(replace(_job(trainer), steps=steps), _machine(trainer), sizes, chunk_num)
+            interval = interval_for(replace(job_of_trainer(trainer), steps=steps), _machine(trainer), sizes, chunk_num)
     plan = ChunkPlan(
         chunk_num=chunk_num,
         interval=interval,
@@ -111,11 +113,11 @@ def _with_passes(trainer: Trainer, plan: ChunkPlan) -> ChunkPlan:
     """The full-rank assist's depth, the most tokens in a pass, and the layers that are not recomputed."""
     if plan.assist_rank != FULL:
         return plan
-    args, job, sizes = trainer.args, _job(trainer), needs.sizes_of(trainer.model)
+    args, job, sizes = trainer.args, job_of_trainer(trainer), needs.sizes_of(trainer.model)
     plan = replace(plan, chunk_depth=job.depth)
     if args.kept_layers is not None:  # a recipe has planned
         return replace(plan, batch_tokens=job.batch_tokens or 0, kept_layers=args.kept_layers)
-    tokens = job.batch_tokens or wanted_rows(job) * job.row_tokens
+    tokens = job.batch_tokens or job.tokens_in_pass(wanted_rows(job), job.replay)
     if activations_are_negligible(job, _machine(trainer), sizes, tokens):
         return replace(plan, batch_tokens=tokens, kept_layers=sizes.layers * _may_keep_layers(args))
     is_settled = tokens <= job.row_tokens and not _may_keep_layers(args)
@@ -133,7 +135,7 @@ def _machine(trainer: Trainer) -> Machine:
     return describe_machine(trainer.args, trainer.model, getattr(trainer, "ref_model", None))
 
 
-def _job(trainer: Trainer) -> Job:
+def job_of_trainer(trainer: Trainer) -> Job:
     args, config = trainer.args, getattr(trainer.model, "config", None)
     # Only a stream without max_steps has no length, and the stock trainer has its own words for that.
     with suppress(InputError):
@@ -146,7 +148,7 @@ def _traced_choice(trainer: Trainer) -> Choice | None:
     model = trainer.model
     if not isinstance(model, PreTrainedModel):
         return None
-    job = _job(trainer)
+    job = job_of_trainer(trainer)
     job = replace(
         job,
         suits_full_assist=_suits_full_assist(trainer, job),

@@ -65,6 +65,8 @@ class ChunkPretrainTrainer(ChunkSFTTrainer):
     ```
     """
 
+    _holds_text = True
+
     def __init__(self, model: Any, args: TrainingArguments | None = None, *others: Any, **kwargs: Any) -> None:
         if not isinstance(args, ChunkPretrainConfig):
             args = as_config(args, ChunkPretrainConfig, model, "pretrained", **_PACKING)

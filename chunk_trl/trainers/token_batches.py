@@ -19,8 +19,8 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl.trainer.utils import pad
 
 from chunk_trl.data.tokenize.encoding import IGNORED
+from chunk_trl.planner.replay import PASS_COST
 
-PASS_COST = 256  # the tokens that take as long as the assist's visit to the weights
 TOKENS_PER_WIDTH = 6  # in a row of this many times the model's width, attention costs as much as the layers' products
 PACKINGS_TRIED = 4
 

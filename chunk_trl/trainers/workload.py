@@ -218,6 +218,10 @@ def describe_job(
         checkpointing_options=args.activation_checkpointing_kwargs or {},
         weights=DEVICE if args.chunk_weights == AUTO else args.chunk_weights,
         kept_bytes=args.kept_weight_bytes,
+        replay_share=0 if getattr(args, "from_scratch", False) else getattr(args, "replay_share", None) or 0,
+        must_replay=getattr(args, "replays_by_request", False),
+        on_gpu=args.device.type != "cpu",
+        devices=devices,
     )
     job = replace(job, evaluations=_evaluations(args, job, lengths, held_lengths, devices))
     return replace(job, scored_batches=float(_scored_batches(args, job, lengths, held_lengths, devices)))

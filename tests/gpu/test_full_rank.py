@@ -9,6 +9,7 @@ from chunk_trl.chunking.assist.whitening import Whiteners
 from chunk_trl.chunking.offload import pinned
 from chunk_trl.chunking.offload.settings import OffloadSettings
 from chunk_trl.chunking.offload.transfers import Transfers
+from chunk_trl.trainers.replay.sampling import Author
 from tests.chunk_runs import make_rows
 from tests.gpu.test_cuda import ON_GPU, SIZES, logged, on_host, train
 from tests.tiny import tiny_model
@@ -32,6 +33,15 @@ def test_half_precision_learns_as_fp32_does(tmp_path, dtype, flag):
     full = logged(train(tiny_model(**SIZES), tmp_path, **settings), "loss")
     half = logged(train(tiny_model(**SIZES).to(dtype), tmp_path, **settings, **{flag: ON_GPU}), "loss")
     assert half[0] - half[-1] == pytest.approx(full[0] - full[-1], rel=0.1)
+
+
+@pytest.mark.parametrize(("dtype", "flag"), [(torch.bfloat16, "bf16"), (torch.float16, "fp16")])
+def test_replay_holds_the_model_in_half_precision(tmp_path, dtype, flag):
+    sizes = SIZES | dict(num_hidden_layers=1, initializer_range=0.1)
+    settings = FULL | dict(rows=make_rows(8), per_device_train_batch_size=8, learning_rate=3e-3) | {flag: ON_GPU}
+    held, free = (train(tiny_model(**sizes).to(dtype), tmp_path, replay_share=s, **settings) for s in (0.5, 0))
+    assert logged(held, "loss")[-1] < logged(held, "loss")[0] - 0.5
+    assert Author(held).divergence(held._samples, most=3) < 0.8 * Author(free).divergence(held._samples, most=3)
 
 
 @needs_card

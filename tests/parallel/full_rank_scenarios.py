@@ -16,6 +16,7 @@ from chunk_trl.chunking.assist import full_rank
 from chunk_trl.chunking.assist.reduction import Reduction
 from chunk_trl.chunking.gradients import head, sites
 from chunk_trl.models.split_weights import is_partitioned
+from chunk_trl.planner import replay as planned_replay
 from tests.chunk_runs import make_trainer
 from tests.parallel.processes import engine_settings
 from tests.parallel.scenarios import RUN, make_pairs, train
@@ -60,11 +61,17 @@ def everything(engine, folder):
     # Made ahead, since a model that is built after a ZeRO-3 configuration starts as shards, with other random values.
     tied = [tiny_model("llama_tied") for _ in range(8)]
     others = {family: tiny_model(family) for family in ("mixtral", "gpt2", "llama")}
+    wide = [tiny_model("llama_tied", hidden_size=32, num_hidden_layers=2) for _ in range(2)]
     runs = {}
 
     def run(name, model, resume=None, **settings):
         runs[name] = train(model, folder / name, engine, resume, **settings)
 
+    if engine:
+        replay = SAVING | releasing(engine) | dict(replay_share=0.5, max_steps=4, save_steps=3)
+        with patch.object(planned_replay, "CPU_SHRINK", 2), patch.object(planned_replay, "FEWEST_SAMPLES", 2):
+            run("replay", wide.pop(), **replay)
+            run("replay resumed", wide.pop(), folder / "replay" / "checkpoint-3", **replay)
     run("tied", tied.pop(), **SAVING)
     run("resumed", tied.pop(), folder / "tied" / "checkpoint-5", **SAVING)
     run("experts", others["mixtral"], **SHORT, **releasing(engine))

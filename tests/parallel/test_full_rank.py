@@ -48,6 +48,11 @@ def test_a_resume_mid_chunk_is_bit_exact(runs):
     assert_same_bits(saved(runs["resumed"]), saved(runs["tied"]))
 
 
+def test_replay_ends_where_it_does_under_ddp_and_resumes_to_the_bit(runs, runs_under):
+    assert_same_weights(runs["replay"], runs_under("ddp")["replay"])
+    assert_same_bits(saved(runs["replay resumed"]), saved(runs["replay"]))
+
+
 def test_a_gradient_that_overflows_in_one_process_is_left_out_in_all(runs, runs_under):
     assert_same_weights(runs["spoiled"], runs_under(None)["spoiled"])
     assert any(f"step {scenarios.SPOILED_STEP} was NaN" in text for text in runs["spoiled"]["warnings"])

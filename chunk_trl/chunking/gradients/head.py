@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from chunk_trl.chunking.gradients.divergence import divergence
 from chunk_trl.chunking.gradients.sites import Site, add_product, compute_dtype
 
 _ALL = slice(None)
@@ -61,6 +62,7 @@ class ScoreTokens(torch.autograd.Function):
     With `statistics`, also the log of the summed squared probabilities and the mean logit, which have no gradient.
     A head without a `site` is not the engine's, and gets its whole gradient from autograd as usual.
     `token_rows` are the rows of `tokens`, which `weight` holds too: an adapter trains them alone.
+    With `base`, the base model's log-probabilities of targets [N, K], the first result is minus the divergence from it.
     """
 
     @staticmethod
@@ -73,6 +75,7 @@ class ScoreTokens(torch.autograd.Function):
         transform: LogitTransform,
         site: Site | None,
         statistics: bool = False,
+        base: Tensor | None = None,
         token_rows: Tensor | None = None,
         tokens: Sequence[int] = (),
     ) -> tuple[Tensor, ...]:
@@ -81,6 +84,8 @@ class ScoreTokens(torch.autograd.Function):
         matrix = weight.to(h.dtype)
         log_probs, entropy, log_z, log_squares, mean = (h.new_empty(len(h), dtype=torch.float32) for _ in range(5))
         is_top = h.new_empty(len(h), dtype=torch.bool)
+        targets = targets[:, None] if base is None else targets
+        pulls = torch.ones_like(targets, dtype=torch.float32)  # the first result's gradient by each log-probability
         jacobian = torch.empty_like(h) if ctx.needs_input_grad[0] else None
         tiling = CPU_TILING if h.device.type == "cpu" else CARD_TILING
         keeps = bool(site and site.step) and jacobian is not None and 0 < len(h) * len(weight) <= tiling.kept
@@ -88,7 +93,7 @@ class ScoreTokens(torch.autograd.Function):
             raw = _project(h[tile], matrix, bias)
             for local in _spans(range(len(raw)), tiling.softmax // len(weight)):
                 block = slice(tile.start + local.start, tile.start + local.stop)
-                target = targets[block, None]
+                target = targets[block]
                 logits, slope = transform(raw[local])
                 top, top_token = logits.max(-1, keepdim=True)
                 odds = logits.sub_(top).exp()
@@ -98,15 +103,23 @@ class ScoreTokens(torch.autograd.Function):
                     mean[block] = logits.mean(-1) + top.squeeze(1)
                     log_squares[block] = 2 * (torch.linalg.vector_norm(odds, dim=-1).log() - log_total.squeeze(1))
                 log_z[block] = (top + log_total).squeeze(1)
-                log_probs[block] = (logits.gather(1, target) - log_total).squeeze(1)
-                is_top[block] = (top_token == target).squeeze(1)
+                picked = logits.gather(1, target) - log_total
+                is_top[block] = top_token[:, 0] == target[:, 0]
                 entropy[block] = (log_total - logits.mul_(odds).sum(-1, keepdim=True) / total).squeeze(1)
+                if base is None:
+                    log_probs[block] = picked.squeeze(1)
+                else:
+                    apart, pulls[block] = divergence(picked, base[block])
+                    log_probs[block] = -apart
                 if jacobian is not None:
-                    odds.div_(-total).scatter_(1, target, -log_probs[block, None].expm1())
+                    if base is None:
+                        odds.div_(-total).scatter_(1, target, -picked.expm1())
+                    else:
+                        odds.mul_(pulls[block].sum(1, keepdim=True) / -total).scatter_add_(1, target, pulls[block])
                     torch.mul(odds, slope, out=raw[local])
             if jacobian is not None:
                 torch.mm(raw, matrix, out=jacobian[tile])
-        ctx.save_for_backward(h, targets, log_z, entropy, jacobian)
+        ctx.save_for_backward(h, targets, pulls, log_z, entropy, jacobian)
         ctx.weight, ctx.bias, ctx.transform, ctx.site = weight, bias, transform, site
         ctx.tokens, ctx.tiling, ctx.kept = tokens, tiling, raw if keeps else None
         others = (is_top, log_squares, mean) if statistics else (is_top,)
@@ -115,7 +128,7 @@ class ScoreTokens(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor | None, entropy_g: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        h, targets, log_z, entropy, jacobian = ctx.saved_tensors
+        h, targets, pulls, log_z, entropy, jacobian = ctx.saved_tensors
         weight, site, transform, kept, ctx.kept = ctx.weight, ctx.site, ctx.transform, ctx.kept, None
         bias = None if ctx.bias is None else ctx.bias.clone()  # it may take its step before the weight does
         g = torch.zeros_like(log_z) if g is None else g
@@ -124,13 +137,14 @@ class ScoreTokens(torch.autograd.Function):
             for span in _spans(tokens, ctx.tiling.product // 4 // max(1, len(h))):
                 logits, slope = transform(_project(h, weight[span], None if bias is None else bias[span]))
                 log_p = logits.sub_(log_z[:, None])
-                pull = through_log_probs[:, None]
+                on_targets = through_log_probs[:, None] * pulls
+                pull = on_targets.sum(1, keepdim=True)
                 if entropy_g is not None:
                     pull = pull + entropy_g[:, None] * (log_p + entropy[:, None])
                 gradient = log_p.exp_().mul_(-pull)
                 local = targets - span.start
                 hit = (local >= 0) & (targets < span.stop)
-                gradient.scatter_add_(1, (local * hit)[:, None], (through_log_probs * hit)[:, None])
+                gradient.scatter_add_(1, local * hit, on_targets * hit)
                 yield span, gradient.mul_(slope).to(h.dtype)
 
         def add_rows(rows: range, total: Tensor, columns: slice = _ALL) -> None:
@@ -162,8 +176,8 @@ class ScoreTokens(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             bias_gradient = torch.cat([part.sum(0, dtype=torch.float32) for _, part in logit_gradients(vocabulary, g)])
         rows_gradient = None
-        if ctx.tokens and ctx.needs_input_grad[7]:
+        if ctx.tokens and ctx.needs_input_grad[8]:
             rows_gradient = h.new_zeros(len(ctx.tokens), h.shape[1], dtype=torch.float32)
             for token, total in zip(ctx.tokens, rows_gradient.split(1), strict=True):
                 add_rows(range(token, token + 1), total)
-        return hidden_gradient, weight_gradient, bias_gradient, None, None, None, None, rows_gradient, None
+        return hidden_gradient, weight_gradient, bias_gradient, None, None, None, None, None, rows_gradient, None

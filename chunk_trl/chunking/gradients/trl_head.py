@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 from trl.trainer.utils import FusedCausalLMOutput, maybe_gather_lm_head_ctx
 
+from chunk_trl.chunking.gradients.divergence import HELD, Held
 from chunk_trl.chunking.gradients.head import LogitTransform, ScoreTokens
 from chunk_trl.chunking.gradients.sites import SITES
 from chunk_trl.chunking.triton_support import triton_runs
@@ -48,6 +49,8 @@ class _Head:
     in_fp32: bool
 
     def covers(self, layer: Any, inputs: dict[str, Any]) -> bool:
+        if "held" in inputs:
+            return True
         subsets = inputs.get("support_ids") is not None or inputs.get("score_ids") is not None
         by_rows = isinstance(layer, TokenHead)
         if subsets or isinstance((layer.original_module if by_rows else layer).weight, DTensor):
@@ -66,6 +69,7 @@ class _Head:
         shift_labels: Any = None,
         num_items_in_batch: Any = None,
         router_aux_loss_coef: float | None = None,
+        held: Held | None = None,
         **inputs: Any,
     ) -> Any:
         config = model.config.get_text_config()
@@ -76,7 +80,7 @@ class _Head:
         hidden = found.last_hidden_state
         if shift_labels is None:
             hidden, shift_labels = hidden[:, :-1], labels[:, 1:]
-        mask, scores = self._score(model.get_output_embeddings(), hidden, shift_labels)
+        mask, scores = self._score(model.get_output_embeddings(), hidden, shift_labels, held)
         loss = -scores["log_probs"].sum() / (
             mask.sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch
         )
@@ -90,7 +94,7 @@ class _Head:
             loss = loss + (stated if router_aux_loss_coef is None else router_aux_loss_coef) * balance
         return FusedCausalLMOutput(loss=loss, label_mask=mask, aux_loss=balance, **scores)
 
-    def _score(self, layer: Any, hidden: Tensor, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def _score(self, layer: Any, hidden: Tensor, labels: Tensor, held: Held | None) -> tuple[Tensor, dict[str, Tensor]]:
         by_rows = layer.trained_rows() if isinstance(layer, TokenHead) else None
         with align_module_device(layer), _gathered(weight := layer.weight, layer.bias):
             device = weight.device
@@ -98,15 +102,23 @@ class _Head:
             mask = labels != -100
             rows = hidden.to(device)[mask]
             statistics = not set(self.outputs).isdisjoint(_OUTPUTS[3:])
-            options = labels[mask], self.transform, SITES.get(weight), statistics, *(by_rows or ())
+            targets, base = held.targets(labels[mask]) if held else (labels[mask], None)
+            weight, bias = (each.full_tensor() if isinstance(each, DTensor) else each for each in (weight, layer.bias))
+            options = targets, self.transform, SITES.get(weight), statistics, base, *(by_rows or ())
             weight = weight.detach() if by_rows else weight
             if self.in_fp32:
                 with torch.autocast(device.type, enabled=False):
-                    scores = _ScoreGathered.apply(rows.float(), weight, layer.bias, *options)
+                    scores = _ScoreGathered.apply(rows.float(), weight, bias, *options)
             else:
-                scores = _ScoreGathered.apply(rows, weight, layer.bias, *options)
+                scores = _ScoreGathered.apply(rows, weight, bias, *options)
         asked = (pair for pair in zip(_OUTPUTS, scores, strict=False) if pair[0] in (_OUTPUTS[0], *self.outputs))
-        return mask, {name: score.new_zeros(mask.shape).masked_scatter(mask, score) for name, score in asked}
+        found = {name: score.new_zeros(mask.shape).masked_scatter(mask, score) for name, score in asked}
+        if held is None:
+            return mask, found
+        # A held place is 0 in every figure, like a masked one, and gives the trainer's loss its gradient alone.
+        own, log_probs = mask & (labels != HELD), found["log_probs"]
+        found = {name: score * own for name, score in found.items()}
+        return own, found | {"log_probs": log_probs.where(own, held.weight * (log_probs - log_probs.detach()))}
 
 
 def use_sliced_head(model: nn.Module) -> None:

@@ -17,7 +17,11 @@ from chunk_trl.model_folder.source import Base, loaded_base
 from chunk_trl.trainers.checkpoints.files import list_checkpoints, read_json
 
 BASE, DATA, IMAGES = "the adapter's base", "the training data", "the images"
-_OTHER_DATA = {"eval_dataset_name": "the held-out data", "predict_dataset_name": "the data to predict"}
+_OTHER_DATA = {
+    "eval_dataset_name": "the held-out data",
+    "predict_dataset_name": "the data to predict",
+    "replay_dataset_name": "the data to replay",
+}
 _LENDERS = {"tokenizer_name_or_path": "the tokenizer", "chat_template_path": "the chat template"}
 
 

@@ -27,6 +27,7 @@ from chunk_trl.chunking.needed import engine_runs
 from chunk_trl.chunking.offload.settings import OffloadSettings
 from chunk_trl.chunking.order import forward_order
 from chunk_trl.chunking.schedule import ChunkPlan
+from chunk_trl.chunking.shrinking import Shrinker, shrunk_layers
 from chunk_trl.models import precision
 from chunk_trl.models.adapted import unwrapped
 from chunk_trl.planner.job import Batch, Job
@@ -105,7 +106,7 @@ class FakeTraining:
                 add_fused_lm_head(self.reference)
         if not job.dropout:
             disable_dropout_in_model(self.model)
-        if job.chunked:
+        if job.chunked or job.replay:
             use_sliced_head(self.model)
         if checkpointing:
             options = dict(job.checkpointing_options)
@@ -118,6 +119,9 @@ class FakeTraining:
     def start(self, chunk_num: int, *, sharded: bool, every_layer: bool) -> None:
         job, model = self.job, self.model
         with self.memory.charging(CHUNK):
+            self.shrinker = Shrinker.without_values(
+                shrunk_layers(model) if job.replay and job.replay.shrinks_every else {}
+            )
             if job.chunked and engine_runs(model, chunk_num, sharded=sharded):
                 self.engine = self._build_engine(chunk_num)
             self.weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -132,7 +136,7 @@ class FakeTraining:
                     weight.register_post_accumulate_grad_hook(lambda done: self.memory.recharge(done.grad, CHUNK))
                     weight.grad = torch.empty_like(weight)
             self.optimizer.step()
-            if job.passes == 1:
+            if job.passes == 1 and not job.replay_pass:
                 model.zero_grad()
         for each in () if every_layer else filter(None, (model, self.reference)):
             self._repeats.append(RepeatedLayers(each, self.memory, None if self.engine else CHUNK))
@@ -194,6 +198,15 @@ class FakeTraining:
             cache = torch.empty(answering.cache_bytes, dtype=torch.uint8)
         with self.memory.charging(ACTIVATIONS):
             torch.empty(answering.other_bytes, dtype=cache.dtype)
+
+    def shrink(self) -> None:
+        with self.memory.charging(CHUNK):
+            self.shrinker.shrink(torch.Generator())
+
+    def hold(self, size: int) -> None:
+        """So many bytes, for a moment."""
+        with self.memory.charging(ACTIVATIONS):
+            torch.empty(size, dtype=torch.uint8)
 
     def save(self) -> None:
         with self.memory.charging(CHUNK), self.engine.folded() if self.engine else nullcontext():

@@ -24,7 +24,7 @@ _NO_PART_OF_A_RUN = (
     *("dataloader_num_", "dataloader_pin_", "dataloader_pers", "dataloader_prefetch_", "dataloader_multi", "ddp_"),
     *("local_rank", "fsdp", "deepspeed", "accelerator_config", "parallelism_config", "torch_empty_", "use_cache"),
     *("activation_", "gradient_checkpointing", "dataset_num_proc", "precompute_ref_", "trust_remote_code"),
-    *("chunk_", "weights_dtype", "model_init_kwargs", "chat_template_path", "teacher_", "stream_teacher"),
+    *("chunk_", "replay_", "weights_dtype", "model_init_kwargs", "chat_template_path", "teacher_", "stream_teacher"),
 )
 # Loading, saving and the first step write these into a model's config.
 _NO_PART_OF_A_MODEL = (
