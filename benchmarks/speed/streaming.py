@@ -70,7 +70,7 @@ def time_steps(case: Case, steps: int, card_bytes: int | None) -> Steps:
             f"--per_device_train_batch_size {case.rows} --max_length {case.length} --save_strategy no "
             f"--chunk_update_interval 1 {f'--gpu_memory {card_bytes}' if card_bytes else ''}"
         )
-        flags = parse_flags(ChunkSFTConfig, f"{fixed} {case.flags}".split())
+        flags = parse_flags(ChunkSFTConfig, f"{fixed} --replay_share 0 {case.flags}".split())
         args, rows = flags.training, random_rows(case, case.rows * (steps + 2), config.vocab_size)
         choice, plan = settle(flags, rows, None, None, config)
         follow_plan(flags, choice)

@@ -135,11 +135,5 @@ OBJECTIVE = Objective(
     ChunkDistillationTrainer,
     prepare_distill,
     distill_settings,
-    main_flags=(
-        "teacher_model_name_or_path MODEL",
-        "teacher_load_in_4bit",
-        "max_completion_length N",
-        "temperature T",
-        "beta B",
-    ),
+    main_flags=("teacher_model_name_or_path MODEL", "teacher_load_in_4bit", "max_completion_length N"),
 )

@@ -176,5 +176,5 @@ OBJECTIVE = Objective(
     prepare_grpo,
     grpo_settings,
     judge=judge_reward,
-    main_flags=("reward_funcs NAME...", "num_generations N", "max_completion_length N", "temperature T", "beta B"),
+    main_flags=("reward_funcs NAME...", "num_generations N", "max_completion_length N"),
 )

@@ -50,7 +50,9 @@ class Records(_Trainer):
     ) -> Any:
         """Tokenize, as the recipe does, rows in a layout that TRL does not know."""
         all_rows = DatasetMixtureConfig(test_split_size=0)
-        source = DataArguments(dataset_name=rows, chat_template_kwargs=getattr(self.args, "chat_template_kwargs", None))
+        # SFT, DPO and KTO read their rows before they have their arguments, and have no such field.
+        options = getattr(getattr(self, "args", None), "chat_template_kwargs", None)
+        source = DataArguments(dataset_name=rows, chat_template_kwargs=options)
         data = prepare(source, tokenizer, mixture=all_rows, **settings)
         for warning in data.inspection.warnings:
             warnings.warn(warning, stacklevel=1)

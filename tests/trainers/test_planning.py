@@ -93,7 +93,7 @@ def test_auto_takes_the_full_rank_assist_beside_adam(tmp_path, settings, parts, 
 
 def test_the_steps_are_known_before_training(tmp_path):
     trainer = make_trainer(tiny_model(), tmp_path, max_steps=-1, num_train_epochs=0.6, gradient_accumulation_steps=3)
-    assert planning._job(trainer).steps == trainer.train().global_step
+    assert planning.job_of_trainer(trainer).steps == trainer.train().global_step
 
 
 def test_the_full_rank_assist_gets_many_chunks_and_as_many_tokens_a_pass_as_fit(trainer_with):
@@ -118,4 +118,4 @@ def test_auto_gives_the_low_rank_assist_only_to_a_short_run_of_ordinary_batches(
     settings = dict(per_device_train_batch_size=rows_per_step, max_steps=steps, chunk_num=2, chunk_assist_rank="auto")
     trainer = make_trainer(tiny_model(), tmp_path, rows=rows, **settings)
     assert planning.plan_chunks(trainer, steps).assist_rank == wanted
-    assert planning._job(trainer).suits_full_assist == (wanted == "full")
+    assert planning.job_of_trainer(trainer).suits_full_assist == (wanted == "full")

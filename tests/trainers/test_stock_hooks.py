@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from accelerate import Accelerator
 from transformers import MarianMTModel, PreTrainedModel, Seq2SeqTrainer, Trainer
-from trl import DPOTrainer, KTOTrainer, SFTTrainer
+from trl import DistillationTrainer, DPOTrainer, GRPOTrainer, KTOTrainer, SFTTrainer
 
 from chunk_trl import trainers
 from chunk_trl.trainers.stock_hooks import StockHooks
@@ -39,6 +39,13 @@ ELSEWHERE = {
     "kto.py": (KTOTrainer, {"_prepare_dataset", "_tokenizer", "_is_vision_dataset"}),
     "dpo/one_model.py": (DPOTrainer, {"_prepare_dataset", "_tokenizer", "_metrics"}),
     "dpo/scored_once.py": (DPOTrainer, {"_prepare_dataset", "_precompute_ref_logps", "_tokenizer", "_prepare_inputs"}),
+    "replay/trainer.py": (SFTTrainer, {"_metrics", "_tokenizer", "_total_train_tokens"}),
+    "rl/distill.py": (DistillationTrainer, {"_compute_loss", "_prepare_inputs"}),
+    "rl/grpo.py": (GRPOTrainer, {"_compute_loss", "_is_vlm", "_metrics", "_prepare_inputs", "_tokenizer"}),
+    "rl/own_answers.py": (
+        GRPOTrainer,
+        {"_get_dataloader", "_get_train_sampler", "_tokenizer", "_track_num_input_tokens"},
+    ),
 }
 
 
@@ -70,7 +77,7 @@ def test_the_private_trl_methods_that_we_extend_are_as_we_expect():
 @pytest.mark.parametrize("file", ELSEWHERE)
 def test_the_private_attributes_that_we_read_exist(file):
     kind, names = ELSEWHERE[file]
-    assert names <= private_names_of(kind)
+    assert names <= private_names_of(kind) | private_names_of(Trainer)
 
 
 def test_the_private_names_of_models_that_we_read_exist():

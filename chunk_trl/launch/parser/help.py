@@ -37,6 +37,8 @@ TOOLS = {
 # The help of flags that are no field of ours, and mean more here than TRL or transformers says.
 MEANINGS = {
     "model_name_or_path": "A model's or adapter's folder, or a Hub id.",
+    "teacher_model_name_or_path": "The model to learn from, with the same vocabulary.",
+    "max_completion_length": "The most tokens in a generated answer.",
     "max_length": "The most tokens in one sequence.",
     "load_in_4bit": "Hold the base in 4 bits, under an adapter.",
     "output_dir": "Where the model, its checkpoints and the report go.",
@@ -51,7 +53,10 @@ _GENERAL = {
     "help-all": "List every flag, TRL's and transformers' too.",
 }
 _PACKAGE = Path(chunk_trl.__file__).parent
-_OUR_FIELDS = ("trainers/arguments.py", "data/arguments.py", "launch/flags.py", "tasks/task.py", "tasks/sequences.py")
+_OUR_FIELDS = (
+    *("trainers/arguments.py", "trainers/sft.py", "data/arguments.py", "launch/flags.py"),
+    *("tasks/task.py", "tasks/sequences.py"),
+)
 
 
 def short_help(prog: str, known: Container[str] | None = None, own: Mapping[str, str] | None = None) -> str:
