@@ -36,7 +36,7 @@ MODELS = {
 }
 # The rates that each method tries without replay, where None is its default. The one that gains most is also replayed.
 RATES: dict[str, dict[str, tuple[float | None, ...]]] = {
-    "small": {"chunks": (None,), "dense": (None,), "LoRA": (1e-3, 3e-3, 9e-3), "CURLoRA": (None,)},
+    "small": {"chunks": (None,), "dense": (None,), "LoRA": (3e-4, 1e-3, 3e-3), "CURLoRA": (None,)},
     "larger": {"chunks": (None,), "LoRA": (1.6e-3,)},
 }
 STEPS = {"small": 64, "larger": 128}
@@ -158,6 +158,7 @@ def draw(runs: dict[ReplayTrial, dict[str, Any]], path: Path) -> None:
             else:
                 axes.annotate(f"{runs[trial]['rate']:g}", point, (7, 3), textcoords="offset points", size=8)
     axes.set(xlabel="Gain: the fall in held-out Swahili loss", ylabel="Forgetting: the rise in WikiText-2 loss")
+    axes.margins(x=0.12)
     axes.set_ylim(bottom=0)
     axes.legend(title="Hollow: no replay, at that rate\nFilled: with replay", title_fontsize=9)
     path.parent.mkdir(parents=True, exist_ok=True)

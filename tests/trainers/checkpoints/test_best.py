@@ -31,10 +31,14 @@ def checks(job):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--chunk_num 2", "--eval_steps 7 --save_strategy no --chunk_num 1 --chunk_weights disk", "--eval_strategy epoch"],
+    [
+        "--chunk_num 2 --learning_rate 0.015",
+        "--eval_steps 7 --save_strategy no --chunk_num 1 --chunk_weights disk",
+        "--eval_strategy epoch",
+    ],
 )
 def test_the_best_model_is_saved_whenever_the_checks_and_the_saves_are_due(job, capsys, flags):
-    assert job.run(f"--max_steps 40 --learning_rate 0.03 --replay_share 0 --load_best_model_at_end {flags}") == 0
+    assert job.run(f"--max_steps 40 --learning_rate 0.03 --load_best_model_at_end {flags}") == 0
     step, loss = min(checks(job), key=lambda check: check[1])
     assert len(checks(job)) >= 5 and checks(job)[-1][0] == 40 > step
     assert (job.report["saved_step"], job.report["eval_loss_after"]) == (step, pytest.approx(loss, rel=1e-5))
