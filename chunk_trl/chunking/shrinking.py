@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from chunk_trl.chunking import rounding
 from chunk_trl.chunking.assist import full_rank
 from chunk_trl.chunking.gradients.sites import SITES
+from chunk_trl.chunking.gradients.sliced_layers import LINEAR_LAYERS
 from chunk_trl.models.adapted import unwrapped
 from chunk_trl.models.split_weights import full_shape, whole
 
@@ -35,7 +36,7 @@ class Directions:
 
 def shrunk_layers(model: nn.Module) -> dict[str, Any]:
     """The trainable linear layers, an adapter's among them. Call it before the engine takes over the weights."""
-    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LINEAR_LAYERS)}
     trainable = {name: layer for name, layer in layers.items() if layer.weight.requires_grad}
     return {name: layer for name, layer in trainable.items() if _shape(layer)[1] >= NARROWEST}
 

@@ -129,7 +129,7 @@ def _visits(choice: Choice) -> float:
 
 def _replay_share(choice: Choice) -> float:
     job = choice.job
-    return round(job.replay.tokens / (job.replay.tokens + job.tokens_per_step), 3) if job.replay else 0.0
+    return round(job.replay.share_beside(job.tokens_per_step), 3) if job.replay else 0.0
 
 
 def _problem(choice: Choice) -> str | None:

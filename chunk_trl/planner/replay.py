@@ -49,6 +49,10 @@ class ReplayPlan:
         """The most tokens that a step's samples take."""
         return math.ceil(self.tokens / self.length) * (self.length + OPENING)
 
+    def share_beside(self, own_tokens: int) -> float:
+        """Of all the tokens of a step."""
+        return self.tokens / (self.tokens + own_tokens)
+
 
 def plan_replay(job: Job) -> ReplayPlan | None:
     """Left to us, a run that is too short to pay for the sampling is only shrunk, and a shorter one not even that."""

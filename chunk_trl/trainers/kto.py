@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -144,10 +143,6 @@ class ChunkKTOTrainer(ChunkUpdateMixin, OneModelKTOTrainer):
         if not (isinstance(args, ChunkArguments) and isinstance(args, KTOConfig)):
             args = as_config(args, ChunkKTOConfig, model, "KTO")
         super().__init__(model, ref_model, args, *others, **kwargs)
-
-    def _while_saving(self, checkpoint: Path) -> None:
-        self._save_reference(checkpoint)
-        super()._while_saving(checkpoint)
 
 
 def _with_mismatched_answers(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:

@@ -46,13 +46,16 @@ class Records(_Trainer):
             self._read.configure(self.model, self.args)
 
     def _read_layout(
-        self, prepare: Callable[..., PreparedData], rows: Any, tokenizer: PreTrainedTokenizerBase, **settings: Any
+        self,
+        prepare: Callable[..., PreparedData],
+        rows: Any,
+        tokenizer: PreTrainedTokenizerBase,
+        chat_template_kwargs: Any = None,
+        **settings: Any,
     ) -> Any:
         """Tokenize, as the recipe does, rows in a layout that TRL does not know."""
         all_rows = DatasetMixtureConfig(test_split_size=0)
-        # SFT, DPO and KTO read their rows before they have their arguments, and have no such field.
-        options = getattr(getattr(self, "args", None), "chat_template_kwargs", None)
-        source = DataArguments(dataset_name=rows, chat_template_kwargs=options)
+        source = DataArguments(dataset_name=rows, chat_template_kwargs=chat_template_kwargs)
         data = prepare(source, tokenizer, mixture=all_rows, **settings)
         for warning in data.inspection.warnings:
             warnings.warn(warning, stacklevel=1)

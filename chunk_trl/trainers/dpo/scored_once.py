@@ -97,6 +97,7 @@ class ScoredOnce(_Trainer):
         use_sliced_head(source)
         pad_id = self._tokenizer.pad_token_id or 0
         self._pass = ReferencePass(self._unwrapped(source), args, self.accelerator, pad_id, take_images(self))
+        self.checkpoint_files[CHECKPOINT_FILE] = self._save_reference
         self._covered: list[Any] = []
         self._starting_adapter: dict[str, torch.Tensor] = {}
         self._untouched = True
@@ -153,9 +154,9 @@ class ScoredOnce(_Trainer):
         inputs = {name: value for name, value in inputs.items() if name != SHOWN}
         return {**inputs, **self._reference_columns(*known.to(inputs["input_ids"].device).unbind(1))}
 
-    def _save_reference(self, checkpoint: Path) -> None:
-        if self._pass and self.args.should_save:
-            self._pass.table.save(checkpoint / CHECKPOINT_FILE)
+    def _save_reference(self, path: Path) -> None:
+        assert self._pass
+        self._pass.table.save(path)
 
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
         if not self.args.chunk_tuning:

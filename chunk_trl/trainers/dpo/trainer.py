@@ -1,7 +1,6 @@
 """Direct preference optimization with chunk updates, and with one copy of the model."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from transformers import TrainingArguments
@@ -65,7 +64,3 @@ class ChunkDPOTrainer(ChunkUpdateMixin, OneModelDPOTrainer):
     def _token_layout(self) -> Layout | None:
         is_stock = type(self.data_collator) is DataCollatorForPreference and self._keeps_methods_of(OneModelDPOTrainer)
         return Pairs(self.data_collator) if is_stock and _BATCH_LOSSES.isdisjoint(self.args.loss_type) else None
-
-    def _while_saving(self, checkpoint: Path) -> None:
-        self._save_reference(checkpoint)
-        super()._while_saving(checkpoint)

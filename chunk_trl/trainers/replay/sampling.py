@@ -19,6 +19,7 @@ from chunk_trl.chunking.gradients.head import CARD_TILING, CPU_TILING
 from chunk_trl.data.replay_rows import Given
 from chunk_trl.errors import RunError
 from chunk_trl.models.adapted import active_config
+from chunk_trl.models.own_class import context_length
 from chunk_trl.planner.replay import ReplayPlan
 from chunk_trl.trainers.dpo.reference import scoring
 from chunk_trl.trainers.replay.samples import Samples
@@ -58,7 +59,7 @@ class Author:
         has_virtual_tokens = getattr(active_config(self.model), "is_prompt_learning", False)
         with scoring(self.model), self.model.disable_adapter() if has_virtual_tokens else nullcontext(), _explained():
             frame = chat_frame(self.model, self.tokenizer, args.device)
-            room = positions(self.model)
+            room = context_length(self.model.config) or sys.maxsize
             frame = frame if frame and len(frame.opening) + plan.length <= room else None
             length = min(plan.length, room)
             if not given:
@@ -109,10 +110,6 @@ class Author:
             for start in range(0, len(alike), at_once * processes):
                 batch = alike[start : start + at_once * processes]
                 yield kind, batch[self.args.process_index :: processes] or batch[:1]
-
-
-def positions(model: Any) -> int:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
 
 
 def plain_text(tokenizer: Any, length: int) -> Samples:

@@ -23,6 +23,7 @@ from chunk_trl.data.replay_rows import Given, read_replay_rows
 from chunk_trl.data.tokenize.encoding import IGNORED
 from chunk_trl.errors import InputError, RunError
 from chunk_trl.models.adapted import active_config
+from chunk_trl.models.own_class import context_length
 from chunk_trl.planner.job import Job
 from chunk_trl.planner.replay import FEWEST_SAMPLES, ReplayPlan
 from chunk_trl.trainers.arguments import AUTO
@@ -31,7 +32,7 @@ from chunk_trl.trainers.dpo.reference import CACHE_FOLDER, scoring
 from chunk_trl.trainers.planning import job_of_trainer
 from chunk_trl.trainers.rates import choose_learning_rate
 from chunk_trl.trainers.replay.samples import Samples
-from chunk_trl.trainers.replay.sampling import Author, plain_text, positions
+from chunk_trl.trainers.replay.sampling import Author, plain_text
 from chunk_trl.trainers.token_batches import Batch, Pass, Sequences, regroup
 
 CHECKPOINT_FILE = "replay.safetensors"
@@ -102,7 +103,8 @@ class Replay(_Trainer):
             if job.replay.samples:
                 self._cache = self._cache_path(job.replay, self._given)
             else:
-                self._samples = plain_text(self._tokenizer, min(job.replay.length, positions(self.model)))
+                room = context_length(self.model.config) or job.replay.length
+                self._samples = plain_text(self._tokenizer, min(job.replay.length, room))
         else:
             self.replay_note = _TOO_SHORT
             return
@@ -169,7 +171,7 @@ class Replay(_Trainer):
             self._rows, notes = samples.rows(), {"plan": asdict(plan), "share": self.args.replay_share}
             shrinker = self._start_shrinking(plan, samples)
             self.checkpoint_files[CHECKPOINT_FILE] = lambda path: samples.save(path, shrinker.tensors, **notes)
-            self.replay_share = plan.tokens / (plan.tokens + self._own_tokens)
+            self.replay_share = plan.share_beside(self._own_tokens)
             source = "replay_dataset_name" if self.args.replay_dataset_name else "the base's own"
             self.replay_note = f"{self.replay_share:.0%} of a step's tokens, from {len(samples):,} samples of {source}"
             if not plan.tokens:

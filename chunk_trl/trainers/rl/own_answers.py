@@ -81,7 +81,8 @@ class OwnAnswers(_Trainer):
             return rows
         if {"prompt", ROW} & next(iter(rows), {}).keys():
             return rows
-        return self._read_layout(prepare_prompts, rows, self._tokenizer, **prompt_settings(self.args))
+        options = self.args.chat_template_kwargs
+        return self._read_layout(prepare_prompts, rows, self._tokenizer, options, **prompt_settings(self.args))
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Sampler[int]:
         sampler = super()._get_train_sampler(*args, **kwargs)
